@@ -1,0 +1,77 @@
+//! cubestep's benchmarks. `docs/benchmarks.md` has the method and the figures.
+
+pub mod chart;
+mod copy;
+mod flat;
+mod input;
+mod model;
+mod soak;
+mod timing;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use cubestep::{Backend, Device};
+
+use timing::Table;
+
+/// What to measure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Workload {
+    /// One large tensor: the kernels alone
+    Flat,
+    /// GPT-2 small: 148 tensors, 124 M elements
+    Gpt2,
+    /// Fine-tuning adapters: 448 tensors of 65,536
+    Lora,
+    /// Launch overhead: 1,000 tensors of 1,024
+    Tiny,
+    /// Ten times the tensors of `tiny`, and ten times the elements of `lora`
+    Scaling,
+    /// Device and host memory over 100,000 steps
+    Soak,
+    /// The device copy, at each vector width and cube size that is tried
+    Copies,
+}
+
+/// The benchmark's options.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The backend to measure
+    #[arg(long)]
+    backend: Backend,
+    /// What to measure; it may be repeated
+    #[arg(long, default_values = ["flat", "gpt2", "lora", "tiny"])]
+    workload: Vec<Workload>,
+    /// Also write the rows to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+/// Measures, and prints a table.
+pub fn run(args: &Args) -> Result<()> {
+    let device = Device::open(args.backend)?;
+    println!("{device}");
+    let copies = copy::measure(&device)?;
+    let mut table = Table::new(&copies)?;
+    for workload in &args.workload {
+        match workload {
+            Workload::Flat => flat::measure(&device, &mut table)?,
+            Workload::Gpt2 => model::measure(&device, &mut table, "gpt2", &model::gpt2())?,
+            Workload::Lora => model::measure(&device, &mut table, "lora", &[65_536; 448])?,
+            Workload::Tiny => model::measure(&device, &mut table, "tiny", &[1024; 1000])?,
+            Workload::Scaling => {
+                model::measure(&device, &mut table, "tiny_x10", &vec![1024; 10_000])?;
+                model::measure(&device, &mut table, "lora_x10", &[655_360; 448])?;
+            }
+            Workload::Soak => soak::measure(&device)?,
+            Workload::Copies => copies.iter().for_each(|row| table.push(row.clone())),
+        }
+        device.client().memory_cleanup()?;
+    }
+    if let Some(path) = &args.json {
+        let json = serde_json::to_string_pretty(table.rows())?;
+        std::fs::write(path, json + "\n").with_context(|| path.display().to_string())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,77 @@
+//! The clock, and the table of results.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+/// One measurement, as the JSON file has it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Row {
+    pub workload: String,
+    pub op: String,
+    pub micros: f64,
+    /// What the operation must move.
+    pub bytes: u64,
+}
+
+impl Row {
+    /// Wall clock over back-to-back `step`s and one `sync`: the median of five samples, once warm.
+    pub fn time(
+        (workload, op): (&str, &str),
+        bytes: usize,
+        mut step: impl FnMut() -> cubestep::Result<()>,
+        sync: impl Fn() -> cubestep::Result<()>,
+    ) -> Result<Self> {
+        const SAMPLE: Duration = Duration::from_millis(60);
+        let mut sample = |steps: u32| -> Result<Duration> {
+            let start = Instant::now();
+            (0..steps).try_for_each(|_| step())?;
+            sync()?;
+            Ok(start.elapsed() / steps)
+        };
+        sample(1)?;
+        let steps = (SAMPLE.div_duration_f64(sample(3)?) as u32).clamp(3, 2000);
+        let mut samples = (0..5).map(|_| sample(steps)).collect::<Result<Vec<_>>>()?;
+        samples.sort();
+        Ok(Self {
+            workload: workload.into(),
+            op: op.into(),
+            micros: samples[2].as_secs_f64() * 1e6,
+            bytes: bytes as u64,
+        })
+    }
+
+    pub fn gigabytes_per_second(&self) -> f64 {
+        self.bytes as f64 / self.micros / 1e3
+    }
+}
+
+/// Rows, each printed as it comes. The first is the fastest copy, which sets the limit.
+pub struct Table(Vec<Row>);
+
+impl Table {
+    pub fn new(copies: &[Row]) -> Result<Self> {
+        let fastest = copies.iter().min_by(|a, b| a.micros.total_cmp(&b.micros)).context("no copy ran")?;
+        println!("The limit is the speed of the fastest copy: {}", fastest.op);
+        println!("{:<10} {:<26} {:>11} {:>9} {:>7}", "workload", "op", "µs", "GB/s", "share");
+        let mut table = Self(Vec::new());
+        table.push(Row {
+            workload: "flat".into(),
+            op: "copy".into(),
+            ..fastest.clone()
+        });
+        Ok(table)
+    }
+
+    pub fn push(&mut self, row: Row) {
+        let speed = row.gigabytes_per_second();
+        let share = 100.0 * speed / self.0.first().unwrap_or(&row).gigabytes_per_second();
+        println!("{:<10} {:<26} {:>11.1} {speed:>9.1} {share:>6.1}%", row.workload, row.op, row.micros);
+        self.0.push(row);
+    }
+
+    pub fn rows(&self) -> &[Row] {
+        &self.0
+    }
+}

@@ -1,0 +1,47 @@
+//! The optimizer step of training, at the memory limit, on CUDA, ROCm, Metal, Vulkan, WebGPU and the CPU.
+//!
+//! Turn on the cargo feature of each [`Backend`] that you want, and open a [`Device`]. Then pick a level:
+//!
+//! - Host helpers take slices and return `Vec`s: [`adamw_run`], [`adam_run`], [`sumsq_run`],
+//!   [`divide_run`] and [`divide_backward_run`].
+//! - Device operations work on [`Buffer`]s, and never wait for the device: [`adamw`], [`adam`],
+//!   [`sumsq`], [`norm`], [`clip_factor`], [`divide`] and [`divide_backward`].
+//! - An [`Optimizer`] steps a whole model in a few launches, and saves checkpoints.
+//!
+//! Every check runs before the first write, so a call that returns an [`Error`] for bad input has
+//! changed nothing.
+
+mod backend;
+mod buffer;
+mod check;
+mod checkpoint;
+mod device;
+mod dtype;
+mod error;
+mod launch;
+mod limits;
+mod ops;
+mod optimizer;
+mod plan;
+mod rules;
+mod run;
+
+pub use cubecl;
+
+pub use backend::Backend;
+pub use buffer::Buffer;
+pub use cubestep_kernels::rule::Update;
+pub use device::Device;
+pub use dtype::{DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use ops::{
+    MAX_BLOCKS, Moments, Step, adam, adamw, clip_factor, divide, divide_backward, norm, sumsq,
+};
+pub use optimizer::{
+    GradientSlab, LossScale, MAX_TENSORS, Measurement, Optimizer, Options, Parameter, Part, Recording, Report,
+};
+pub use rules::{Adam, AdamW, Rule};
+pub use run::{Sumsq, adam_run, adamw_run, divide_backward_run, divide_run, sumsq_run};
+
+/// Elements in a tile, the unit in which tensors are cut. A [shard](Parameter::range_of) is whole tiles.
+pub const TILE: usize = cubestep_kernels::walk::TILE;

@@ -1,0 +1,117 @@
+//! Adam and AdamW, as `torch.optim` has them.
+//!
+//! ```text
+//! g  = sign * grad + l2 * w
+//! w *= 1 - lr * decay
+//! m  = b1 * m + (1 - b1) * g
+//! v  = b2 * v + (1 - b2) * g * g
+//! w -= lr / (1 - b1^t) * m / (sqrt(v) / sqrt(1 - b2^t) + eps)
+//! ```
+//!
+//! An element moves 28 bytes, or 36 with amsgrad, which divides by the running maximum of `v`.
+
+use cubecl::prelude::*;
+
+use crate::rule::Update;
+
+/// The place of each coefficient.
+pub mod k {
+    pub const BETA1: usize = 0;
+    pub const BETA2: usize = 1;
+    /// `1 - beta1`, formed before rounding to f32.
+    pub const REST1: usize = 2;
+    /// `1 - beta2`, formed before rounding to f32.
+    pub const REST2: usize = 3;
+    /// `1 / (1 - beta1^t)`.
+    pub const BOOST1: usize = 4;
+    /// `1 / sqrt(1 - beta2^t)`.
+    pub const BOOST2: usize = 5;
+    pub const EPS: usize = 6;
+    /// AdamW's weight decay.
+    pub const DECAY: usize = 7;
+    /// Adam's weight decay.
+    pub const L2: usize = 8;
+    /// -1 when maximizing, else 1.
+    pub const SIGN: usize = 9;
+    pub const COUNT: usize = 10;
+}
+
+/// Adam's running averages after the gradient `grad`: `(exp_avg, exp_avg_sq)`.
+#[cube]
+pub fn moments<N: Size>(
+    exp_avg: Vector<f32, N>,
+    exp_avg_sq: Vector<f32, N>,
+    grad: Vector<f32, N>,
+    k: &Sequence<f32>,
+) -> (Vector<f32, N>, Vector<f32, N>) {
+    (
+        Vector::new(k[k::BETA1]) * exp_avg + Vector::new(k[k::REST1]) * grad,
+        // The small factor goes first, so that the square overflows no sooner than the result.
+        Vector::new(k[k::BETA2]) * exp_avg_sq + Vector::new(k[k::REST2]) * grad * grad,
+    )
+}
+
+/// What Adam subtracts from the weights.
+#[cube]
+pub fn descent<N: Size>(
+    exp_avg: Vector<f32, N>,
+    exp_avg_sq: Vector<f32, N>,
+    lr: Vector<f32, N>,
+    k: &Sequence<f32>,
+) -> Vector<f32, N> {
+    let denominator = exp_avg_sq.sqrt() * Vector::new(k[k::BOOST2]) + Vector::new(k[k::EPS]);
+    lr * Vector::new(k[k::BOOST1]) * (exp_avg / denominator)
+}
+
+/// The bias correction `1 - beta^step`, given `rest = 1 - beta`.
+///
+/// It squares and multiplies on complements, so it needs neither f64 nor `pow`, and it keeps its
+/// precision for a beta that f32 would round to 1.
+#[cube]
+pub fn correction(rest: f32, step: u32) -> f32 {
+    let mut result = 0.0f32;
+    let mut power = rest;
+    let mut left = step;
+    while left != 0 {
+        if left & 1 != 0 {
+            result += power - result * power;
+        }
+        power += power - power * power;
+        left >>= 1;
+    }
+    result
+}
+
+/// Adam and AdamW. The state is `exp_avg`, `exp_avg_sq` and, for amsgrad, `max_exp_avg_sq`.
+pub struct AdamUpdate;
+
+#[cube]
+impl Update for AdamUpdate {
+    fn apply<N: Size>(
+        weights: Vector<f32, N>,
+        grad: Vector<f32, N>,
+        state: &mut Sequence<Vector<f32, N>>,
+        lr: f32,
+        k: &Sequence<f32>,
+    ) -> Vector<f32, N> {
+        let mut g = grad * Vector::new(k[k::SIGN]);
+        // Without the test, an infinite weight would reach the moments as 0 * inf.
+        if k[k::L2] != 0.0 {
+            g += Vector::new(k[k::L2]) * weights;
+        }
+        let (m, v) = moments(state[0], state[1], g, k);
+        state[0] = m;
+        state[1] = v;
+        let mut divisor = v;
+        if comptime!(state.len() == 3) {
+            divisor = select_many(state[2].greater_than(&v), state[2], v);
+            state[2] = divisor;
+        }
+        weights * Vector::new(1.0 - lr * k[k::DECAY]) - descent(m, divisor, Vector::new(lr), k)
+    }
+
+    fn prepare(k: &mut Sequence<f32>, step: u32) {
+        k[k::BOOST1] = 1.0 / correction(k[k::REST1], step);
+        k[k::BOOST2] = 1.0 / correction(k[k::REST2], step).sqrt();
+    }
+}

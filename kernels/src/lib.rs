@@ -1,0 +1,22 @@
+//! The kernels of [cubestep](https://docs.rs/cubestep), as CubeCL `#[cube]` functions.
+//!
+//! Depend on `cubestep` instead. It plans and checks every launch, and it re-exports the functions
+//! that are meant for use in other kernels. The rest of this crate may change in any release.
+
+// `#[cube]` generates public items that have no documentation.
+#![allow(missing_docs)]
+
+pub mod adam;
+pub mod clip;
+pub mod codec;
+pub mod control;
+pub mod divide;
+pub mod fill;
+pub mod memory;
+pub mod reduce;
+pub mod rule;
+pub mod squares;
+pub mod sumsq;
+pub mod table;
+pub mod update;
+pub mod walk;

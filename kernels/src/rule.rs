@@ -1,0 +1,41 @@
+//! The device's half of an update rule.
+
+use cubecl::prelude::*;
+
+/// The mathematics of an element-wise update rule: f32 in, f32 out.
+#[cube]
+pub trait Update: Send + Sync + 'static {
+    /// Returns the new weights, and leaves the new state in `state`.
+    ///
+    /// `grad` is already unscaled and clipped. `state` has one vector for each of the rule's named
+    /// arrays, and `k` holds its coefficients.
+    fn apply<N: Size>(
+        weights: Vector<f32, N>,
+        grad: Vector<f32, N>,
+        state: &mut Sequence<Vector<f32, N>>,
+        lr: f32,
+        k: &Sequence<f32>,
+    ) -> Vector<f32, N>;
+
+    /// Fills in the coefficients that depend on a tensor's step number, which counts from 1.
+    /// It runs once for each tensor and step, before [`Update::apply`], and may be empty.
+    fn prepare(k: &mut Sequence<f32>, step: u32);
+}
+
+/// `weights += grad`, which gathers the gradients of micro-batches.
+pub struct Accumulate;
+
+#[cube]
+impl Update for Accumulate {
+    fn apply<N: Size>(
+        weights: Vector<f32, N>,
+        grad: Vector<f32, N>,
+        _state: &mut Sequence<Vector<f32, N>>,
+        _lr: f32,
+        _k: &Sequence<f32>,
+    ) -> Vector<f32, N> {
+        weights + grad
+    }
+
+    fn prepare(_k: &mut Sequence<f32>, _step: u32) {}
+}

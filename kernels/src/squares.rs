@@ -1,0 +1,134 @@
+//! A sum of squares that neither overflows nor underflows: Blue's three accumulators.
+//!
+//! Magnitudes above 2^40 are scaled down by 2^86 before they are squared, and those below 2^-50 are
+//! scaled up by as much. Then no sum of up to 2^43 finite squares leaves the range of f32, and no
+//! square is subnormal. So a sum is non-finite exactly if an input was.
+//!
+//! Classes are told apart by their bits, since a compiler with fast-math may drop a test for NaN.
+
+use cubecl::prelude::*;
+
+/// The lanes `[large, middle, small, 0]`. Sums add lane by lane.
+pub type Squares = Vector<f32, Const<4>>;
+
+pub const LARGE: usize = 0;
+pub const MIDDLE: usize = 1;
+pub const SMALL: usize = 2;
+
+const fn two_to_the(exponent: i32) -> f32 {
+    f32::from_bits(((127 + exponent) as u32) << 23)
+}
+
+pub const UP: f32 = two_to_the(86);
+pub const DOWN: f32 = two_to_the(-86);
+const UPPER_BITS: u32 = two_to_the(40).to_bits();
+const LOWER_BITS: u32 = two_to_the(-50).to_bits();
+const MAGNITUDE: u32 = 0x7fff_ffff;
+const INFINITE_BITS: u32 = f32::INFINITY.to_bits();
+
+/// The three accumulators, with a sum for each lane of the input.
+#[derive(CubeType)]
+pub struct Lanes<N: Size> {
+    large: Vector<f32, N>,
+    middle: Vector<f32, N>,
+    small: Vector<f32, N>,
+}
+
+#[cube]
+impl<N: Size> Lanes<N> {
+    pub fn zero() -> Self {
+        Lanes::<N> {
+            large: Vector::zeroed(),
+            middle: Vector::zeroed(),
+            small: Vector::zeroed(),
+        }
+    }
+
+    /// Adds the squares of `x`. Infinities and NaNs count as large.
+    pub fn push(&mut self, x: Vector<f32, N>) {
+        let zero = Vector::<f32, N>::zeroed();
+        let bits = magnitude_bits(x);
+        let is_large = bits.greater_than(&Vector::new(UPPER_BITS));
+        let is_small = bits.less_than(&Vector::new(LOWER_BITS));
+        let large = select_many(is_large, x, zero) * Vector::new(DOWN);
+        let small = select_many(is_small, x, zero) * Vector::new(UP);
+        let middle = select_many(is_large.or(is_small), zero, x);
+        self.large += large * large;
+        self.middle += middle * middle;
+        self.small += small * small;
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.large += other.large;
+        self.middle += other.middle;
+        self.small += other.small;
+    }
+
+    /// The sum over the lanes.
+    pub fn fold(&self) -> Squares {
+        let mut sum = Squares::zeroed();
+        sum.insert(LARGE, lane_sum(self.large));
+        sum.insert(MIDDLE, lane_sum(self.middle));
+        sum.insert(SMALL, lane_sum(self.small));
+        sum
+    }
+}
+
+#[cube]
+fn lane_sum<N: Size>(x: Vector<f32, N>) -> f32 {
+    let mut sum = x.extract(0usize);
+    #[unroll]
+    for lane in 1..N::value() {
+        sum += x.extract(lane);
+    }
+    sum
+}
+
+#[cube]
+fn magnitude_bits<N: Size>(x: Vector<f32, N>) -> Vector<u32, N> {
+    Vector::<u32, N>::reinterpret(x) & Vector::new(MAGNITUDE)
+}
+
+/// Which lanes of `x` are finite.
+#[cube]
+pub fn finite_lanes<N: Size>(x: Vector<f32, N>) -> Vector<bool, N> {
+    magnitude_bits(x).less_than(&Vector::new(INFINITE_BITS))
+}
+
+#[cube]
+pub fn is_finite(x: f32) -> bool {
+    u32::reinterpret(x) & MAGNITUDE < INFINITE_BITS
+}
+
+/// The sum as `(value, unit)`, where it equals `value * unit * unit`.
+///
+/// The largest class that is present takes in the next. The one below that is too small to count.
+#[cube]
+fn resolve(sum: Squares) -> (f32, f32) {
+    let mut value = sum.extract(SMALL);
+    let mut unit = DOWN.runtime();
+    if u32::reinterpret(sum.extract(LARGE)) != 0 {
+        let rest = sum.extract(MIDDLE).sqrt() * DOWN;
+        value = sum.extract(LARGE) + rest * rest;
+        unit = UP;
+    } else if u32::reinterpret(sum.extract(MIDDLE)) != 0 {
+        let rest = value.sqrt() * DOWN;
+        value = sum.extract(MIDDLE) + rest * rest;
+        unit = 1.0;
+    }
+    (value, unit)
+}
+
+/// The plain sum of squares, which may overflow or underflow.
+#[cube]
+pub fn total(sum: Squares) -> f32 {
+    let (value, unit) = resolve(sum);
+    value * unit * unit
+}
+
+/// The norm of the input times `scale`. Only that product has to fit f32.
+#[cube]
+pub fn norm(sum: Squares, scale: f32) -> f32 {
+    let (value, unit) = resolve(sum);
+    value.sqrt() * scale * unit
+}

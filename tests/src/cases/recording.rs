@@ -1,0 +1,100 @@
+//! Recorded steps.
+
+use anyhow::Result;
+use cubestep::{AdamW, Buffer, Device, LossScale, Optimizer, Options, Parameter};
+
+use super::buffers::on_new_thread;
+use super::failures::spoil;
+use super::model::{Grads, LENGTHS, Model, same_state, snapshot, spoiled};
+use crate::compare::{equal, refused, same_bits};
+use crate::suite::{Case, list};
+
+pub const CASES: &[Case] = list![
+    replay_gives_the_bits_of_plain_steps,
+    recording_does_not_advance_the_state_or_the_report,
+    a_recording_keeps_its_gradients_alive,
+    a_stale_or_foreign_recording_is_refused,
+    replay_refuses_a_failed_gradient,
+];
+
+fn judging() -> Options {
+    Options::new().max_grad_norm(1.0).loss_scale(LossScale::Dynamic)
+}
+
+fn refill(buffers: &[Option<Buffer>], grads: &Grads) -> Result<()> {
+    let mut pairs = buffers.iter().flatten().zip(grads.iter().flatten());
+    Ok(pairs.try_for_each(|(buffer, grad)| buffer.write(grad))?)
+}
+
+fn replay_gives_the_bits_of_plain_steps(device: &Device) -> Result<()> {
+    for (options, bad) in [(judging(), f32::NAN), (Options::new(), 7.0)] {
+        let (mut plain, mut replayed) = (Model::new(device, options, &LENGTHS)?, Model::new(device, options, &LENGTHS)?);
+        let buffers = replayed.upload(&plain.grads(0))?;
+        let recording = replayed.optimizer.record(&buffers)?;
+        let has_graphs = device.client().properties().hardware.num_cpu_cores.is_none();
+        equal("whether it is a graph", recording.is_graph(), has_graphs)?;
+        for step in 0..8 {
+            let grads = spoiled(plain.grads(step), 1, if step % 3 == 1 { bad } else { 0.0 });
+            for optimizer in [&mut plain.optimizer, &mut replayed.optimizer] {
+                optimizer.set_lr(Optimizer::DEFAULT_GROUP, 0.1 / (1 + step / 2) as f64)?;
+                optimizer.set_grad_scale(1.0 + (step / 5) as f64)?;
+            }
+            plain.send(&grads)?;
+            refill(&buffers, &grads)?;
+            // A plain step on other buffers may come between replays, and so may another thread.
+            match step {
+                3 => replayed.send(&grads)?,
+                _ => on_new_thread(|| replayed.optimizer.replay(&recording))?,
+            }
+            same_state(&replayed.optimizer, &plain.optimizer)?;
+            let reports = [&replayed, &plain].map(|model| format!("{:?}", model.optimizer.report()));
+            equal("the report", &reports[0], &reports[1])?;
+        }
+    }
+    Ok(())
+}
+
+fn recording_does_not_advance_the_state_or_the_report(device: &Device) -> Result<()> {
+    let mut model = Model::new(device, judging(), &LENGTHS)?;
+    model.send(&model.grads(0))?;
+    let (state, report) = (snapshot(&model.optimizer)?, model.optimizer.report()?);
+    for bad in [1.0, f32::INFINITY] {
+        let buffers = model.upload(&spoiled(model.grads(1), 1, bad))?;
+        model.optimizer.record(&buffers)?;
+        same_bits("the state", &snapshot(&model.optimizer)?, &state)?;
+        equal("the report", &model.optimizer.report()?, &report)?;
+    }
+    Ok(())
+}
+
+fn a_recording_keeps_its_gradients_alive(device: &Device) -> Result<()> {
+    let mut model = Model::new(device, Options::new(), &LENGTHS)?;
+    let grads = model.grads(0);
+    let recording = model.optimizer.record(&model.upload(&grads)?)?;
+    let _in_their_place = model.upload(&model.grads(1))?;
+    model.optimizer.replay(&recording)?;
+    model.expect(&grads, 1.0);
+    model.check()
+}
+
+fn a_stale_or_foreign_recording_is_refused(device: &Device) -> Result<()> {
+    let (mut model, mut other) = (Model::new(device, judging(), &[5])?, Model::new(device, judging(), &[5])?);
+    let buffers = model.upload(&model.grads(0))?;
+    let recording = model.optimizer.record(&buffers)?;
+    refused(other.optimizer.replay(&recording), "replay: the recording is not of this optimizer")?;
+    model.optimizer.add_group("new", AdamW::new())?;
+    refused(model.optimizer.replay(&recording), "record again")?;
+    let recording = model.optimizer.record(&buffers)?;
+    model.optimizer.add([Parameter::zeros("new", 3)])?;
+    refused(model.optimizer.replay(&recording), "record again")?;
+    model.check()
+}
+
+fn replay_refuses_a_failed_gradient(device: &Device) -> Result<()> {
+    let mut model = Model::new(device, judging(), &[5])?;
+    let grad = Buffer::filled(device, 5, 1.0f32)?;
+    let recording = model.optimizer.record([&grad])?;
+    spoil(&grad);
+    refused(model.optimizer.replay(&recording), "replay: the device reported")?;
+    model.check()
+}

@@ -1,0 +1,16 @@
+//! cubestep's conformance suite: one set of cases for every backend, against f64 oracles.
+//!
+//! A case is a function of a [`cubestep::Device`], listed in its file's `CASES`. That is all it takes
+//! to run it on each backend, and to compile its kernels for the backends that are not present.
+
+mod cases;
+pub mod compare;
+pub mod data;
+pub mod offline;
+pub mod oracle;
+pub mod suite;
+pub mod vectors;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

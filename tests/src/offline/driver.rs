@@ -1,0 +1,71 @@
+//! Drives the cases through one target's compiler.
+
+use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering;
+use std::sync::mpsc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use cubecl::CubeKernel;
+use include_dir::{Dir, include_dir};
+
+use super::ON_PURPOSE;
+use super::server::open;
+use super::targets::Target;
+use crate::cases;
+use crate::compare::COMPILE_ONLY;
+
+static KERNEL_SOURCES: Dir = include_dir!("$CARGO_MANIFEST_DIR/../kernels/src");
+
+/// The name of each function that the kernels crate can launch.
+fn entry_points() -> impl Iterator<Item = &'static str> {
+    let sources = KERNEL_SOURCES.files().filter_map(|file| file.contents_utf8());
+    sources
+        .flat_map(|source| source.split("#[cube(launch").skip(1))
+        .filter_map(|item| item.split_once("fn ")?.1.split(['<', '(']).next())
+}
+
+/// The function's name, from the path of the type that `#[cube]` generates in a module of that name.
+fn function_of(kernel: &dyn CubeKernel) -> &'static str {
+    let path = kernel.name().split('<').next().unwrap_or_default();
+    path.rsplit("::").nth(1).unwrap_or(path)
+}
+
+pub fn compile_all(target: Target) -> Result<()> {
+    let (report, reports) = mpsc::channel();
+    let mut seen = HashSet::new();
+    let on_launch = move |kernel: &dyn CubeKernel| {
+        if seen.insert(kernel.id()) {
+            let function = function_of(kernel);
+            let compile = || (target.compile)(function, cubecl::define_kernel(kernel)?);
+            let outcome = catch_unwind(AssertUnwindSafe(compile));
+            let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("the compiler panicked")));
+            // The receiver is gone only once the test has ended.
+            let _ = report.send((function, outcome.with_context(|| kernel.id().to_string())));
+        }
+    };
+    let device = open(target.profile, Box::new(on_launch))?;
+
+    let large = cases::large::CASES.iter().filter(|_| target.profile.wide);
+    COMPILE_ONLY.store(true, Ordering::Relaxed);
+    for case in cases::all().chain(large) {
+        // A case may well fail on this device's zeros. The check below notices a kernel that is lost.
+        let _ = catch_unwind(AssertUnwindSafe(|| (case.run)(&device)));
+    }
+    COMPILE_ONLY.store(false, Ordering::Relaxed);
+    device.client().flush()?;
+
+    let mut compiled = Vec::new();
+    for (function, outcome) in reports.try_iter() {
+        match outcome {
+            Err(error) if !format!("{error:#}").contains(ON_PURPOSE) => return Err(error),
+            _ => compiled.push(function),
+        }
+    }
+    print!("{} variants ", compiled.len());
+    ensure!(entry_points().next().is_some(), "no kernel was found in the sources");
+    for function in entry_points() {
+        ensure!(compiled.contains(&function), "no case launches `{function}`");
+    }
+    Ok(())
+}

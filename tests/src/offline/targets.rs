@@ -1,0 +1,141 @@
+//! Each target's compiler, and what its output must satisfy.
+
+use std::io::Write;
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use cubecl::ir::amd::GfxArch;
+use cubecl::ir::nvidia::SmArch;
+use cubecl::prelude::KernelDefinition;
+use cubecl::{Compiler, VulkanCompilationOptions, WgpuCompilationOptions};
+use cubecl_llvm::nvptx::ptx_version::PtxVersion;
+use cubecl_llvm::{LlvmTarget, PlironArtifact, PlironCompiler, PlironOptions};
+use naga::valid::{Capabilities, ValidationFlags, Validator};
+
+use super::server::Profile;
+
+/// Buffers in the argument table of a Metal function.
+const METAL_BUFFERS: usize = 31;
+
+/// The kernels that move whole tensors.
+const HOT: [&str; 5] = ["update_one", "update_many", "measure_one", "measure_many", "divide"];
+
+pub struct Target {
+    pub name: &'static str,
+    pub profile: Profile,
+    /// Compiles and checks a variant of the named function.
+    pub compile: fn(&str, KernelDefinition) -> Result<()>,
+}
+
+pub fn all() -> Vec<Target> {
+    let target = |name, profile, compile| Target { name, profile, compile };
+    let llvm = |runtime, plane| Profile {
+        runtime,
+        plane: Some(plane),
+        ..Profile::default()
+    };
+    let wgpu = |runtime, max_bindings, wide, plane| Profile {
+        runtime,
+        max_bindings,
+        wide,
+        plane,
+        ..Profile::default()
+    };
+    vec![
+        target("ptx", llvm("cuda", 32), ptx),
+        target("gfx90a", llvm("hip", 64), |_, kernel| amd("gfx90a", kernel)),
+        target("gfx942", llvm("hip", 64), |_, kernel| amd("gfx942", kernel)),
+        target("gfx1100", llvm("hip", 32), |_, kernel| amd("gfx1100", kernel)),
+        target("metal", wgpu("wgpu<msl>", 28, true, Some(32)), metal),
+        target("spirv", wgpu("wgpu<spirv>", 1024, true, Some(32)), spirv),
+        target("wgsl", wgpu("wgpu<wgsl>", 28, false, None), wgsl),
+    ]
+}
+
+fn ptx(function: &str, kernel: KernelDefinition) -> Result<()> {
+    let options = PlironOptions {
+        sm_arch: Some(SmArch::new(90, false)),
+        ptx_version: PtxVersion::for_driver(12_080),
+        grid_constants: true,
+        ..PlironOptions::default()
+    };
+    let target = LlvmTarget::Nvptx;
+    let PlironArtifact::NvptxCode(module) = PlironCompiler { target }.compile(kernel, &options)? else {
+        bail!("no PTX came out");
+    };
+    let text = String::from_utf8_lossy(bytemuck::cast_slice(&module.ptx));
+    dump(function, "ptx", &text);
+    let is_wide_load = |line: &str| {
+        line.contains("ld.global") && [".v4.f32", ".v4.b32", ".v2.b64"].iter().any(|ty| line.contains(ty))
+    };
+    ensure!(!HOT.contains(&function) || text.lines().any(is_wide_load), "it has no 128-bit load");
+    Ok(())
+}
+
+fn dump(function: &str, ext: &str, text: &str) {
+    if let Ok(dir) = std::env::var("T_DUMP") {
+        std::fs::write(format!("{dir}/{function}-{}.{ext}", text.len()), text).unwrap();
+    }
+}
+
+fn amd(arch: &str, kernel: KernelDefinition) -> Result<()> {
+    let options = PlironOptions {
+        arch: Some(GfxArch::parse(arch)),
+        ..PlironOptions::default()
+    };
+    let target = LlvmTarget::AmdGpu;
+    match (PlironCompiler { target }).compile(kernel, &options)? {
+        PlironArtifact::AmdGpuCode(module) if module.code_object.starts_with(b"\x7fELF") => Ok(()),
+        _ => bail!("no code object came out"),
+    }
+}
+
+fn metal(function: &str, kernel: KernelDefinition) -> Result<()> {
+    let source = cubecl_cpp::MslCompiler::default().compile(kernel, &Default::default())?.to_string();
+    dump(function, "metal", &source);
+    let buffers = source.matches("[[buffer(").count();
+    ensure!((1..=METAL_BUFFERS).contains(&buffers), "it binds {buffers} buffers");
+    Ok(())
+}
+
+fn spirv(_: &str, kernel: KernelDefinition) -> Result<()> {
+    let options = WgpuCompilationOptions {
+        supports_u64: true,
+        supports_vulkan_compiler: true,
+        supports_msl_compiler: false,
+        vulkan: VulkanCompilationOptions {
+            // Without this extension, CubeCL 0.11.3 gives shared memory a type that is not valid.
+            supports_explicit_smem: true,
+            supports_uniform_standard_layout: true,
+            max_spirv_version: (1, 6),
+            max_vector_size: 4,
+            push_constant_size: 128,
+            ..VulkanCompilationOptions::default()
+        },
+    };
+    let module = cubecl_spirv::SpirvCompiler::default().compile(kernel, &options)?;
+    let mut file = tempfile::NamedTempFile::new()?;
+    file.write_all(bytemuck::cast_slice(&module.assembled_module))?;
+    let output = Command::new("spirv-val")
+        .args(["--target-env", "vulkan1.3", "--uniform-buffer-standard-layout"])
+        .arg(file.path())
+        .output()
+        .context("spirv-val, of SPIRV-Tools, did not start")?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
+}
+
+fn wgsl(function: &str, kernel: KernelDefinition) -> Result<()> {
+    let options = WgpuCompilationOptions::default();
+    let source = cubecl_wgpu::WgslCompiler::default().compile(kernel, &options)?.to_string();
+    dump(function, "wgsl", &source);
+    let module = naga::front::wgsl::parse_str(&source).map_err(|error| anyhow!(error.emit_to_string(&source)))?;
+    let capabilities = Capabilities::default() | Capabilities::SHADER_FLOAT16;
+    let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module)?;
+    let options = naga::back::msl::Options {
+        lang_version: (3, 0),
+        ..Default::default()
+    };
+    let (_, translated) = naga::back::msl::write_string(&module, &info, &options, &Default::default())?;
+    translated.entry_point_names.into_iter().try_for_each(|name| Ok(name.map(drop)?))
+}

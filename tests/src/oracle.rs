@@ -1,0 +1,132 @@
+//! The formulas in plain f64. They share no code with the kernels.
+
+use cubestep::{Adam, AdamW, Optimizer};
+
+/// `values` in f64.
+pub fn widen(values: &[f32]) -> Vec<f64> {
+    values.iter().map(|&value| value.into()).collect()
+}
+
+/// The settings of either Adam or AdamW.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// The values, whichever rule they are for.
+    pub of: AdamW,
+    /// Whether the rule is AdamW.
+    pub decoupled: bool,
+}
+
+impl Settings {
+    /// The same values, as Adam's.
+    pub fn adam(&self) -> Adam {
+        let of = self.of;
+        let adam = Adam::new().lr(of.lr).betas(of.betas).eps(of.eps);
+        adam.weight_decay(of.weight_decay).amsgrad(of.amsgrad).maximize(of.maximize)
+    }
+
+    /// Adds a group with these settings to `optimizer`.
+    pub fn add_group(&self, optimizer: &mut Optimizer, name: &str) -> cubestep::Result<()> {
+        match self.decoupled {
+            true => optimizer.add_group(name, self.of),
+            false => optimizer.add_group(name, self.adam()),
+        }
+    }
+
+    /// The bias corrections of step `step`.
+    pub fn corrections(&self, step: u64) -> (f64, f64) {
+        let (beta1, beta2) = self.of.betas;
+        (1.0 - beta1.powf(step as f64), 1.0 - beta2.powf(step as f64))
+    }
+}
+
+impl From<AdamW> for Settings {
+    fn from(of: AdamW) -> Self {
+        Self { of, decoupled: true }
+    }
+}
+
+/// One tensor under Adam.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "the fields have PyTorch's names")]
+pub struct Tensor {
+    pub weights: Vec<f64>,
+    pub exp_avg: Vec<f64>,
+    pub exp_avg_sq: Vec<f64>,
+    pub max_exp_avg_sq: Vec<f64>,
+    pub step: u64,
+}
+
+impl Tensor {
+    /// A tensor before its first step.
+    pub fn new(weights: &[f32]) -> Self {
+        let zeros = vec![0.0; weights.len()];
+        Self::with_moments(weights, &zeros, &zeros)
+    }
+
+    /// A tensor with these moments, whose running maximum is 0.
+    pub fn with_moments(weights: &[f32], exp_avg: &[f32], exp_avg_sq: &[f32]) -> Self {
+        Self {
+            weights: widen(weights),
+            exp_avg: widen(exp_avg),
+            exp_avg_sq: widen(exp_avg_sq),
+            max_exp_avg_sq: vec![0.0; weights.len()],
+            step: 0,
+        }
+    }
+
+    /// The tensor's next step.
+    pub fn advance(&mut self, settings: &Settings, grad: &[f32], grad_scale: f64) {
+        self.step += 1;
+        self.update(settings, settings.corrections(self.step), grad, grad_scale);
+    }
+
+    /// A step with these bias corrections.
+    pub fn update(&mut self, settings: &Settings, bias: (f64, f64), grad: &[f32], grad_scale: f64) {
+        let s = &settings.of;
+        for (i, &grad) in grad.iter().enumerate() {
+            let (w, m, v) = (&mut self.weights[i], &mut self.exp_avg[i], &mut self.exp_avg_sq[i]);
+            let mut g = f64::from(grad) * if s.maximize { -grad_scale } else { grad_scale };
+            if settings.decoupled {
+                *w *= 1.0 - s.lr * s.weight_decay;
+            } else {
+                g += s.weight_decay * *w;
+            }
+            *m = s.betas.0 * *m + (1.0 - s.betas.0) * g;
+            *v = s.betas.1 * *v + (1.0 - s.betas.1) * g * g;
+            let mut divisor = *v;
+            if s.amsgrad {
+                divisor = divisor.max(self.max_exp_avg_sq[i]);
+                self.max_exp_avg_sq[i] = divisor;
+            }
+            *w -= s.lr / bias.0 * *m / (divisor.sqrt() / bias.1.sqrt() + s.eps);
+        }
+    }
+}
+
+/// The sum of squares.
+pub fn sumsq(x: &[f32]) -> f64 {
+    x.iter().map(|&x| f64::from(x).powi(2)).sum()
+}
+
+/// The sum of squares of each of `blocks` runs of `x`.
+pub fn block_sums(x: &[f32], blocks: usize) -> Vec<f64> {
+    let mut sums: Vec<_> = x.chunks(x.len().div_ceil(blocks).max(1)).map(sumsq).collect();
+    sums.resize(blocks, 0.0);
+    sums
+}
+
+/// The factor that clips a gradient of this norm.
+pub fn clip_factor(norm: f64, max_norm: f64) -> f64 {
+    (max_norm / (norm + 1e-6)).min(1.0)
+}
+
+/// `a / b`.
+pub fn divide(a: &[f32], b: &[f32]) -> Vec<f64> {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) / f64::from(b)).collect()
+}
+
+/// `(da, db)`, by the textbook's formula.
+pub fn divide_backward(a: &[f32], b: &[f32], dy: &[f32]) -> (Vec<f64>, Vec<f64>) {
+    let (a, b, dy) = (widen(a), widen(b), widen(dy));
+    (0..a.len()).map(|i| (dy[i] / b[i], -dy[i] * a[i] / (b[i] * b[i]))).unzip()
+}
