@@ -36,7 +36,7 @@ def build():
         {"params": [pair for pair in named if pair[1].ndim == 1], "weight_decay": 0.0},
     ]
     groups[1]["name"] = "no_decay"
-    # The keys' bias has no true gradient. With a smaller eps, Adam would amplify its rounding noise.
+    # The keys' bias has no true gradient. A smaller eps would amplify its rounding noise.
     return model, torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=1e-5)
 
 

@@ -2,7 +2,8 @@
 
 use cubecl::prelude::*;
 
-use crate::memory::{self, Place, Row, Slots};
+use crate::memory::{self, Place, Row};
+use crate::slots::Slots;
 
 /// Loads and stores one number format, a row at a time.
 #[cube]

@@ -138,17 +138,17 @@ pub fn advance<U: Update>(
 
 /// What [`advance`] wrote for `part`: whether to update it, and with which factors.
 #[cube]
-pub fn plan_of_part(plans: &[f32], part: usize, #[comptime] coefficients: usize) -> (bool, Factors) {
+pub fn plan_of_part(
+    plans: &[f32],
+    part: usize,
+    #[comptime] coefficients: usize,
+) -> (bool, Factors) {
     let plan = part * (PLAN_HEAD + coefficients);
     let mut k = Sequence::<f32>::new();
     #[unroll]
     for i in 0..coefficients {
         k.push(plans[plan + PLAN_HEAD + i]);
     }
-    let factors = Factors {
-        grad_scale: plans[plan + 1],
-        lr: plans[plan + 2],
-        k,
-    };
+    let factors = Factors { grad_scale: plans[plan + 1], lr: plans[plan + 2], k };
     (plans[plan] != 0.0, factors)
 }

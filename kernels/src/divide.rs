@@ -9,7 +9,8 @@
 
 use cubecl::prelude::*;
 
-use crate::memory::{Place, Row, Slots, load, store};
+use crate::memory::{Place, Row, load, store};
+use crate::slots::Slots;
 use crate::walk::{Span, TILE, Team, share};
 
 /// `a / b`.
@@ -54,10 +55,7 @@ fn divide_row<N: Size>(
 
 #[cube]
 fn place(origins: &Sequence<usize>, #[comptime] slot: usize, #[comptime] array: usize) -> Place {
-    Place {
-        slot: comptime!(slot as u32),
-        origin: origins[array],
-    }
+    Place { slot: comptime!(slot as u32), origin: origins[array] }
 }
 
 /// Writes `[y]` from `[a, b]`, or `[da, db]` from `[a, b, dy]`. `origins` lists the outputs first.

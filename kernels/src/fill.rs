@@ -2,7 +2,8 @@
 
 use cubecl::prelude::*;
 
-use crate::memory::{Place, Row, Slots, store};
+use crate::memory::{Place, Row, store};
+use crate::slots::Slots;
 use crate::walk::{Span, TILE, Team, share};
 
 #[cube(launch_unchecked, address_type = "dynamic")]

@@ -15,6 +15,7 @@ pub mod fill;
 pub mod memory;
 pub mod reduce;
 pub mod rule;
+pub mod slots;
 pub mod squares;
 pub mod sumsq;
 pub mod table;

@@ -2,11 +2,8 @@
 
 use cubecl::prelude::*;
 
+use crate::slots::{Slots, choose};
 use crate::walk::{Span, Team, member};
-
-/// The allocations that an array's segments lie in. There is no pointer table in CubeCL, so each is
-/// a binding of its own.
-pub type Slots<E> = Sequence<Box<[E]>>;
 
 /// Where a segment lies in one array.
 #[derive(CubeType, CubeLaunch, Clone, Copy)]
@@ -34,11 +31,7 @@ pub struct Row {
 impl Row {
     pub fn new(span: &Span, first: usize, #[comptime] team: Team, #[comptime] whole: bool) -> Row {
         Row {
-            span: Span {
-                start: span.start,
-                end: span.end,
-                aligned: span.aligned,
-            },
+            span: Span { start: span.start, end: span.end, aligned: span.aligned },
             first,
             team,
             whole,
@@ -54,11 +47,6 @@ impl Row {
     fn holds(&self, position: usize) -> bool {
         position >= self.span.start && position < self.span.end
     }
-}
-
-/// Whether to unroll the loop over a partial row's lanes. Each copy repeats the choice of a slot.
-fn unrolled(lanes: usize, slots: usize) -> bool {
-    lanes * slots <= 8
 }
 
 /// This unit's vector of `row`. Lanes outside the span are 0.
@@ -80,7 +68,7 @@ pub fn load<E: Numeric, N: Size>(slots: &Slots<E>, at: &Place, row: &Row) -> Vec
             }
         });
     } else {
-        #[unroll(unrolled(lanes, count))]
+        // Not unrolled: the registers that this rare path would take cost the whole kernel occupancy.
         for lane in 0..lanes {
             let position = row.position(lane);
             if row.holds(position) {
@@ -119,7 +107,6 @@ pub fn store<E: Numeric, N: Size>(
             }
         });
     } else {
-        #[unroll(unrolled(lanes, count))]
         for lane in 0..lanes {
             let position = row.position(lane);
             if row.holds(position) {
@@ -127,35 +114,6 @@ pub fn store<E: Numeric, N: Size>(
                 choose(at.slot, count, |slot| {
                     slots.index_mut(slot)[at.origin + position] = scalar;
                 });
-            }
-        }
-    }
-}
-
-/// Runs `body` with the run-time `slot` as a compile-time constant below `count`.
-fn choose(slot: u32, _count: usize, mut body: impl FnMut(usize)) {
-    body(slot as usize);
-}
-
-/// [`choose`] in a kernel: one `switch`, which `match` cannot write for a varying number of arms.
-mod choose {
-    use cubecl::prelude::*;
-
-    pub fn expand(
-        scope: &Scope,
-        slot: NativeExpand<u32>,
-        count: usize,
-        mut body: impl FnMut(&Scope, NativeExpand<usize>),
-    ) {
-        match slot.constant() {
-            _ if count == 1 => body(scope, 0usize.into()),
-            Some(slot) => body(scope, slot.as_usize().into()),
-            None => {
-                let mut switch = switch_expand(scope, slot, |scope| body(scope, 0usize.into()));
-                for arm in 1..count {
-                    switch = switch.case(scope, arm as u32, |scope| body(scope, arm.into()));
-                }
-                switch.finish(scope);
             }
         }
     }

@@ -23,6 +23,8 @@ pub const UP: f32 = two_to_the(86);
 pub const DOWN: f32 = two_to_the(-86);
 const UPPER_BITS: u32 = two_to_the(40).to_bits();
 const LOWER_BITS: u32 = two_to_the(-50).to_bits();
+const PLAIN_UPPER_BITS: u32 = two_to_the(80).to_bits();
+const PLAIN_LOWER_BITS: u32 = two_to_the(-90).to_bits();
 const MAGNITUDE: u32 = 0x7fff_ffff;
 const INFINITE_BITS: u32 = f32::INFINITY.to_bits();
 
@@ -37,11 +39,7 @@ pub struct Lanes<N: Size> {
 #[cube]
 impl<N: Size> Lanes<N> {
     pub fn zero() -> Self {
-        Lanes::<N> {
-            large: Vector::zeroed(),
-            middle: Vector::zeroed(),
-            small: Vector::zeroed(),
-        }
+        Lanes::<N> { large: Vector::zeroed(), middle: Vector::zeroed(), small: Vector::zeroed() }
     }
 
     /// Adds the squares of `x`. Infinities and NaNs count as large.
@@ -58,6 +56,27 @@ impl<N: Size> Lanes<N> {
         self.small += small * small;
     }
 
+    /// Adds the squares of several vectors.
+    ///
+    /// Sorting each element into its class takes more instructions than a GPU has time for. So the plain
+    /// sum comes first, and stands if it lies where nothing can have overflowed or been lost.
+    pub fn push_all(&mut self, rows: &Sequence<Vector<f32, N>>) {
+        let mut plain = Vector::<f32, N>::zeroed();
+        #[unroll]
+        for row in 0..rows.len() {
+            plain += rows[row] * rows[row];
+        }
+        let bits = u32::reinterpret(plain.vector_sum());
+        if bits >= PLAIN_LOWER_BITS && bits <= PLAIN_UPPER_BITS {
+            self.middle += plain;
+        } else {
+            #[unroll]
+            for row in 0..rows.len() {
+                self.push(rows[row]);
+            }
+        }
+    }
+
     pub fn merge(&mut self, other: &Self) {
         self.large += other.large;
         self.middle += other.middle;
@@ -67,32 +86,16 @@ impl<N: Size> Lanes<N> {
     /// The sum over the lanes.
     pub fn fold(&self) -> Squares {
         let mut sum = Squares::zeroed();
-        sum.insert(LARGE, lane_sum(self.large));
-        sum.insert(MIDDLE, lane_sum(self.middle));
-        sum.insert(SMALL, lane_sum(self.small));
+        sum.insert(LARGE, self.large.vector_sum());
+        sum.insert(MIDDLE, self.middle.vector_sum());
+        sum.insert(SMALL, self.small.vector_sum());
         sum
     }
 }
 
 #[cube]
-fn lane_sum<N: Size>(x: Vector<f32, N>) -> f32 {
-    let mut sum = x.extract(0usize);
-    #[unroll]
-    for lane in 1..N::value() {
-        sum += x.extract(lane);
-    }
-    sum
-}
-
-#[cube]
 fn magnitude_bits<N: Size>(x: Vector<f32, N>) -> Vector<u32, N> {
     Vector::<u32, N>::reinterpret(x) & Vector::new(MAGNITUDE)
-}
-
-/// Which lanes of `x` are finite.
-#[cube]
-pub fn finite_lanes<N: Size>(x: Vector<f32, N>) -> Vector<bool, N> {
-    magnitude_bits(x).less_than(&Vector::new(INFINITE_BITS))
 }
 
 #[cube]

@@ -5,8 +5,9 @@
 use cubecl::prelude::*;
 
 use crate::codec::Codec;
-use crate::memory::{Place, Row, Slots};
+use crate::memory::{Place, Row};
 use crate::reduce::{sum_of, team_sum};
+use crate::slots::Slots;
 use crate::squares::{self, Lanes, Squares};
 use crate::table::{Segment, Tiles};
 use crate::walk::{Span, TILE, Team, member, share};
@@ -35,10 +36,7 @@ fn tile_squares<C: Codec, N: Size>(
                 let row = Row::new(span, first + row * width, team, true);
                 rows.push(C::load::<N>(slots, at, &row));
             }
-            #[unroll]
-            for row in 0..ROWS {
-                of_rows.push(rows[row]);
-            }
+            of_rows.push_all(&rows);
         } else {
             for start in range_stepped(first, min(first + width * ROWS, span.end), width) {
                 of_rows.push(C::load::<N>(slots, at, &Row::new(span, start, team, false)));
@@ -73,15 +71,9 @@ pub fn measure_one<C: Codec, N: Size>(
     for chunk in first..end {
         let skipped = min(chunk / blocks.chunks_in_block * blocks.block_len, blocks.len);
         let start = (blocks.offset + skipped) % N::value();
-        let span = Span {
-            start,
-            end: start + min(blocks.block_len, blocks.len - skipped),
-            aligned: 1,
-        };
-        let at = Place {
-            slot: 0,
-            origin: blocks.offset + skipped - start,
-        };
+        let span =
+            Span { start, end: start + min(blocks.block_len, blocks.len - skipped), aligned: 1 };
+        let at = Place { slot: 0, origin: blocks.offset + skipped - start };
         let first_tile = chunk % blocks.chunks_in_block * blocks.tiles_in_chunk;
         let mut own = Lanes::<N>::zero();
         for tile in first_tile..first_tile + blocks.tiles_in_chunk {

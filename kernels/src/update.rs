@@ -7,8 +7,9 @@ use cubecl::prelude::*;
 
 use crate::codec::Codec;
 use crate::control::plan_of_part;
-use crate::memory::{Place, Row, Slots};
+use crate::memory::{Place, Row};
 use crate::rule::Update;
+use crate::slots::Slots;
 use crate::table::{self, Segment};
 use crate::walk::{Span, TILE, Team, share};
 
@@ -41,11 +42,7 @@ pub struct Cell {
 #[cube]
 impl Cell {
     fn value_or(&self, otherwise: f32) -> f32 {
-        if comptime!(self.data.len() == 0) {
-            otherwise
-        } else {
-            self.data[0][self.index]
-        }
+        if comptime!(self.data.len() == 0) { otherwise } else { self.data[0][self.index] }
     }
 }
 
@@ -81,10 +78,7 @@ fn update_row<U: Update, W: Codec, G: Codec, S: Codec, N: Size>(
 
 #[cube]
 fn state_place(at: &Places, #[comptime] array: usize) -> Place {
-    Place {
-        slot: comptime!(array as u32),
-        origin: at.state[array],
-    }
+    Place { slot: comptime!(array as u32), origin: at.state[array] }
 }
 
 /// Updates tile number `tile` of a segment.

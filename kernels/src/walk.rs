@@ -53,11 +53,7 @@ impl Span {
 /// This unit's place in its team.
 #[cube]
 pub fn member(#[comptime] team: Team) -> usize {
-    if comptime!(team.solo()) {
-        0usize.runtime()
-    } else {
-        UNIT_POS as usize
-    }
+    if comptime!(team.solo()) { 0usize.runtime() } else { UNIT_POS as usize }
 }
 
 /// The range of `0..jobs` that this unit's team takes.

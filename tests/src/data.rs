@@ -38,12 +38,8 @@ pub(crate) fn for_all<S: Strategy>(
     strategy: S,
     property: impl Fn(S::Value) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let config = Config {
-        cases,
-        failure_persistence: None,
-        max_shrink_iters: 64,
-        ..Config::default()
-    };
+    let config =
+        Config { cases, failure_persistence: None, max_shrink_iters: 64, ..Config::default() };
     let rng = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     TestRunner::new_with_rng(config, rng)
         .run(&strategy, |value| {

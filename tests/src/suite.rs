@@ -73,7 +73,8 @@ pub struct Selection {
 /// Runs the tests, and returns whether there were some and all passed.
 pub fn run(selection: Selection) -> bool {
     let backends = selection.backend.iter();
-    let mut tests: Vec<_> = backends.flat_map(|&backend| trials(backend, selection.large)).collect();
+    let mut tests: Vec<_> =
+        backends.flat_map(|&backend| trials(backend, selection.large)).collect();
     if selection.compile {
         tests.extend(offline::trials());
     }

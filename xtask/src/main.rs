@@ -1,2 +1,67 @@
-//! x
-fn main(){}
+//! `cargo xtask`: sets up what is missing, builds the runner, and calls it.
+//!
+//! It has few dependencies, so that it builds in seconds. The runner parses each command's options.
+
+mod bundle;
+mod runner;
+mod setup;
+mod test;
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use xshell::Shell;
+
+use runner::Runner;
+
+const USAGE: &str = "\
+Usage: cargo xtask COMMAND
+
+  demo [--backend B]             Train a network on handwritten digits
+  test [--backend B]...          Run all tests; by default on cpu and wgpu
+  vectors --backend B PATH...    Run conformance vectors
+  suite --backend B [FILTER]     Run some of the conformance suite
+  bench --backend B [--workload NAME]... [--json FILE]
+                                 Run the benchmark
+  chart OURS TORCH OUT --hardware NAME
+                                 Draw the benchmark's chart
+  example NAME [--backend B]     Run an example; `example --help` lists them
+  bundle [--out FILE]            Pack all that runs into an archive for a host with no Rust
+
+Backends: cpu, cuda, rocm, metal, vulkan, wgpu.
+With CUBESTEP_NO_INSTALL=1, missing packages are named and not installed.";
+
+/// The workspace.
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+}
+
+fn run(args: &[OsString]) -> Result<()> {
+    let shell = Shell::new()?;
+    match args.first().and_then(|command| command.to_str()) {
+        None | Some("help" | "--help" | "-h") => println!("{USAGE}"),
+        Some("test") => test::run(&shell, args[1..].to_vec())?,
+        Some("bundle") => bundle::run(&shell, args[1..].to_vec())?,
+        Some("demo" | "vectors" | "suite" | "bench" | "chart" | "example") => {
+            Runner::core(&shell)?.run(args)?;
+        }
+        Some(other) => bail!("there is no command {other:?}\n\n{USAGE}"),
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(&std::env::args_os().skip(1).collect::<Vec<_>>()) else {
+        return ExitCode::SUCCESS;
+    };
+    match error.downcast_ref::<runner::Failed>() {
+        // The runner has said why, and its last line stays the last.
+        Some(failed) => failed.0.into(),
+        None => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

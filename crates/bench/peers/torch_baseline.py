@@ -1,6 +1,7 @@
 """Time PyTorch on the workloads of cubestep's benchmark, by the same method.
 
-Each row has the workload and op of the cubestep row that it stands beside. Every optimizer is fused.
+Each row has the workload and op of the cubestep row that it stands beside.
+Every optimizer is fused.
 """
 
 import argparse
@@ -118,7 +119,9 @@ def main() -> None:
     for workload in args.workload or workloads:
         for op, step, size in cases(workload, args.device):
             time_taken = micros(step, gpu)
-            print(f"{workload:10} {op:26} {time_taken:11.1f} µs {size / time_taken / 1e3:9.1f} GB/s")
+            print(
+                f"{workload:10} {op:26} {time_taken:11.1f} µs {size / time_taken / 1e3:9.1f} GB/s"
+            )
             rows.append({"workload": workload, "op": op, "micros": time_taken, "bytes": size})
     if args.json:
         args.json.write_text(json.dumps(rows, indent=2) + "\n", encoding="utf-8")

@@ -53,7 +53,10 @@ pub fn draw(args: &Args) -> Result<()> {
     let root = SVGBackend::new(&args.out, (760, 460)).into_drawing_area();
     root.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&root)
-        .caption(format!("Share of the memory limit, {} ({limit:.0} GB/s)", args.hardware), ("sans-serif", 19))
+        .caption(
+            format!("Share of the memory limit, {} ({limit:.0} GB/s)", args.hardware),
+            ("sans-serif", 19),
+        )
         .margin(14)
         .margin_left(150)
         .x_label_area_size(26)
@@ -63,11 +66,15 @@ pub fn draw(args: &Args) -> Result<()> {
     mesh.disable_y_mesh().disable_y_axis().x_labels(6).max_light_lines(0);
     mesh.x_label_formatter(&percent).label_style(font).draw()?;
 
-    let series = [("cubestep", &ours, RGBColor(0, 114, 178), 0.1), ("PyTorch", &torch, RGBColor(230, 159, 0), 0.5)];
+    let series = [
+        ("cubestep", &ours, RGBColor(0, 114, 178), 0.1),
+        ("PyTorch", &torch, RGBColor(230, 159, 0), 0.5),
+    ];
     for (name, rows, colour, drop) in series {
         let (mut bars, mut values) = (Vec::new(), Vec::new());
         for (index, (workload, op, _)) in BARS.iter().enumerate() {
-            let (share, top) = (100.0 * speed(rows, workload, op)? / limit, (BARS.len() - index) as f64 - drop);
+            let (share, top) =
+                (100.0 * speed(rows, workload, op)? / limit, (BARS.len() - index) as f64 - drop);
             bars.push(Rectangle::new([(0.0, top), (share, top - 0.38)], colour.filled()));
             let style = TextStyle::from(("sans-serif", 13)).pos(Pos::new(HPos::Left, VPos::Center));
             values.push(Text::new(percent(&share), (share + 0.8, top - 0.2), style));
@@ -82,6 +89,10 @@ pub fn draw(args: &Args) -> Result<()> {
         root.draw(&Text::new(*label, (x - 8, y), style))?;
     }
     let mut legend = chart.configure_series_labels();
-    legend.position(SeriesLabelPosition::Coordinate(500, 150)).label_font(font).background_style(WHITE).draw()?;
+    legend
+        .position(SeriesLabelPosition::Coordinate(500, 150))
+        .label_font(font)
+        .background_style(WHITE)
+        .draw()?;
     Ok(root.present()?)
 }

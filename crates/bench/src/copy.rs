@@ -50,8 +50,18 @@ fn shapes(device: &Device, len: usize) -> Vec<Shape> {
         return vec![Shape { lanes: 16, units, each: len / 16 / units, runs: true }];
     }
     let most = device.client().properties().hardware.max_units_per_cube as usize;
-    let tried = [(1, 256, 1), (1, 256, 4), (2, 256, 2), (4, 128, 1), (4, 256, 1), (4, 512, 1), (4, 256, 2), (4, 256, 4)];
-    let shapes = tried.into_iter().map(|(lanes, units, each)| Shape { lanes, units, each, runs: false });
+    let tried = [
+        (1, 256, 1),
+        (1, 256, 4),
+        (2, 256, 2),
+        (4, 128, 1),
+        (4, 256, 1),
+        (4, 512, 1),
+        (4, 256, 2),
+        (4, 256, 4),
+    ];
+    let shapes =
+        tried.into_iter().map(|(lanes, units, each)| Shape { lanes, units, each, runs: false });
     shapes.filter(|shape| shape.units <= most).collect()
 }
 
@@ -62,16 +72,29 @@ fn launch(shape: Shape, from: &Buffer, to: &Buffer) {
     let across = cubes.min(1 << 15);
     // SAFETY: both are whole allocations of one length, a power of two that the grid covers exactly.
     unsafe {
-        let arg = |buffer: &Buffer| BufferArg::from_raw_parts(buffer.handle().0.clone(), buffer.len());
-        let (grid, units) = (CubeCount::Static(across, cubes / across, 1), CubeDim::new_1d(units as u32));
-        copy::launch_unchecked(from.device().client(), grid, units, lanes, arg(to), arg(from), spacing, each, stride);
+        let arg =
+            |buffer: &Buffer| BufferArg::from_raw_parts(buffer.handle().0.clone(), buffer.len());
+        let (grid, units) =
+            (CubeCount::Static(across, cubes / across, 1), CubeDim::new_1d(units as u32));
+        copy::launch_unchecked(
+            from.device().client(),
+            grid,
+            units,
+            lanes,
+            arg(to),
+            arg(from),
+            spacing,
+            each,
+            stride,
+        );
     }
 }
 
 pub fn measure(device: &Device) -> Result<Vec<Row>> {
     let (len, buffers) = flat_shape(device);
     let piece = len / buffers;
-    let pairs = (0..buffers).map(|seed| Ok((input::upload(device, seed, 0..piece)?, Buffer::zeros(device, piece)?)));
+    let pairs = (0..buffers)
+        .map(|seed| Ok((input::upload(device, seed, 0..piece)?, Buffer::zeros(device, piece)?)));
     let pairs = pairs.collect::<Result<Vec<_>>>()?;
     let (from, to) = &pairs[buffers - 1];
 
@@ -83,20 +106,21 @@ pub fn measure(device: &Device) -> Result<Vec<Row>> {
             pairs.iter().for_each(|(from, to)| launch(shape, from, to));
             Ok(())
         };
-        rows.push(Row::time(("copies", &op), 8 * len, step, || to.sync())?);
+        rows.push(Row::time(device, ("copies", &op), 8 * len, step, || to.sync())?);
         for range in ends(piece) {
             same_bits("the copy", &to.slice(range.clone())?.read()?, &from.slice(range)?.read()?)?;
         }
     }
     if let Some(threads) = cpu_threads(device) {
-        rows.push(memcpy(len, threads)?);
+        rows.push(memcpy(device, len, threads)?);
     }
     Ok(rows)
 }
 
 /// The C library's copy, which can write without first reading each cache line.
-fn memcpy(len: usize, threads: usize) -> Result<Row> {
-    let (from, mut to, share) = (input::values(0, 0..len), input::values(1, 0..len), len.div_ceil(threads));
+fn memcpy(device: &Device, len: usize, threads: usize) -> Result<Row> {
+    let (from, mut to, share) =
+        (input::values(0, 0..len), input::values(1, 0..len), len.div_ceil(threads));
     let step = || {
         std::thread::scope(|scope| {
             for (to, from) in to.chunks_mut(share).zip(from.chunks(share)) {
@@ -105,5 +129,5 @@ fn memcpy(len: usize, threads: usize) -> Result<Row> {
         });
         Ok(())
     };
-    Row::time(("copies", "memcpy on each thread"), 8 * len, step, || Ok(()))
+    Row::time(device, ("copies", "memcpy on each thread"), 8 * len, step, || Ok(()))
 }

@@ -31,28 +31,38 @@ fn time(
         op(last)?;
         check(&before, &[read(a)?, read(b)?, read(c)?, read(d)?, read(e)?])?;
     }
-    Row::time(("flat", name), bytes * len * pieces.len(), || pieces.iter().try_for_each(&op), || last.y[0].sync())
+    Row::time(
+        last.x[0].device(),
+        ("flat", name),
+        bytes * len * pieces.len(),
+        || pieces.iter().try_for_each(&op),
+        || last.y[0].sync(),
+    )
 }
 
 pub fn measure(device: &Device, table: &mut Table) -> Result<()> {
     let (len, buffers) = flat_shape(device);
     let piece = len / buffers;
     let pieces = (0..buffers).map(|_| {
-        let (x, y) = (|seed| input::upload(device, seed, 0..piece), || Buffer::zeros(device, piece));
+        let (x, y) =
+            (|seed| input::upload(device, seed, 0..piece), || Buffer::zeros(device, piece));
         Ok(Arrays { x: [x(0)?, x(1)?, x(2)?], y: [y()?, y()?] })
     });
     let pieces = pieces.collect::<Result<Vec<_>>>()?;
 
     let (total, want) = (Buffer::zeros(device, 1)?, oracle::sumsq(&input::values(0, 0..piece)));
     let sumsq = |Arrays { x, .. }: &Arrays| cubestep::sumsq(&x[0], &total);
-    table.push(time(&pieces, ("sumsq", 4), sumsq, |_, _| relatively_close("sumsq", &total.read()?, &[want], 2e-6))?);
+    table.push(time(&pieces, ("sumsq", 4), sumsq, |_, _| {
+        relatively_close("sumsq", &total.read()?, &[want], 2e-6)
+    })?);
 
     let divide = |Arrays { x, y }: &Arrays| cubestep::divide(&x[0], &x[1], &y[0]);
     table.push(time(&pieces, ("divide", 12), divide, |[a, b, _], [.., y, _]| {
         relatively_close("y", y, &oracle::divide(a, b), 2e-6)
     })?);
 
-    let backward = |Arrays { x, y }: &Arrays| cubestep::divide_backward(&x[0], &x[1], &x[2], &y[0], &y[1]);
+    let backward =
+        |Arrays { x, y }: &Arrays| cubestep::divide_backward(&x[0], &x[1], &x[2], &y[0], &y[1]);
     table.push(time(&pieces, ("divide_backward", 20), backward, |[a, b, dy], [.., da, db]| {
         let want = oracle::divide_backward(a, b, dy);
         relatively_close("da", da, &want.0, 2e-6)?;
@@ -79,13 +89,13 @@ pub fn measure(device: &Device, table: &mut Table) -> Result<()> {
 
     drop(pieces);
     if let Some(threads) = cpu_threads(device) {
-        table.push(plain_rust(len, threads)?);
+        table.push(plain_rust(device, len, threads)?);
     }
     Ok(())
 }
 
 /// A peer on the CPU: AdamW in place, as a loop that the compiler vectorises, on a thread for each core.
-fn plain_rust(len: usize, threads: usize) -> Result<Row> {
+fn plain_rust(device: &Device, len: usize, threads: usize) -> Result<Row> {
     let [mut w, g, mut m, mut v] = [0, 1, 2, 3].map(|seed| input::values(seed, 0..len));
     v.iter_mut().for_each(|v| *v = v.abs());
     let share = len.div_ceil(threads);
@@ -104,7 +114,7 @@ fn plain_rust(len: usize, threads: usize) -> Result<Row> {
         });
         Ok(())
     };
-    let row = Row::time(("flat", "adamw_in_plain_rust"), 28 * len, step, || Ok(()));
+    let row = Row::time(device, ("flat", "adamw_in_plain_rust"), 28 * len, step, || Ok(()));
     std::hint::black_box(w);
     row
 }

@@ -38,7 +38,8 @@ pub fn cpu_threads(device: &Device) -> Option<usize> {
 /// The length of the `flat` workload, and the number of buffers that it needs.
 pub fn flat_shape(device: &Device) -> (usize, usize) {
     let name = device.to_string().to_lowercase();
-    let software = ["llvmpipe", "swiftshader", "basic render"].iter().any(|driver| name.contains(driver));
+    let software =
+        ["llvmpipe", "swiftshader", "basic render"].iter().any(|driver| name.contains(driver));
     let len: usize = if software || cpu_threads(device).is_some() { 1 << 26 } else { 1 << 28 };
     (len, (4 * len as u64).div_ceil(device.max_buffer_bytes()).next_power_of_two() as usize)
 }

@@ -7,6 +7,7 @@ mod input;
 mod model;
 mod soak;
 mod timing;
+mod widths;
 
 use std::path::PathBuf;
 
@@ -32,6 +33,8 @@ enum Workload {
     Soak,
     /// The device copy, at each vector width and cube size that is tried
     Copies,
+    /// A bare AdamW kernel, scalar and 4-wide, launched in several ways
+    Widths,
 }
 
 /// The benchmark's options.
@@ -65,6 +68,7 @@ pub fn run(args: &Args) -> Result<()> {
                 model::measure(&device, &mut table, "lora_x10", &[655_360; 448])?;
             }
             Workload::Soak => soak::measure(&device)?,
+            Workload::Widths => widths::measure(&device, &mut table)?,
             Workload::Copies => copies.iter().for_each(|row| table.push(row.clone())),
         }
         device.client().memory_cleanup()?;

@@ -15,13 +15,11 @@ pub fn gpt2() -> Vec<usize> {
     [&[50_257 * D, 1024 * D], &block.repeat(12)[..], &[D, D]].concat()
 }
 
-/// How the buffers lie, and how the step is launched.
+/// How the buffers lie.
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
     /// Owned weights, and an allocation for each gradient.
     Plain,
-    /// The same, replayed.
-    Graph,
     /// Gradients in one slab.
     Slab,
     /// An allocation for each tensor's weights too, as PyTorch has them.
@@ -33,7 +31,9 @@ fn build(device: &Device, lengths: &[usize], mode: Mode, options: Options) -> Re
     let mut optimizer = Optimizer::new(device, AdamW::new(), options)?;
     let names = || (0..lengths.len()).map(|i| (i, i.to_string()));
     if mode == Mode::Adopted {
-        let tensors = names().map(|(i, name)| Ok(Parameter::adopted(&name, &input::upload(device, 2 * i, 0..lengths[i])?)));
+        let tensors = names().map(|(i, name)| {
+            Ok(Parameter::adopted(&name, &input::upload(device, 2 * i, 0..lengths[i])?))
+        });
         optimizer.add(tensors.collect::<Result<Vec<_>>>()?)?;
     } else {
         optimizer.add(names().map(|(i, name)| Parameter::zeros(&name, lengths[i])))?;
@@ -48,7 +48,10 @@ fn gradients(optimizer: &Optimizer, mode: Mode) -> Result<Vec<Buffer>> {
     let parts = optimizer.parts();
     let buffers = match mode {
         Mode::Slab => optimizer.gradient_slab()?.views().to_vec(),
-        _ => parts.iter().map(|part| Buffer::zeros(optimizer.device(), part.range().len())).collect::<Result<_, _>>()?,
+        _ => parts
+            .iter()
+            .map(|part| Buffer::zeros(optimizer.device(), part.range().len()))
+            .collect::<Result<_, _>>()?,
     };
     for (part, buffer) in parts.iter().zip(&buffers) {
         buffer.write(&input::values(2 * part.name().parse::<usize>()? + 1, part.range()))?;
@@ -61,8 +64,16 @@ fn check(optimizer: &Optimizer, lengths: &[usize], grad_scale: f64) -> Result<()
     for i in [0, lengths.len() / 2, lengths.len() - 1] {
         for range in ends(lengths[i]) {
             let mut want = Tensor::new(&input::values(2 * i, range.clone()));
-            want.advance(&AdamW::new().into(), &input::values(2 * i + 1, range.clone()), grad_scale);
-            for (array, want) in [("weights", want.weights), ("exp_avg", want.exp_avg), ("exp_avg_sq", want.exp_avg_sq)] {
+            want.advance(
+                &AdamW::new().into(),
+                &input::values(2 * i + 1, range.clone()),
+                grad_scale,
+            );
+            for (array, want) in [
+                ("weights", want.weights),
+                ("exp_avg", want.exp_avg),
+                ("exp_avg_sq", want.exp_avg_sq),
+            ] {
                 close(array, &optimizer.read(&i.to_string(), array, range.clone())?, &want, 5e-6)?;
             }
         }
@@ -70,23 +81,42 @@ fn check(optimizer: &Optimizer, lengths: &[usize], grad_scale: f64) -> Result<()
     Ok(())
 }
 
-pub fn measure(device: &Device, table: &mut Table, workload: &str, lengths: &[usize]) -> Result<()> {
+pub fn measure(
+    device: &Device,
+    table: &mut Table,
+    workload: &str,
+    lengths: &[usize],
+) -> Result<()> {
     let elements: usize = lengths.iter().sum();
-    let sums = lengths.iter().enumerate().map(|(i, &len)| oracle::sumsq(&input::values(2 * i + 1, 0..len)));
+    let sums = lengths
+        .iter()
+        .enumerate()
+        .map(|(i, &len)| oracle::sumsq(&input::values(2 * i + 1, 0..len)));
     let clip_factor = oracle::clip_factor(sums.sum::<f64>().sqrt(), 1.0);
     let steps = [
         ("step", Options::new(), 1.0, 28),
         ("clip_step", Options::new().max_grad_norm(1.0), clip_factor, 32),
     ];
-    for (mode, prefix) in [(Mode::Plain, ""), (Mode::Graph, "graph_"), (Mode::Slab, "slab_"), (Mode::Adopted, "adopted_")] {
-        if mode == Mode::Adopted && lengths.iter().any(|&len| 4 * len as u64 > device.max_buffer_bytes()) {
-            println!("{workload}: a tensor is larger than one buffer here, so its weights cannot be adopted");
+    let rows = [
+        ("", Mode::Plain, false),
+        ("graph_", Mode::Plain, true),
+        ("slab_", Mode::Slab, false),
+        ("slab_graph_", Mode::Slab, true),
+        ("adopted_", Mode::Adopted, false),
+    ];
+    for (prefix, mode, recorded) in rows {
+        if mode == Mode::Adopted
+            && lengths.iter().any(|&len| 4 * len as u64 > device.max_buffer_bytes())
+        {
+            println!(
+                "{workload}: a tensor is larger than one buffer here, so its weights cannot be adopted"
+            );
             continue;
         }
         for (op, options, grad_scale, bytes) in steps {
             let mut optimizer = build(device, lengths, mode, options)?;
             let grads = gradients(&optimizer, mode)?;
-            let recording = (mode == Mode::Graph).then(|| optimizer.record(&grads)).transpose()?;
+            let recording = recorded.then(|| optimizer.record(&grads)).transpose()?;
             let step = |optimizer: &mut Optimizer| match &recording {
                 Some(recording) => optimizer.replay(recording),
                 None => optimizer.step(&grads),
@@ -95,7 +125,13 @@ pub fn measure(device: &Device, table: &mut Table, workload: &str, lengths: &[us
             check(&optimizer, lengths, grad_scale)?;
             let last = optimizer.parts()[optimizer.parts().len() - 1].weights().clone();
             let name = (workload, &*format!("{prefix}{op}"));
-            table.push(Row::time(name, bytes * elements, || step(&mut optimizer), || last.sync())?);
+            table.push(Row::time(
+                device,
+                name,
+                bytes * elements,
+                || step(&mut optimizer),
+                || last.sync(),
+            )?);
             optimizer.sync()?;
         }
     }

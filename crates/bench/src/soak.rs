@@ -34,7 +34,10 @@ pub fn measure(device: &Device) -> Result<()> {
             optimizer.sync()?;
             let usage = device.client().memory_report(MemoryScope::Device).usage();
             let (used, reserved) = (usage.bytes_in_use, usage.bytes_reserved);
-            println!("soak       step {step:>6}: device {used} B in use, {reserved} B reserved; host {}", resident());
+            println!(
+                "soak       step {step:>6}: device {used} B in use, {reserved} B reserved; host {}",
+                resident()
+            );
         }
     }
     Ok(())

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use cubestep::Device;
 use serde::{Deserialize, Serialize};
 
 /// One measurement, as the JSON file has it.
@@ -18,6 +19,7 @@ pub struct Row {
 impl Row {
     /// Wall clock over back-to-back `step`s and one `sync`: the median of five samples, once warm.
     pub fn time(
+        device: &Device,
         (workload, op): (&str, &str),
         bytes: usize,
         mut step: impl FnMut() -> cubestep::Result<()>,
@@ -31,7 +33,16 @@ impl Row {
             Ok(start.elapsed() / steps)
         };
         sample(1)?;
-        let steps = (SAMPLE.div_duration_f64(sample(3)?) as u32).clamp(3, 2000);
+        // Under Vulkan, a card that has been idle runs at less than half its speed for some 300 ms.
+        let warm_up =
+            if device.client().name().starts_with("wgpu") { 12 * SAMPLE } else { Duration::ZERO };
+        let (start, mut steps) = (Instant::now(), 3);
+        loop {
+            steps = (SAMPLE.div_duration_f64(sample(steps)?) as u32).clamp(3, 2000);
+            if start.elapsed() >= warm_up {
+                break;
+            }
+        }
         let mut samples = (0..5).map(|_| sample(steps)).collect::<Result<Vec<_>>>()?;
         samples.sort();
         Ok(Self {
@@ -52,22 +63,22 @@ pub struct Table(Vec<Row>);
 
 impl Table {
     pub fn new(copies: &[Row]) -> Result<Self> {
-        let fastest = copies.iter().min_by(|a, b| a.micros.total_cmp(&b.micros)).context("no copy ran")?;
+        let fastest =
+            copies.iter().min_by(|a, b| a.micros.total_cmp(&b.micros)).context("no copy ran")?;
         println!("The limit is the speed of the fastest copy: {}", fastest.op);
         println!("{:<10} {:<26} {:>11} {:>9} {:>7}", "workload", "op", "µs", "GB/s", "share");
         let mut table = Self(Vec::new());
-        table.push(Row {
-            workload: "flat".into(),
-            op: "copy".into(),
-            ..fastest.clone()
-        });
+        table.push(Row { workload: "flat".into(), op: "copy".into(), ..fastest.clone() });
         Ok(table)
     }
 
     pub fn push(&mut self, row: Row) {
         let speed = row.gigabytes_per_second();
         let share = 100.0 * speed / self.0.first().unwrap_or(&row).gigabytes_per_second();
-        println!("{:<10} {:<26} {:>11.1} {speed:>9.1} {share:>6.1}%", row.workload, row.op, row.micros);
+        println!(
+            "{:<10} {:<26} {:>11.1} {speed:>9.1} {share:>6.1}%",
+            row.workload, row.op, row.micros
+        );
         self.0.push(row);
     }
 

@@ -28,14 +28,8 @@ pub enum Backend {
 
 impl Backend {
     /// Every backend, the fastest kind first.
-    pub const ALL: &[Self] = &[
-        Self::Cuda,
-        Self::Rocm,
-        Self::Metal,
-        Self::Vulkan,
-        Self::Wgpu,
-        Self::Cpu,
-    ];
+    pub const ALL: &[Self] =
+        &[Self::Cuda, Self::Rocm, Self::Metal, Self::Vulkan, Self::Wgpu, Self::Cpu];
 
     fn name(self) -> &'static str {
         match self {
@@ -65,9 +59,8 @@ impl Backend {
         if !self.is_compiled() {
             return Err(ErrorKind::NotCompiled { backend: self });
         }
-        let absent = |reason: &dyn fmt::Display| ErrorKind::NoDevice {
-            reason: format!("{self}: {reason}"),
-        };
+        let absent =
+            |reason: &dyn fmt::Display| ErrorKind::NoDevice { reason: format!("{self}: {reason}") };
         let default = WgpuDeviceKind::DefaultDevice;
         let device = match self {
             Self::Cuda => cubecl::Device::cuda(0),

@@ -5,7 +5,7 @@ use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use cubecl::bytes::Bytes;
-use cubecl::server::Handle;
+use cubecl::server::{BufferBinding, Handle};
 
 use crate::error::{self, Checked, ErrorKind, Result, named};
 use crate::{DType, Device, Element, check, ops};
@@ -28,6 +28,8 @@ pub struct Buffer {
 /// A whole allocation, which is what a launch binds.
 pub(crate) struct Allocation {
     handle: Handle,
+    /// The handle as a launch takes it, which is half the work to clone.
+    binding: BufferBinding,
     id: usize,
     device: Device,
 }
@@ -35,6 +37,10 @@ pub(crate) struct Allocation {
 impl Allocation {
     pub fn handle(&self) -> &Handle {
         &self.handle
+    }
+
+    pub fn binding(&self) -> &BufferBinding {
+        &self.binding
     }
 
     /// The same for all views, adopted ones included.
@@ -95,17 +101,10 @@ impl Buffer {
     /// The elements `range` of the allocation that `handle` is a part of.
     fn new(device: &Device, mut handle: Handle, dtype: DType, range: Range<usize>) -> Self {
         (handle.offset_start, handle.offset_end) = (None, None);
-        let allocation = Allocation {
-            id: handle.clone().binding().claim_key().0.value,
-            handle,
-            device: device.clone(),
-        };
-        Self {
-            allocation: Arc::new(allocation),
-            dtype,
-            offset: range.start,
-            len: range.len(),
-        }
+        let binding = handle.clone().binding();
+        let allocation =
+            Allocation { id: binding.claim_key().0.value, binding, handle, device: device.clone() };
+        Self { allocation: Arc::new(allocation), dtype, offset: range.start, len: range.len() }
     }
 
     /// A buffer with undefined contents. If the allocation fails, its first use reports that.
@@ -241,11 +240,7 @@ impl Buffer {
     /// `range`, which the caller has checked.
     pub(crate) fn view(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
-        Self {
-            offset: self.offset + range.start,
-            len: range.len(),
-            ..self.clone()
-        }
+        Self { offset: self.offset + range.start, len: range.len(), ..self.clone() }
     }
 
     pub(crate) fn allocation(&self) -> &Allocation {

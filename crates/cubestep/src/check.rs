@@ -10,11 +10,7 @@ pub(crate) fn setting(name: impl Display, value: f64, holds: bool, expected: &st
     if holds {
         return Ok(value);
     }
-    Err(ErrorKind::Setting {
-        name: name.to_string(),
-        value,
-        expected: expected.into(),
-    })
+    Err(ErrorKind::Setting { name: name.to_string(), value, expected: expected.into() })
 }
 
 /// Kernels compute in f32, so that is where a setting must be finite.
@@ -45,23 +41,14 @@ pub(crate) fn length(
     if len == expected {
         return Ok(());
     }
-    Err(ErrorKind::Length {
-        name: name.to_string(),
-        len,
-        other: other.to_string(),
-        expected,
-    })
+    Err(ErrorKind::Length { name: name.to_string(), len, other: other.to_string(), expected })
 }
 
 pub(crate) fn at_most(name: impl Display, size: u64, limit: u64) -> Checked {
     if size <= limit {
         return Ok(());
     }
-    Err(ErrorKind::TooLarge {
-        name: name.to_string(),
-        size,
-        limit,
-    })
+    Err(ErrorKind::TooLarge { name: name.to_string(), size, limit })
 }
 
 /// A name of the user's. The limit keeps a checkpoint's header within what safetensors allows.
@@ -85,9 +72,7 @@ pub(crate) fn same<T: PartialEq + std::fmt::Debug>(
 }
 
 pub(crate) fn present<T>(name: impl Display, value: Option<T>) -> Checked<T> {
-    value.ok_or_else(|| ErrorKind::Missing {
-        name: name.to_string(),
-    })
+    value.ok_or_else(|| ErrorKind::Missing { name: name.to_string() })
 }
 
 /// `range`, with its open ends taken from `bounds`, within which it must lie.
@@ -109,23 +94,14 @@ pub(crate) fn range(
     if bounds.start <= start && start <= end && end <= bounds.end {
         return Ok(start..end);
     }
-    Err(ErrorKind::Range {
-        name: name.to_string(),
-        start,
-        end,
-        bounds,
-    })
+    Err(ErrorKind::Range { name: name.to_string(), start, end, bounds })
 }
 
 pub(crate) fn element_type(name: impl Display, buffer: &Buffer, expected: DType) -> Checked {
     if buffer.dtype() == expected {
         return Ok(());
     }
-    Err(ErrorKind::ElementType {
-        name: name.to_string(),
-        found: buffer.dtype(),
-        expected,
-    })
+    Err(ErrorKind::ElementType { name: name.to_string(), found: buffer.dtype(), expected })
 }
 
 /// `buffer` holds f32 on `device`.
@@ -159,10 +135,7 @@ pub(crate) fn disjoint(written: &[Named], read: &[Named]) -> Checked {
     for (index, (name, buffer)) in written.iter().enumerate() {
         let mut others = written[index + 1..].iter().chain(read);
         if let Some((other, _)) = others.find(|(_, other)| buffer.overlaps(other)) {
-            return Err(ErrorKind::Overlap {
-                name: name.to_string(),
-                other: other.to_string(),
-            });
+            return Err(ErrorKind::Overlap { name: name.to_string(), other: other.to_string() });
         }
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cubecl::client::Client;
 use cubecl::server::Handle;
@@ -12,7 +12,7 @@ use crate::backend::{WGSL, wgpu};
 use crate::error::{Checked, ErrorKind, Result, named};
 use crate::launch::Rehearsals;
 use crate::limits::Limits;
-use crate::{Backend, Buffer, check};
+use crate::{Backend, Buffer, DType, check};
 
 /// Where buffers live and kernels run.
 ///
@@ -28,6 +28,7 @@ struct Shared {
     witness: Handle,
     limits: Limits,
     rehearsals: Mutex<Rehearsals>,
+    scratch: Mutex<Option<Handle>>,
 }
 
 impl Device {
@@ -54,9 +55,7 @@ impl Device {
             if reasons.is_empty() {
                 reasons.push("turn on one of cubestep's backend features, such as `cpu`".into());
             }
-            Err(ErrorKind::NoDevice {
-                reason: reasons.join("; "),
-            })
+            Err(ErrorKind::NoDevice { reason: reasons.join("; ") })
         })
     }
 
@@ -68,9 +67,9 @@ impl Device {
 
     fn of_backend(backend: Backend) -> Checked<Self> {
         match caught(|| backend.client()) {
-            Err(ErrorKind::Device { reason }) => Err(ErrorKind::NoDevice {
-                reason: format!("{backend}: {reason}"),
-            }),
+            Err(ErrorKind::Device { reason }) => {
+                Err(ErrorKind::NoDevice { reason: format!("{backend}: {reason}") })
+            }
             client => Self::pin(client?),
         }
     }
@@ -90,6 +89,7 @@ impl Device {
             witness,
             limits,
             rehearsals: Mutex::default(),
+            scratch: Mutex::default(),
         }))
     }
 
@@ -132,6 +132,28 @@ impl Device {
         &self.0.rehearsals
     }
 
+    /// Lends `task` `len` f32 that it may use within one batch of launches.
+    ///
+    /// The allocation is kept for the next call, since on wgpu a new one for each costs far more
+    /// than a kernel. It is given up if `task` fails, which may have marked it as failed.
+    pub(crate) fn with_scratch(
+        &self,
+        len: usize,
+        task: impl FnOnce(&Buffer) -> Checked,
+    ) -> Checked {
+        const KEPT_BYTES: u64 = 4 << 20;
+        let slot = || self.0.scratch.lock().unwrap_or_else(PoisonError::into_inner);
+        let kept = slot().take().filter(|handle| handle.size() >= (len * size_of::<f32>()) as u64);
+        let scratch = match kept {
+            Some(handle) => Buffer::of_handle(self, handle, DType::F32)?.view(0..len),
+            None => Buffer::reserve(self, DType::F32, len)?,
+        };
+        task(&scratch)?;
+        *slot() = Some(scratch.allocation().handle().clone())
+            .filter(|handle| handle.size() <= KEPT_BYTES);
+        Ok(())
+    }
+
     /// `handle` is of this device and stream.
     pub(crate) fn owns(&self, name: impl Display, handle: &Handle) -> Checked {
         let name = || name.to_string();
@@ -158,7 +180,8 @@ impl Device {
 
     /// Waits for the device, and reports a failure of the work that wrote `buffers`.
     pub(crate) fn wait_for<'a>(&self, buffers: impl IntoIterator<Item = &'a Buffer>) -> Checked {
-        let handles: Vec<_> = buffers.into_iter().map(|buffer| buffer.allocation().handle()).collect();
+        let handles: Vec<_> =
+            buffers.into_iter().map(|buffer| buffer.allocation().handle()).collect();
         self.waiting(|client| Ok(cubecl::future::block_on(client.sync_buffers(handles))?))
     }
 
@@ -181,9 +204,7 @@ fn caught<T>(task: impl FnOnce() -> Checked<T>) -> Checked<T> {
     catch_unwind(AssertUnwindSafe(task)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<&str>().copied();
         let text = text.or_else(|| panic.downcast_ref::<String>().map(String::as_str));
-        Err(ErrorKind::Device {
-            reason: text.unwrap_or("a panic").into(),
-        })
+        Err(ErrorKind::Device { reason: text.unwrap_or("a panic").into() })
     })
 }
 

@@ -38,41 +38,19 @@ impl Error {
 pub enum ErrorKind {
     /// Two lengths that must agree do not.
     #[error("{name} {} {len} elements, {other} {} {expected}", has(name), has(other))]
-    Length {
-        name: String,
-        len: usize,
-        other: String,
-        expected: usize,
-    },
+    Length { name: String, len: usize, other: String, expected: usize },
     /// A buffer holds another type than the operation takes.
     #[error("{name} holds {found}, not {expected}")]
-    ElementType {
-        name: String,
-        found: DType,
-        expected: DType,
-    },
+    ElementType { name: String, found: DType, expected: DType },
     /// A number is outside its domain.
     #[error("{name} is {value:?}, but must be {expected}")]
-    Setting {
-        name: String,
-        value: f64,
-        expected: String,
-    },
+    Setting { name: String, value: f64, expected: String },
     /// A range leaves its buffer or tensor.
     #[error("{name}: {start}..{end} is not within {}..{}", bounds.start, bounds.end)]
-    Range {
-        name: String,
-        start: usize,
-        end: usize,
-        bounds: std::ops::Range<usize>,
-    },
+    Range { name: String, start: usize, end: usize, bounds: std::ops::Range<usize> },
     /// A tensor's elements do not lie as the operation needs them.
     #[error("shape {shape:?} with strides {strides:?} {problem}")]
-    Layout {
-        shape: Vec<usize>,
-        strides: Vec<usize>,
-        problem: String,
-    },
+    Layout { shape: Vec<usize>, strides: Vec<usize>, problem: String },
     /// Memory that would be written is part of another argument too.
     #[error("{name} overlaps {other}")]
     Overlap { name: String, other: String },
@@ -87,11 +65,7 @@ pub enum ErrorKind {
     Unexpected { name: String },
     /// Two things that must be the same differ.
     #[error("{name} is {found}, not {expected}")]
-    Mismatch {
-        name: String,
-        found: String,
-        expected: String,
-    },
+    Mismatch { name: String, found: String, expected: String },
     /// A size is past a limit of the device or of the library.
     #[error("{name} is {size}, and the limit is {limit}")]
     TooLarge { name: String, size: u64, limit: u64 },
@@ -127,17 +101,10 @@ pub enum ErrorKind {
     Corrupt { path: PathBuf, reason: String },
     /// A checkpoint was written by a later release.
     #[error("{path:?} has format version {found}, and this release reads up to {supported}")]
-    NewerVersion {
-        path: PathBuf,
-        found: u32,
-        supported: u32,
-    },
+    NewerVersion { path: PathBuf, found: u32, supported: u32 },
     /// A file could not be read or written.
     #[error("{path:?}: {error}")]
-    Io {
-        path: PathBuf,
-        error: std::io::Error,
-    },
+    Io { path: PathBuf, error: std::io::Error },
 }
 
 fn has(subject: &str) -> &'static str {
@@ -146,9 +113,7 @@ fn has(subject: &str) -> &'static str {
 
 impl From<ServerError> for ErrorKind {
     fn from(error: ServerError) -> Self {
-        Self::Device {
-            reason: reason(&error),
-        }
+        Self::Device { reason: reason(&error) }
     }
 }
 
@@ -164,8 +129,5 @@ pub(crate) type Checked<T = ()> = std::result::Result<T, ErrorKind>;
 
 /// Runs the body of the public call `operation`.
 pub(crate) fn named<T>(operation: &'static str, body: impl FnOnce() -> Checked<T>) -> Result<T> {
-    body().map_err(|kind| Error {
-        operation,
-        kind: Box::new(kind),
-    })
+    body().map_err(|kind| Error { operation, kind: Box::new(kind) })
 }

@@ -14,6 +14,7 @@ use cubestep_kernels::memory::PlaceLaunch;
 use cubestep_kernels::walk::SpanLaunch;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
+use crate::buffer::Allocation;
 use crate::error::Checked;
 use crate::limits::Grid;
 use crate::plan::Span;
@@ -33,7 +34,7 @@ const SCRATCH_BYTES: usize = 64;
 /// What one buffer argument of a kernel is bound to.
 #[derive(Clone, Copy)]
 enum Binding<'a> {
-    Allocation(&'a Handle),
+    Allocation(&'a Allocation),
     /// The same allocation as the binding at this position.
     Alias(usize),
     Padding,
@@ -65,7 +66,7 @@ impl Args {
         self.0.next().expect("a launch lists each of its kernel's buffers")
     }
 
-    pub fn slots<E: CubePrimitive>(&mut self, count: usize) -> SequenceArg<Box<[E]>> {
+    pub fn slots(&mut self, count: usize) -> Vec<BufferArg> {
         (0..count).map(|_| self.buffer()).collect()
     }
 }
@@ -103,7 +104,7 @@ impl<'a> Launch<'a> {
                 let allocation = buffer.allocation();
                 let position = *positions.entry((allocation.id(), buffer.dtype())).or_insert(next);
                 if position == next {
-                    return Binding::Allocation(allocation.handle());
+                    return Binding::Allocation(allocation);
                 }
                 aliases.push((index, position));
                 Binding::Alias(position)
@@ -120,13 +121,13 @@ impl<'a> Launch<'a> {
 
     fn call(&self, client: &Client, scratch: &[Handle], rehearsal: bool) {
         let args = self.bindings.iter().enumerate().map(|(index, binding)| {
-            let handle = match *binding {
+            let memory = match *binding {
                 Binding::Alias(position) => return BufferArg::alias(position, 0),
-                Binding::Allocation(handle) if !rehearsal => handle,
-                _ => &scratch[index],
+                Binding::Allocation(allocation) if !rehearsal => allocation.binding().clone(),
+                _ => scratch[index].clone().binding(),
             };
             // SAFETY: CubeCL takes the length from the handle, and no kernel of ours reads it.
-            unsafe { BufferArg::from_raw_parts(handle.clone(), 0) }
+            unsafe { BufferArg::from_raw_parts_binding(memory, 0) }
         });
         let [x, y, z] = if rehearsal { [1; 3] } else { self.grid.cubes };
         (self.enqueue)(Call {
@@ -171,7 +172,8 @@ pub(crate) fn when_ready<T: Send + 'static>(
 ) -> Checked<T> {
     device.exclusive(|client| {
         let mut known = device.rehearsals().lock().unwrap_or_else(PoisonError::into_inner);
-        let scratch = |count| -> Vec<_> { (0..count).map(|_| client.empty(SCRATCH_BYTES)).collect() };
+        let scratch =
+            |count| -> Vec<_> { (0..count).map(|_| client.empty(SCRATCH_BYTES)).collect() };
         for launch in launches {
             if !known.passed.contains(&launch.variant) {
                 let stage = scratch(launch.bindings.len());
@@ -188,15 +190,15 @@ pub(crate) fn when_ready<T: Send + 'static>(
             }
         }
         let bindings = launches.iter().flat_map(|launch| &launch.bindings);
+        let count = launches.iter().map(|launch| launch.bindings.len()).sum();
+        let mut seen = FxHashSet::with_capacity_and_hasher(count, FxBuildHasher);
         client.check(bindings.filter_map(|binding| match *binding {
-            Binding::Allocation(handle) => Some(handle),
+            Binding::Allocation(allocation) if seen.insert(allocation.id()) => {
+                Some(allocation.handle())
+            }
             _ => None,
         }))?;
-        let ready = Ready {
-            client,
-            launches,
-            padding: &known.padding,
-        };
+        let ready = Ready { client, launches, padding: &known.padding };
         then(client, ready)
     })
 }

@@ -38,7 +38,8 @@ pub use ops::{
     MAX_BLOCKS, Moments, Step, adam, adamw, clip_factor, divide, divide_backward, norm, sumsq,
 };
 pub use optimizer::{
-    GradientSlab, LossScale, MAX_TENSORS, Measurement, Optimizer, Options, Parameter, Part, Recording, Report,
+    GradientSlab, LossScale, MAX_TENSORS, Measurement, Optimizer, Options, Parameter, Part,
+    Recording, Report,
 };
 pub use rules::{Adam, AdamW, Rule};
 pub use run::{Sumsq, adam_run, adamw_run, divide_backward_run, divide_run, sumsq_run};

@@ -10,10 +10,6 @@ const MAX_BINDINGS: usize = 256 + 16;
 /// Below this many elements, one thread finishes before the CPU runtime has woken the others.
 const FEW_ELEMENTS: usize = 1 << 16;
 
-pub(crate) fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Limits {
     pub max_buffer_bytes: u64,
@@ -26,7 +22,6 @@ pub(crate) struct Limits {
     /// Elements in a vector.
     pub lanes: usize,
     pub vector_access: bool,
-    pub tuning: [usize; 4],
 }
 
 /// The kind of work that a team is sized for.
@@ -34,6 +29,8 @@ pub(crate) struct Limits {
 pub(crate) enum Work {
     /// Reads and writes each element.
     Stream,
+    /// The same, after looking its tile up in a table.
+    Table,
     /// Reads each element, and ends with a sum over the team.
     Measure,
     /// Adds up partial sums.
@@ -61,21 +58,13 @@ impl Limits {
         let vector_bytes = if is_cpu { 64 } else { 16 };
         Self {
             max_buffer_bytes: properties.memory.max_page_size.min(addressable),
-            max_bindings: tune("T_BINDINGS", MAX_BINDINGS).min(hardware.max_bindings as usize),
+            max_bindings: MAX_BINDINGS.min(hardware.max_bindings as usize),
             max_cubes: hardware.max_cube_count.0.min(hardware.max_cube_count.1),
             max_units: hardware.max_units_per_cube.min(hardware.max_cube_dim.0) as usize,
             is_cpu,
             lanes: vector_bytes / size_of::<f32>(),
             // WGSL cannot view an array of scalars as vectors.
-            vector_access: !wgsl
-                && properties.memory.alignment >= vector_bytes as u64
-                && tune("T_VECTOR", 1) == 1,
-            tuning: [
-                tune("T_STREAM", 256),
-                tune("T_MEASURE", 64),
-                tune("T_REDUCE", 1024),
-                tune("T_CHUNKS", 8192),
-            ],
+            vector_access: !wgsl && properties.memory.alignment >= vector_bytes as u64,
         }
     }
 
@@ -85,16 +74,15 @@ impl Limits {
     }
 
     pub fn team(&self, work: Work) -> Team {
-        let units = match work {
+        // Measured on H100 and H200. A table's lookups are hidden only by many small cubes.
+        let units: usize = match work {
             _ if self.is_cpu => 1,
-            Work::Stream => self.tuning[0],
-            Work::Measure => self.tuning[1],
-            Work::Reduce => self.tuning[2],
+            Work::Stream => 512,
+            Work::Table => 256,
+            Work::Measure => 128,
+            Work::Reduce => 1024,
         };
-        Team {
-            units: units.min(1 << self.max_units.ilog2()),
-            vector_access: self.vector_access,
-        }
+        Team { units: units.min(1 << self.max_units.ilog2()), vector_access: self.vector_access }
     }
 
     /// The grid for `jobs` jobs of `team`, which cover `elements` in all.
@@ -120,11 +108,7 @@ impl Limits {
 /// The narrowest indices for arrays that end at element `reach`. 32-bit ones are left half their
 /// range, so that a kernel can step past the end of a segment without wrapping.
 pub(crate) fn address_for(reach: usize) -> AddressType {
-    if reach < 1 << 31 {
-        AddressType::U32
-    } else {
-        AddressType::U64
-    }
+    if reach < 1 << 31 { AddressType::U32 } else { AddressType::U64 }
 }
 
 #[cfg(test)]
@@ -139,7 +123,6 @@ pub(crate) mod tests {
         is_cpu: false,
         lanes: 4,
         vector_access: true,
-        tuning: [256, 64, 1024, 8192],
     };
 
     #[test]
@@ -154,10 +137,7 @@ pub(crate) mod tests {
 
     #[test]
     fn a_team_is_a_power_of_two_that_fits_a_cube() {
-        let limits = Limits {
-            max_units: 192,
-            ..METAL
-        };
+        let limits = Limits { max_units: 192, ..METAL };
         assert_eq!(limits.team(Work::Reduce).units, 128);
     }
 

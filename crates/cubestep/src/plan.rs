@@ -66,16 +66,15 @@ impl Chunks {
     /// A unit adds one term for each tile of a chunk.
     const MAX_TILES: usize = 64;
 
-    /// Enough chunks to fill the device many times over, and few enough that one team adds them up
-    /// in a few microseconds.
+    /// Enough chunks to fill a device many times over, and few enough that one team adds them up in
+    /// a few microseconds.
+    const TARGET: usize = 8192;
+
     pub fn new(blocks: usize, block_len: usize, limits: &Limits) -> Self {
         // A block that starts off a vector boundary is up to one vector longer.
         let tiles = (block_len + limits.lanes - 1).div_ceil(TILE);
-        let tiles_each = (blocks * tiles / limits.tuning[3]).clamp(1, tiles.min(Self::MAX_TILES));
-        Self {
-            in_block: tiles.div_ceil(tiles_each),
-            tiles_each,
-        }
+        let tiles_each = (blocks * tiles / Self::TARGET).clamp(1, tiles.min(Self::MAX_TILES));
+        Self { in_block: tiles.div_ceil(tiles_each), tiles_each }
     }
 }
 

@@ -114,7 +114,8 @@ fn in_pieces(
     }
     outputs.fill_with(|| vec![0.0; len]);
     for piece in pieces(len, piece_len(device)) {
-        let uploads = inputs.iter().map(|(_, values)| Buffer::upload(device, &values[piece.clone()]));
+        let uploads =
+            inputs.iter().map(|(_, values)| Buffer::upload(device, &values[piece.clone()]));
         let results = operation(uploads.collect::<Checked<_>>()?)?;
         for (result, output) in results.iter().zip(&mut *outputs) {
             result.copy_to(&mut output[piece.clone()])?;

@@ -52,10 +52,7 @@ fn adamw_with_own_corrections_is_within_2e_7(device: &Device) -> Result<()> {
 
 fn adam_is_right_at_step_1_and_at_step_10(device: &Device) -> Result<()> {
     let [w, g, m, v] = inputs(1000);
-    let settings = Settings {
-        of: AdamW::new().lr(0.05).weight_decay(0.1),
-        decoupled: false,
-    };
+    let settings = Settings { of: AdamW::new().lr(0.05).weight_decay(0.1), decoupled: false };
     for (step, moments) in [(1, Moments::zeros(1000)), (10, Moments::new(m, v))] {
         let got = adam_run(device, &settings.adam(), &Step::number(step), &w, &g, &moments)?;
         let mut want = Tensor::with_moments(&w, &moments.exp_avg, &moments.exp_avg_sq);
@@ -67,7 +64,8 @@ fn adam_is_right_at_step_1_and_at_step_10(device: &Device) -> Result<()> {
 
 fn a_zero_gradient_is_a_fixed_point(device: &Device) -> Result<()> {
     let (w, zeros) = (uniform(1, 99), Moments::zeros(99));
-    let (weights, moments) = adam_run(device, &Adam::new(), &Step::number(1), &w, &[0.0; 99], &zeros)?;
+    let (weights, moments) =
+        adam_run(device, &Adam::new(), &Step::number(1), &w, &[0.0; 99], &zeros)?;
     same_bits("weights", &weights, &w)?;
     same_bits("exp_avg", &moments.exp_avg, &zeros.exp_avg)?;
     same_bits("exp_avg_sq", &moments.exp_avg_sq, &zeros.exp_avg_sq)
@@ -77,7 +75,8 @@ fn adam_finds_the_minimum_of_a_parabola(device: &Device) -> Result<()> {
     let (mut x, mut moments) = (vec![0.0], Moments::zeros(1));
     for step in 1..=200 {
         let grad = [2.0 * (x[0] - 5.0)];
-        (x, moments) = adam_run(device, &Adam::new().lr(0.1), &Step::number(step), &x, &grad, &moments)?;
+        (x, moments) =
+            adam_run(device, &Adam::new().lr(0.1), &Step::number(step), &x, &grad, &moments)?;
     }
     expect((x[0] - 5.0).abs() <= 0.05, || format!("x is {}", x[0]))
 }
@@ -85,13 +84,12 @@ fn adam_finds_the_minimum_of_a_parabola(device: &Device) -> Result<()> {
 pub fn settings() -> impl Strategy<Value = Settings> {
     let beta = || prop_oneof![Just(0.0), 0.5..0.9999];
     let numbers = (0.0..0.1, (beta(), beta()), 1e-3..1e-1, prop_oneof![Just(0.0), 0.0..0.3]);
-    (numbers, any::<[bool; 3]>()).prop_map(|((lr, betas, eps, decay), [amsgrad, maximize, decoupled])| {
-        let of = AdamW::new().lr(lr).betas(betas).eps(eps).weight_decay(decay);
-        Settings {
-            of: of.amsgrad(amsgrad).maximize(maximize),
-            decoupled,
-        }
-    })
+    (numbers, any::<[bool; 3]>()).prop_map(
+        |((lr, betas, eps, decay), [amsgrad, maximize, decoupled])| {
+            let of = AdamW::new().lr(lr).betas(betas).eps(eps).weight_decay(decay);
+            Settings { of: of.amsgrad(amsgrad).maximize(maximize), decoupled }
+        },
+    )
 }
 
 fn any_length_offset_and_settings_match_the_oracle(device: &Device) -> Result<()> {

@@ -30,11 +30,7 @@ struct Arguments {
 impl Arguments {
     fn new(device: &Device) -> Result<Self> {
         let ones = || Buffer::filled(device, 4, 1.0f32);
-        Ok(Self {
-            weights: ones()?,
-            grad: ones()?,
-            moments: Moments::new(ones()?, ones()?),
-        })
+        Ok(Self { weights: ones()?, grad: ones()?, moments: Moments::new(ones()?, ones()?) })
     }
 
     /// The step is refused with `message`, and has written nothing.
@@ -80,7 +76,8 @@ fn element_types_must_agree(device: &Device) -> Result<()> {
 
 fn settings_must_be_in_their_domains(device: &Device) -> Result<()> {
     let args = Arguments::new(device)?;
-    let settings = |settings, message: &str| args.refuse(settings, Step::number(1), &args.grad, message);
+    let settings =
+        |settings, message: &str| args.refuse(settings, Step::number(1), &args.grad, message);
     let step = |step, message: &str| args.refuse(AdamW::new(), step, &args.grad, message);
     for bad in [-1e-9, f64::NAN, f64::INFINITY, 1e39] {
         settings(AdamW::new().lr(bad), &format!("adamw: lr is {bad:?}, but must be at least 0"))?;
@@ -119,7 +116,11 @@ fn empty_tensors_do_nothing(device: &Device) -> Result<()> {
     equal("the step", stepped, (vec![], Moments::zeros(0)))?;
     equal("the quotient", divide_run(device, &[], &[])?, vec![])?;
     let sums = sumsq_run(device, &[], 2)?;
-    same_bits("the helper's sums", &[&[sums.total, sums.norm], &sums.blocks[..]].concat(), &[0.0; 4])
+    same_bits(
+        "the helper's sums",
+        &[&[sums.total, sums.norm], &sums.blocks[..]].concat(),
+        &[0.0; 4],
+    )
 }
 
 fn written_buffers_must_not_overlap(device: &Device) -> Result<()> {

@@ -77,7 +77,10 @@ fn backward(grad: &mut [f32], weights: &[f32], len: usize) {
 }
 
 /// Ten steps down a parabola, each with the caller's own backward pass and each run by `on`.
-fn descend(device: &Device, on: impl Fn(&(dyn Fn() -> Result<()> + Sync)) -> Result<()>) -> Result<()> {
+fn descend(
+    device: &Device,
+    on: impl Fn(&(dyn Fn() -> Result<()> + Sync)) -> Result<()>,
+) -> Result<()> {
     let (start, len) = (uniform(3, 500), 500);
     let zeros = || Buffer::zeros(device, len);
     let (weights, grad) = (Buffer::from_slice(device, &start)?, zeros()?);
@@ -87,7 +90,9 @@ fn descend(device: &Device, on: impl Fn(&(dyn Fn() -> Result<()> + Sync)) -> Res
     for step in 1..=10 {
         on(&|| {
             // SAFETY: both buffers are whole allocations of `len` elements.
-            let arg = |buffer: &Buffer| unsafe { BufferArg::from_raw_parts(buffer.handle().0.clone(), len) };
+            let arg = |buffer: &Buffer| unsafe {
+                BufferArg::from_raw_parts(buffer.handle().0.clone(), len)
+            };
             let (one, client) = (CubeCount::Static(1, 1, 1), device.client());
             backward::launch(client, one, CubeDim::new_1d(1), arg(&grad), arg(&weights), len);
             Ok(())

@@ -76,7 +76,10 @@ fn the_stored_file_of_version_1_opens(device: &Device) -> Result<()> {
     let mut optimizer = Optimizer::new(device, AdamW::new(), options())?;
     optimizer.add_group("norms", Adam::new().amsgrad(true))?;
     let gain = Buffer::filled(device, 2, 9.0f32)?;
-    optimizer.add([Parameter::adopted("norm.gain", &gain).group("norms"), Parameter::zeros("linear.weight", 3)])?;
+    optimizer.add([
+        Parameter::adopted("norm.gain", &gain).group("norms"),
+        Parameter::zeros("linear.weight", 3),
+    ])?;
 
     equal("the metadata", optimizer.load(&file)?, [("epoch".into(), "3".into())].into())?;
     let linear = [1.0, -2.0, 0.5, 0.25, -0.5, 0.0, 0.0625, 0.25, 0.0, 7.0];
@@ -85,12 +88,17 @@ fn the_stored_file_of_version_1_opens(device: &Device) -> Result<()> {
     same_bits("max_exp_avg_sq", &optimizer.read("norm.gain", "max_exp_avg_sq", ..)?, &[3.0, 1.0])?;
     let default = AdamW::new().lr(3e-4).betas((0.9, 0.95)).weight_decay(0.1);
     equal("the default group", optimizer.group(Optimizer::DEFAULT_GROUP)?, &default)?;
-    equal("the other group", optimizer.group("norms")?, &Adam::new().eps(1e-6).amsgrad(true).maximize(true))
+    equal(
+        "the other group",
+        optimizer.group("norms")?,
+        &Adam::new().eps(1e-6).amsgrad(true).maximize(true),
+    )
 }
 
 /// Loading `path` fails with `message`, and leaves the state and the settings.
 fn refuses(optimizer: &mut Optimizer, path: &Path, message: &str) -> Result<()> {
-    let settings = |optimizer: &Optimizer| optimizer.group::<AdamW>(Optimizer::DEFAULT_GROUP).ok().copied();
+    let settings =
+        |optimizer: &Optimizer| optimizer.group::<AdamW>(Optimizer::DEFAULT_GROUP).ok().copied();
     let before = (snapshot(optimizer)?, settings(optimizer));
     refused(optimizer.load(path), message)?;
     same_bits("the state", &snapshot(optimizer)?, &before.0)?;
@@ -118,14 +126,26 @@ fn a_file_that_does_not_fit_changes_nothing(device: &Device) -> Result<()> {
     let (rule, fits) = (AdamW::new(), Parameter::zeros("t1", 5));
     check(rule, &[], "load: the file's tensor \"t1\" is not expected")?;
     check(rule, &[fits.clone(), Parameter::zeros("t2", 1)], "the file's tensor \"t2\" is missing")?;
-    check(rule, &[Parameter::zeros("t1", 6)], "tensor \"t1\" has 5 elements, the optimizer's has 6")?;
-    check(rule, &[Parameter::adopted("t1", &Buffer::zeros(device, 5)?)], "\"t1/weights\" is not expected")?;
+    check(
+        rule,
+        &[Parameter::zeros("t1", 6)],
+        "tensor \"t1\" has 5 elements, the optimizer's has 6",
+    )?;
+    check(
+        rule,
+        &[Parameter::adopted("t1", &Buffer::zeros(device, 5)?)],
+        "\"t1/weights\" is not expected",
+    )?;
     check(rule, &[fits.clone().group("other")], "the file's group \"other\" is missing")?;
     check(rule.amsgrad(true), std::slice::from_ref(&fits), "the state of group \"default\"")?;
 
     let mut adam = Optimizer::new(device, Adam::new(), options())?;
     adam.add([Parameter::zeros("t0", 3), fits])?;
-    refuses(&mut adam, file.path(), "the file's rule for group \"default\" is \"adamw\", not \"adam\"")
+    refuses(
+        &mut adam,
+        file.path(),
+        "the file's rule for group \"default\" is \"adamw\", not \"adam\"",
+    )
 }
 
 /// `bytes` with `old` replaced by `new` in the header.
@@ -149,13 +169,25 @@ fn a_damaged_file_changes_nothing(device: &Device) -> Result<()> {
         (bytes[..40].to_vec(), "it is truncated"),
         (bytes[..bytes.len() - 1].to_vec(), "it is truncated"),
         ([&bytes[..], &[0]].concat(), "it has 1 bytes after its end"),
-        (b"version https://git-lfs.github.com/spec/v1".to_vec(), "does not begin as a safetensors file"),
-        (edited(&bytes, r#"version":"1""#, r#"version":"2""#)?, "has format version 2, and this release reads up to 1"),
+        (
+            b"version https://git-lfs.github.com/spec/v1".to_vec(),
+            "does not begin as a safetensors file",
+        ),
+        (
+            edited(&bytes, r#"version":"1""#, r#"version":"2""#)?,
+            "has format version 2, and this release reads up to 1",
+        ),
         (edited(&bytes, "cubestep.version", "format")?, "its metadata has no \"cubestep.version\""),
-        (edited(&bytes, "t1/exp_avg_sq", "t1/other")?, "the file's entry \"t1/exp_avg_sq\" is missing"),
+        (
+            edited(&bytes, "t1/exp_avg_sq", "t1/other")?,
+            "the file's entry \"t1/exp_avg_sq\" is missing",
+        ),
         (edited(&bytes, "F32", "I32")?, "is I32, not F32"),
         (edited(&bytes, r#"lr\":"#, r#"lr\":-"#)?, "lr is -0.01"),
-        (edited(&bytes, "betas", "gammas")?, "the settings of group \"default\": missing field `betas`"),
+        (
+            edited(&bytes, "betas", "gammas")?,
+            "the settings of group \"default\": missing field `betas`",
+        ),
         (edited(&bytes, r#"{\"scale\":"#, r#"{\"scale\":-"#)?, "the file's loss scale"),
         (negative_step, "the step count of \"t1\" is -"),
     ];
@@ -172,7 +204,10 @@ fn a_failed_save_leaves_the_previous_file(device: &Device) -> Result<()> {
     let mut model = saved(device, &path)?;
     let before = fs::read(&path)?;
     model.send(&model.grads(1))?;
-    refused(model.optimizer.save(folder.path().join("absent/file"), &no_metadata()), "absent/file")?;
+    refused(
+        model.optimizer.save(folder.path().join("absent/file"), &no_metadata()),
+        "absent/file",
+    )?;
     // The weights cannot be read, which the save finds only after it has written part of its file.
     spoil(model.optimizer.weights("t1")?);
     refused(model.optimizer.save(&path, &no_metadata()), "save: the device reported")?;
@@ -182,16 +217,21 @@ fn a_failed_save_leaves_the_previous_file(device: &Device) -> Result<()> {
 
 fn any_name_and_metadata_survive(device: &Device) -> Result<()> {
     let names = ["", "a", "a/step", "a/exp_avg", "__metadata__", "\"q\"\\\n\0", "häuser 重み"];
-    let metadata = names.into_iter().chain(["cubestep.version", "user.a"]).map(|key| (key.into(), format!("{key}!")));
+    let metadata = names
+        .into_iter()
+        .chain(["cubestep.version", "user.a"])
+        .map(|key| (key.into(), format!("{key}!")));
     let (metadata, file) = (metadata.collect(), tempfile::NamedTempFile::new()?);
     let build = |values: &[f32; 7]| -> Result<Optimizer> {
         let mut optimizer = Optimizer::new(device, default_settings(), Options::new())?;
         optimizer.add_group(names[5], AdamW::new())?;
         let tensors = names.iter().zip(values.chunks(1));
-        optimizer.add(tensors.map(|(name, value)| Parameter::owned(name, value).group(names[5])))?;
+        optimizer
+            .add(tensors.map(|(name, value)| Parameter::owned(name, value).group(names[5])))?;
         Ok(optimizer)
     };
-    let (first, mut second) = (build(&[1.0, 2.0, 3.0, f32::NAN, -0.0, f32::INFINITY, 1e-45])?, build(&[0.0; 7])?);
+    let (first, mut second) =
+        (build(&[1.0, 2.0, 3.0, f32::NAN, -0.0, f32::INFINITY, 1e-45])?, build(&[0.0; 7])?);
     first.save(&file, &metadata)?;
     equal("the metadata", second.load(&file)?, metadata)?;
     same_state(&second, &first)

@@ -34,8 +34,10 @@ fn gradients_are_unscaled_then_clipped_and_reported(device: &Device) -> Result<(
         let report = model.optimizer.report()?;
         let got = [report.norm.unwrap_or(f32::NAN), report.clip_factor, report.loss_scale];
         relatively_close("the report", &got, &[norm, clip_factor(norm, max_norm), 1000.0], 2e-6)?;
-        let want = grads.iter().enumerate().filter_map(|(i, grad)| Some((name(i), sumsq(grad.as_ref()?))));
-        let (names, want): (Vec<_>, Vec<_>) = want.map(|(name, sum)| (name, sum.sqrt() / 4000.0)).unzip();
+        let want =
+            grads.iter().enumerate().filter_map(|(i, grad)| Some((name(i), sumsq(grad.as_ref()?))));
+        let (names, want): (Vec<_>, Vec<_>) =
+            want.map(|(name, sum)| (name, sum.sqrt() / 4000.0)).unzip();
         let (measured, got): (Vec<_>, Vec<_>) = report.tensor_norms.into_iter().unzip();
         equal("the tensors with a norm", measured, names)?;
         relatively_close("their norms", &got, &want, 2e-6)?;
@@ -45,14 +47,20 @@ fn gradients_are_unscaled_then_clipped_and_reported(device: &Device) -> Result<(
 
 fn a_non_finite_gradient_changes_nothing_and_is_named(device: &Device) -> Result<()> {
     let new = Options::new;
-    for options in [new().skip_nonfinite(), new().max_grad_norm(1e9), new().loss_scale(LossScale::Fixed(1.0))] {
+    for options in
+        [new().skip_nonfinite(), new().max_grad_norm(1e9), new().loss_scale(LossScale::Fixed(1.0))]
+    {
         let mut model = Model::new(device, options, &LENGTHS)?;
         model.step(&model.grads(0), 1.0)?;
         let before = snapshot(&model.optimizer)?;
         for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
             model.send(&spoiled(spoiled(model.grads(1), 1, bad), 4, bad))?;
             let report = model.optimizer.report()?;
-            equal("the verdict", (report.skipped, report.nonfinite), (true, vec![name(1), name(4)]))?;
+            equal(
+                "the verdict",
+                (report.skipped, report.nonfinite),
+                (true, vec![name(1), name(4)]),
+            )?;
             same_bits("the state", &snapshot(&model.optimizer)?, &before)?;
         }
         model.step(&model.grads(2), 1.0)?;
@@ -82,10 +90,12 @@ fn a_scaled_norm_past_f32_is_still_unscaled_and_clipped(device: &Device) -> Resu
 }
 
 fn the_dynamic_scale_halves_doubles_and_stays_in_bounds(device: &Device) -> Result<()> {
-    let mut optimizer = Optimizer::new(device, AdamW::new(), Options::new().loss_scale(LossScale::Dynamic))?;
+    let mut optimizer =
+        Optimizer::new(device, AdamW::new(), Options::new().loss_scale(LossScale::Dynamic))?;
     optimizer.add([Parameter::zeros("w", 1)])?;
     let scale = optimizer.loss_scale().clone();
-    let (clean, bad) = (Buffer::filled(device, 1, 1.0f32)?, Buffer::filled(device, 1, f32::INFINITY)?);
+    let (clean, bad) =
+        (Buffer::filled(device, 1, 1.0f32)?, Buffer::filled(device, 1, f32::INFINITY)?);
     let mut after = |steps: usize, grad: &Buffer, exponent: i32| {
         (0..steps).try_for_each(|_| optimizer.step([grad]))?;
         same_bits("the loss scale", &scale.read()?, &[2f32.powi(exponent)])

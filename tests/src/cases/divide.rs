@@ -18,7 +18,8 @@ pub const CASES: &[Case] = list![
 
 fn any_length_and_offset_match_the_oracle(device: &Device) -> Result<()> {
     for_all(32, (lengths(), offsets::<6>()), |(len, offsets)| {
-        let (a, b, dy, blank) = (uniform(1, len), divisors(2, len), uniform(3, len), vec![9.0; len]);
+        let (a, b, dy, blank) =
+            (uniform(1, len), divisors(2, len), uniform(3, len), vec![9.0; len]);
         let place = |index: usize, values| Fenced::new(device, values, offsets[index]);
         let inputs = [place(0, &a)?.view, place(1, &b)?.view, place(2, &dy)?.view];
         let (y, da, db) = (place(3, &blank)?, place(4, &blank)?, place(5, &blank)?);
@@ -56,7 +57,8 @@ fn one_buffer_may_be_read_twice(device: &Device) -> Result<()> {
 fn the_helpers_split_what_no_buffer_holds(device: &Device) -> Result<()> {
     let (a, b, dy) = (uniform(1, 40_001), divisors(2, 40_001), uniform(3, 40_001));
     let device = smallest(device)?;
-    let (got, want) = (divide_backward_run(&device, &a, &b, &dy)?, oracle::divide_backward(&a, &b, &dy));
+    let (got, want) =
+        (divide_backward_run(&device, &a, &b, &dy)?, oracle::divide_backward(&a, &b, &dy));
     relatively_close("y", &divide_run(&device, &a, &b)?, &oracle::divide(&a, &b), 2e-6)?;
     relatively_close("da", &got.0, &want.0, 2e-6)?;
     relatively_close("db", &got.1, &want.1, 2e-6)

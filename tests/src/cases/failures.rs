@@ -31,7 +31,12 @@ fn broken_backward(grad: &mut [f32]) {
 pub fn spoil(buffer: &Buffer) {
     // SAFETY: the allocation holds at least one element.
     let arg = unsafe { BufferArg::from_raw_parts(buffer.handle().0.clone(), 1) };
-    broken_backward::launch(buffer.device().client(), CubeCount::Static(1, 1, 1), CubeDim::new_1d(1), arg);
+    broken_backward::launch(
+        buffer.device().client(),
+        CubeCount::Static(1, 1, 1),
+        CubeDim::new_1d(1),
+        arg,
+    );
 }
 
 /// Gradients of `len` elements that hold no data: one that was never given memory, which is what a

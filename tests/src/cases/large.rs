@@ -34,7 +34,8 @@ fn sample(buffer: &Buffer) -> Result<Vec<f32>> {
 
 fn every_operation_works_past_two_to_the_31_elements(device: &Device) -> Result<()> {
     let tail: Vec<_> = uniform(2, TAIL).iter().map(|x| x * 1000.0).collect();
-    let (weights, grad) = (with_tail(device, 0.5, &uniform(1, TAIL))?, with_tail(device, 0.7, &tail)?);
+    let (weights, grad) =
+        (with_tail(device, 0.5, &uniform(1, TAIL))?, with_tail(device, 0.7, &tail)?);
     let (w, g) = (sample(&weights)?, sample(&grad)?);
     let moments = Moments::new(Buffer::zeros(device, LEN)?, Buffer::zeros(device, LEN)?);
 
@@ -60,13 +61,15 @@ fn every_operation_works_past_two_to_the_31_elements(device: &Device) -> Result<
 }
 
 fn an_optimizer_works_past_two_to_the_31_elements(device: &Device) -> Result<()> {
-    let (weights, grad) = (with_tail(device, 0.5, &uniform(1, TAIL))?, with_tail(device, 0.7, &uniform(2, TAIL))?);
+    let (weights, grad) =
+        (with_tail(device, 0.5, &uniform(1, TAIL))?, with_tail(device, 0.7, &uniform(2, TAIL))?);
     let (w, g) = (sample(&weights)?, sample(&grad)?);
     let mut optimizer = Optimizer::new(device, AdamW::new(), Options::new().max_grad_norm(100.0))?;
     optimizer.add([Parameter::adopted("large", &weights), Parameter::owned("after", &w)])?;
     optimizer.step([&grad, &Buffer::from_slice(device, &g)?])?;
 
-    let sum = (LEN - TAIL) as f64 * oracle::sumsq(&[0.7]) + oracle::sumsq(&g[2..]) + oracle::sumsq(&g);
+    let sum =
+        (LEN - TAIL) as f64 * oracle::sumsq(&[0.7]) + oracle::sumsq(&g[2..]) + oracle::sumsq(&g);
     let mut want = Tensor::new(&w);
     want.advance(&AdamW::new().into(), &g, oracle::clip_factor(sum.sqrt(), 100.0));
     close("weights", &sample(&weights)?, &want.weights, 1e-6)?;
@@ -87,6 +90,8 @@ fn the_device_outlives_running_out_of_memory(device: &Device) -> Result<()> {
     let len = device.max_buffer_bytes() as usize / 8;
     let held: cubestep::Result<Vec<_>> = (0..64).map(|_| Buffer::zeros(device, len)).collect();
     let kind = held.as_ref().map_err(|error| error.kind());
-    expect(matches!(kind, Err(ErrorKind::OutOfMemory { .. })), || format!("the result is {held:?}"))?;
+    expect(matches!(kind, Err(ErrorKind::OutOfMemory { .. })), || {
+        format!("the result is {held:?}")
+    })?;
     same_bits("a later quotient", &cubestep::divide_run(device, &[6.0], &[2.0])?, &[3.0])
 }

@@ -57,7 +57,8 @@ const FENCE: f32 = f32::from_bits(0x7fc0_beef);
 
 impl Fenced {
     fn new(device: &Device, values: &[f32], offset: usize) -> Result<Self> {
-        let whole = Buffer::from_slice(device, &[&vec![FENCE; offset], values, &[FENCE; 33]].concat())?;
+        let whole =
+            Buffer::from_slice(device, &[&vec![FENCE; offset], values, &[FENCE; 33]].concat())?;
         let view = whole.slice(offset..offset + values.len())?;
         Ok(Self { whole, view, offset })
     }

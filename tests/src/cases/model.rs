@@ -39,9 +39,12 @@ impl Model {
     }
 
     pub fn add(&mut self, group: &str, settings: Settings, lengths: &[usize]) -> Result<()> {
-        let tensors = (self.want.len()..).zip(lengths).map(|(i, &len)| (name(i), uniform(i as u64, len)));
+        let tensors =
+            (self.want.len()..).zip(lengths).map(|(i, &len)| (name(i), uniform(i as u64, len)));
         let tensors: Vec<_> = tensors.collect();
-        self.optimizer.add(tensors.iter().map(|(name, values)| Parameter::owned(name, values).group(group)))?;
+        self.optimizer.add(
+            tensors.iter().map(|(name, values)| Parameter::owned(name, values).group(group)),
+        )?;
         self.want.extend(tensors.iter().map(|(_, values)| (settings, Tensor::new(values))));
         Ok(())
     }
@@ -55,7 +58,8 @@ impl Model {
     /// `grads` for each part, in an allocation each.
     pub fn upload(&self, grads: &Grads) -> Result<Vec<Option<Buffer>>> {
         let tensors = self.optimizer.parts().chunk_by(|a, b| a.name() == b.name()).zip(grads);
-        let pieces = tensors.flat_map(|(parts, grad)| parts.iter().map(|part| Some(&grad.as_ref()?[part.range()])));
+        let pieces = tensors
+            .flat_map(|(parts, grad)| parts.iter().map(|part| Some(&grad.as_ref()?[part.range()])));
         let upload = |piece| Buffer::from_slice(self.optimizer.device(), piece);
         pieces.map(|piece| Ok(piece.map(upload).transpose()?)).collect()
     }
@@ -82,12 +86,18 @@ impl Model {
     pub fn check(&self) -> Result<()> {
         self.want.iter().enumerate().try_for_each(|(index, (settings, want))| {
             let name = name(index);
-            let mut arrays = vec![("weights", &want.weights), ("exp_avg", &want.exp_avg), ("exp_avg_sq", &want.exp_avg_sq)];
+            let mut arrays = vec![
+                ("weights", &want.weights),
+                ("exp_avg", &want.exp_avg),
+                ("exp_avg_sq", &want.exp_avg_sq),
+            ];
             arrays.extend(settings.of.amsgrad.then_some(("max_exp_avg_sq", &want.max_exp_avg_sq)));
             for (array, want) in arrays {
-                close(array, &self.optimizer.read(&name, array, ..)?, want, 5e-6).context(name.clone())?;
+                close(array, &self.optimizer.read(&name, array, ..)?, want, 5e-6)
+                    .context(name.clone())?;
             }
-            equal("the step count", self.optimizer.step_count(&name)?.into(), want.step).context(name)
+            equal("the step count", self.optimizer.step_count(&name)?.into(), want.step)
+                .context(name)
         })
     }
 }
@@ -105,7 +115,8 @@ pub fn spoiled(mut grads: Grads, index: usize, value: f32) -> Grads {
 
 /// All that Adam keeps for each tensor, in the order of the names, and then the loss scale.
 pub fn snapshot(optimizer: &Optimizer) -> Result<Vec<f32>> {
-    let names: std::collections::BTreeSet<_> = optimizer.parts().iter().map(|part| part.name()).collect();
+    let names: std::collections::BTreeSet<_> =
+        optimizer.parts().iter().map(|part| part.name()).collect();
     let mut values = Vec::new();
     for name in names {
         for array in ["weights", "exp_avg", "exp_avg_sq"] {

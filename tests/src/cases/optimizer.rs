@@ -49,7 +49,10 @@ fn any_groups_and_missing_gradients_match_the_oracle(device: &Device) -> Result<
         }
         for (seed, present) in (0..).zip(present) {
             let grads = model.grads(seed).into_iter().enumerate();
-            model.step(&grads.map(|(i, grad)| grad.filter(|_| present >> i & 1 == 1)).collect(), 1.0)?;
+            model.step(
+                &grads.map(|(i, grad)| grad.filter(|_| present >> i & 1 == 1)).collect(),
+                1.0,
+            )?;
         }
         model.check()
     })
@@ -58,20 +61,29 @@ fn any_groups_and_missing_gradients_match_the_oracle(device: &Device) -> Result<
 /// A model of adopted `weights`, which hold what [`Model::new`] would have given them.
 fn adopting(device: &Device, weights: &[Buffer]) -> Result<Model> {
     let mut model = Model::new(device, clipping(), &[])?;
-    model.optimizer.add(weights.iter().enumerate().map(|(i, weights)| Parameter::adopted(&name(i), weights)))?;
-    let tensors = (0..).zip(weights).map(|(seed, weights)| Tensor::new(&uniform(seed, weights.len())));
+    model.optimizer.add(
+        weights.iter().enumerate().map(|(i, weights)| Parameter::adopted(&name(i), weights)),
+    )?;
+    let tensors =
+        (0..).zip(weights).map(|(seed, weights)| Tensor::new(&uniform(seed, weights.len())));
     model.want.extend(tensors.map(|tensor| (default_settings().into(), tensor)));
     Ok(model)
 }
 
 fn adopted_weights_and_gradients_work_at_any_offset(device: &Device) -> Result<()> {
     for_all(12, prop::array::uniform2((lengths(), offsets::<3>())), |tensors| {
-        let weights = (0..).zip(tensors).map(|(seed, (len, at))| Fenced::new(device, &uniform(seed, len), at[0]));
+        let weights = (0..)
+            .zip(tensors)
+            .map(|(seed, (len, at))| Fenced::new(device, &uniform(seed, len), at[0]));
         let weights = weights.collect::<Result<Vec<_>>>()?;
         let mut model = adopting(device, &[weights[0].view.clone(), weights[1].view.clone()])?;
         for step in [1, 2] {
             let grads = model.grads(step as u64);
-            let fenced = grads.iter().flatten().zip(tensors).map(|(grad, (_, at))| Fenced::new(device, grad, at[step]));
+            let fenced = grads
+                .iter()
+                .flatten()
+                .zip(tensors)
+                .map(|(grad, (_, at))| Fenced::new(device, grad, at[step]));
             let fenced = fenced.collect::<Result<Vec<_>>>()?;
             model.optimizer.step(fenced.iter().map(|grad| &grad.view))?;
             model.expect(&grads, clip_factor(norm(&grads), 1.0));
@@ -88,7 +100,8 @@ fn adopted_weights_and_gradients_work_at_any_offset(device: &Device) -> Result<(
 
 fn weights_and_gradients_may_share_one_arena(device: &Device) -> Result<()> {
     let grad = uniform(9, 5001);
-    let arena = Buffer::from_slice(device, &[uniform(0, 5001), uniform(1, 5001), grad.clone()].concat())?;
+    let arena =
+        Buffer::from_slice(device, &[uniform(0, 5001), uniform(1, 5001), grad.clone()].concat())?;
     let mut model = adopting(device, &[arena.slice(..5001)?, arena.slice(5001..10_002)?])?;
     // Two tensors with one gradient, which counts twice in the norm.
     let shared = arena.slice(10_002..)?;
@@ -105,7 +118,9 @@ fn more_allocations_than_one_launch_binds_work(device: &Device) -> Result<()> {
     owned.check()?;
 
     for (device, count) in [(device.clone(), 150), (smallest(device)?, 9)] {
-        let weights = (0..count).zip(&lengths).map(|(seed, &len)| Buffer::from_slice(&device, &uniform(seed, len)));
+        let weights = (0..count)
+            .zip(&lengths)
+            .map(|(seed, &len)| Buffer::from_slice(&device, &uniform(seed, len)));
         let mut adopted = adopting(&device, &weights.collect::<cubestep::Result<Vec<_>>>()?)?;
         clipped_steps(&mut adopted, 2)?;
         adopted.check()?;
@@ -138,10 +153,7 @@ fn settings_change_and_tensors_join_between_steps(device: &Device) -> Result<()>
     model.optimizer.set_lr(Optimizer::DEFAULT_GROUP, 0.2)?;
     equal("the settings", model.optimizer.group(Optimizer::DEFAULT_GROUP)?, &changed.lr(0.2))?;
     model.want.iter_mut().for_each(|(settings, _)| settings.of = changed.lr(0.2));
-    let late = Settings {
-        of: default_settings().amsgrad(true),
-        decoupled: false,
-    };
+    let late = Settings { of: default_settings().amsgrad(true), decoupled: false };
     late.add_group(&mut model.optimizer, "late")?;
     model.add("late", late, &[100, 5000])?;
     clipped_steps(&mut model, 2)?;
@@ -162,7 +174,12 @@ fn bias_corrections_hold_at_any_step(device: &Device) -> Result<()> {
             want.step = count.into();
             want.advance(&settings.into(), &[3.0], 1.0);
             let label = format!("the update at beta {beta} and step {}", want.step);
-            relatively_close(&label, &optimizer.read(&name(i), "weights", ..)?, &want.weights, 2e-6)?;
+            relatively_close(
+                &label,
+                &optimizer.read(&name(i), "weights", ..)?,
+                &want.weights,
+                2e-6,
+            )?;
             equal("the step count", optimizer.step_count(&name(i))?, count + 1)?;
         }
     }
@@ -175,7 +192,11 @@ fn a_step_with_no_gradients_has_a_norm_of_zero(device: &Device) -> Result<()> {
         let before = snapshot(&model.optimizer)?;
         model.send(&vec![None; lengths.len()])?;
         let report = model.optimizer.report()?;
-        equal("the report", (report.norm, report.clip_factor, report.skipped), (Some(0.0), 1.0, false))?;
+        equal(
+            "the report",
+            (report.norm, report.clip_factor, report.skipped),
+            (Some(0.0), 1.0, false),
+        )?;
         same_bits("the state", &snapshot(&model.optimizer)?, &before)?;
     }
     Ok(())
@@ -238,7 +259,8 @@ fn steps_hold_no_more_memory_than_the_state_and_4_mib(device: &Device) -> Result
     let grads = grads.collect::<cubestep::Result<Vec<_>>>()?;
 
     let before = in_use()?;
-    let mut optimizer = Optimizer::new(device, AdamW::new(), clipping().loss_scale(LossScale::Dynamic))?;
+    let mut optimizer =
+        Optimizer::new(device, AdamW::new(), clipping().loss_scale(LossScale::Dynamic))?;
     optimizer.add(lengths.iter().enumerate().map(|(i, &len)| Parameter::zeros(&name(i), len)))?;
     let mut after_steps = |steps: u32| -> Result<u64> {
         for step in 0..steps {
@@ -250,6 +272,8 @@ fn steps_hold_no_more_memory_than_the_state_and_4_mib(device: &Device) -> Result
     let (warm, later) = (after_steps(2)?, after_steps(6)?);
     let state = 12 * lengths.iter().sum::<usize>() as u64;
     let held = warm.saturating_sub(before);
-    expect((state..state + (4 << 20)).contains(&held), || format!("it holds {held} bytes for {state}"))?;
+    expect((state..state + (4 << 20)).contains(&held), || {
+        format!("it holds {held} bytes for {state}")
+    })?;
     equal("the memory in use after more steps", later, warm)
 }

@@ -28,7 +28,8 @@ fn refill(buffers: &[Option<Buffer>], grads: &Grads) -> Result<()> {
 
 fn replay_gives_the_bits_of_plain_steps(device: &Device) -> Result<()> {
     for (options, bad) in [(judging(), f32::NAN), (Options::new(), 7.0)] {
-        let (mut plain, mut replayed) = (Model::new(device, options, &LENGTHS)?, Model::new(device, options, &LENGTHS)?);
+        let (mut plain, mut replayed) =
+            (Model::new(device, options, &LENGTHS)?, Model::new(device, options, &LENGTHS)?);
         let buffers = replayed.upload(&plain.grads(0))?;
         let recording = replayed.optimizer.record(&buffers)?;
         let has_graphs = device.client().properties().hardware.num_cpu_cores.is_none();
@@ -47,7 +48,8 @@ fn replay_gives_the_bits_of_plain_steps(device: &Device) -> Result<()> {
                 _ => on_new_thread(|| replayed.optimizer.replay(&recording))?,
             }
             same_state(&replayed.optimizer, &plain.optimizer)?;
-            let reports = [&replayed, &plain].map(|model| format!("{:?}", model.optimizer.report()));
+            let reports =
+                [&replayed, &plain].map(|model| format!("{:?}", model.optimizer.report()));
             equal("the report", &reports[0], &reports[1])?;
         }
     }
@@ -78,7 +80,8 @@ fn a_recording_keeps_its_gradients_alive(device: &Device) -> Result<()> {
 }
 
 fn a_stale_or_foreign_recording_is_refused(device: &Device) -> Result<()> {
-    let (mut model, mut other) = (Model::new(device, judging(), &[5])?, Model::new(device, judging(), &[5])?);
+    let (mut model, mut other) =
+        (Model::new(device, judging(), &[5])?, Model::new(device, judging(), &[5])?);
     let buffers = model.upload(&model.grads(0))?;
     let recording = model.optimizer.record(&buffers)?;
     refused(other.optimizer.replay(&recording), "replay: the recording is not of this optimizer")?;

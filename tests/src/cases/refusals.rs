@@ -1,7 +1,9 @@
 //! What an optimizer refuses, with its state left as it was.
 
 use anyhow::Result;
-use cubestep::{Adam, AdamW, Buffer, Device, LossScale, MAX_TENSORS, Optimizer, Options, Parameter, TILE};
+use cubestep::{
+    Adam, AdamW, Buffer, Device, LossScale, MAX_TENSORS, Optimizer, Options, Parameter, TILE,
+};
 
 use super::failures::failed_gradients;
 use super::model::{Model, default_settings};
@@ -31,7 +33,10 @@ fn bad_options_and_groups_are_refused(device: &Device) -> Result<()> {
     refused(optimizer.add_group("g", AdamW::new().betas((1.0, 0.9))), "beta1 is 1")?;
     refused(optimizer.set_lr("g", 0.1), "set_lr: group \"g\" is missing")?;
     refused(optimizer.set_lr(group, -0.1), "set_lr: lr is -0.1")?;
-    refused(optimizer.set_group(group, AdamW::new().amsgrad(true)), "the state of group \"default\"")?;
+    refused(
+        optimizer.set_group(group, AdamW::new().amsgrad(true)),
+        "the state of group \"default\"",
+    )?;
     refused(optimizer.set_group(group, Adam::new()), "is \"adamw\", not \"adam\"")?;
     refused(optimizer.set_grad_scale(f64::INFINITY), "grad_scale is inf")?;
     equal("the settings", optimizer.group(group)?, &default_settings())?;
@@ -42,7 +47,8 @@ fn bad_options_and_groups_are_refused(device: &Device) -> Result<()> {
 fn one_bad_tensor_refuses_the_whole_addition(device: &Device) -> Result<()> {
     let mut model = Model::new(device, Options::new(), &[5])?;
     let (buffer, integers) = (Buffer::zeros(device, 8)?, Buffer::filled(device, 8, 0u32)?);
-    let (owned, scale) = (model.optimizer.weights("t0")?.clone(), model.optimizer.loss_scale().clone());
+    let (owned, scale) =
+        (model.optimizer.weights("t0")?.clone(), model.optimizer.loss_scale().clone());
     let foreign = Buffer::zeros(&offline::idle_device(u64::MAX)?, 8)?;
     let long_name = "n".repeat(1025);
     let cases = [
@@ -74,7 +80,10 @@ fn one_bad_gradient_refuses_the_whole_step(device: &Device) -> Result<()> {
     let good = Buffer::filled(device, 4, 1.0f32)?;
     let [unallocated, unwritten] = failed_gradients(device, 4)?;
     let cases = [
-        (Buffer::zeros(device, 8)?, "step: the gradient of \"t1\" has 8 elements, its weights have 4"),
+        (
+            Buffer::zeros(device, 8)?,
+            "step: the gradient of \"t1\" has 8 elements, its weights have 4",
+        ),
         (Buffer::filled(device, 4, 0u32)?, "the gradient of \"t1\" holds u32"),
         (Buffer::zeros(&offline::idle_device(u64::MAX)?, 4)?, "is on another device"),
         (model.optimizer.weights("t0")?.clone(), "the gradient of \"t1\" overlaps \"t0\""),
@@ -84,7 +93,10 @@ fn one_bad_gradient_refuses_the_whole_step(device: &Device) -> Result<()> {
     for (bad, message) in &cases {
         refused(model.optimizer.step([&good, bad]), message)?;
     }
-    refused(model.optimizer.step([&good]), "the list of gradients has 1 elements, the list of parts has 2")?;
+    refused(
+        model.optimizer.step([&good]),
+        "the list of gradients has 1 elements, the list of parts has 2",
+    )?;
     refused(model.optimizer.step([&good; 3]), "has 3 elements")?;
     model.optimizer.sync()?;
     model.optimizer.save(tempfile::tempdir()?.path().join("saved"), &Default::default())?;

@@ -19,7 +19,8 @@ pub const CASES: &[Case] = list![
 
 fn measure_then_apply_is_a_step(device: &Device) -> Result<()> {
     let options = Options::new().max_grad_norm(1.0).loss_scale(LossScale::Dynamic);
-    let (mut whole, mut halves) = (Model::new(device, options, &LENGTHS)?, Model::new(device, options, &LENGTHS)?);
+    let (mut whole, mut halves) =
+        (Model::new(device, options, &LENGTHS)?, Model::new(device, options, &LENGTHS)?);
     for (seed, last) in [(0, 1e7), (1, f32::NAN), (2, f32::INFINITY), (3, 1.0)] {
         let grads = spoiled(whole.grads(seed), 1, last);
         whole.send(&grads)?;
@@ -39,7 +40,8 @@ fn shards_clip_and_skip_together(device: &Device) -> Result<()> {
     let mut shards = Vec::new();
     for range in [0..TILE, TILE..TILE, TILE..total] {
         let mut optimizer = Optimizer::new(device, default_settings(), options)?;
-        optimizer.add([Parameter::owned("t0", &weights[range.clone()]).range_of(range.start, total)])?;
+        optimizer
+            .add([Parameter::owned("t0", &weights[range.clone()]).range_of(range.start, total)])?;
         shards.push((range, optimizer));
     }
     for (seed, last) in [(0, 1.0), (1, f32::NAN), (2, 1.0)] {
@@ -59,8 +61,18 @@ fn shards_clip_and_skip_together(device: &Device) -> Result<()> {
     }
     let want = &model.want[0].1;
     for (range, optimizer) in shards {
-        close("weights", &optimizer.read("t0", "weights", ..)?, &want.weights[range.clone()], 5e-6)?;
-        close("exp_avg", &optimizer.read("t0", "exp_avg", range.clone())?, &want.exp_avg[range], 5e-6)?;
+        close(
+            "weights",
+            &optimizer.read("t0", "weights", ..)?,
+            &want.weights[range.clone()],
+            5e-6,
+        )?;
+        close(
+            "exp_avg",
+            &optimizer.read("t0", "exp_avg", range.clone())?,
+            &want.exp_avg[range],
+            5e-6,
+        )?;
         equal("the step count", optimizer.step_count("t0")?, 2)?;
     }
     Ok(())

@@ -80,8 +80,13 @@ impl Profile {
             physical: None,
         };
         let memory = MemoryDeviceProperties::new(1 << 35, 256);
-        let mut properties =
-            DeviceProperties::new(Features::default(), memory, hardware, TimingMethod::System, identity);
+        let mut properties = DeviceProperties::new(
+            Features::default(),
+            memory,
+            hardware,
+            TimingMethod::System,
+            identity,
+        );
 
         let float = ElemType::Float(FloatKind::F32);
         let mut types = vec![
@@ -102,7 +107,10 @@ impl Profile {
         properties.register_atomic_type_usage(Type::atomic(UIntKind::U32), AtomicUsage::all());
         if self.plane.is_some() {
             properties.features.plane.insert(Plane::Ops);
-            properties.register_atomic_type_usage(Type::atomic(float), AtomicUsage::Add | AtomicUsage::LoadStore);
+            properties.register_atomic_type_usage(
+                Type::atomic(float),
+                AtomicUsage::Add | AtomicUsage::LoadStore,
+            );
         }
         properties
     }
@@ -146,10 +154,7 @@ impl std::fmt::Debug for Offline {
 }
 
 fn failure(reason: &str) -> ServerError {
-    ServerError::Generic {
-        reason: reason.into(),
-        backtrace: BackTrace::default(),
-    }
+    ServerError::Generic { reason: reason.into(), backtrace: BackTrace::default() }
 }
 
 impl Server for Offline {
@@ -161,7 +166,12 @@ impl Server for Offline {
         self.utilities.clone()
     }
 
-    fn initialize_memory(&mut self, memory: ManagedMemoryHandle, size: u64, _: StreamId) -> Result<(), ServerError> {
+    fn initialize_memory(
+        &mut self,
+        memory: ManagedMemoryHandle,
+        size: u64,
+        _: StreamId,
+    ) -> Result<(), ServerError> {
         if size > self.capacity {
             self.unallocated.insert(memory.binding().id());
             return Err(failure("no memory is left"));
@@ -176,18 +186,35 @@ impl Server for Offline {
         }
     }
 
-    fn read(&mut self, copies: Vec<CopyDescriptor>, _: StreamId) -> DynFut<Result<Vec<Bytes>, ServerError>> {
-        let zeros = |copy: &CopyDescriptor| Bytes::from_bytes_vec(vec![0; copy.handle.size_in_used() as usize]);
+    fn read(
+        &mut self,
+        copies: Vec<CopyDescriptor>,
+        _: StreamId,
+    ) -> DynFut<Result<Vec<Bytes>, ServerError>> {
+        let zeros = |copy: &CopyDescriptor| {
+            Bytes::from_bytes_vec(vec![0; copy.handle.size_in_used() as usize])
+        };
         Box::pin(std::future::ready(Ok(copies.iter().map(zeros).collect())))
     }
 
     fn write(&mut self, _: Vec<(CopyDescriptor, Bytes)>, _: StreamId) {}
 
-    fn sync(&mut self, handles: Vec<BufferBinding>, stream: StreamId) -> DynFut<Result<(), ServerError>> {
+    fn sync(
+        &mut self,
+        handles: Vec<BufferBinding>,
+        stream: StreamId,
+    ) -> DynFut<Result<(), ServerError>> {
         Box::pin(std::future::ready(self.check(handles, stream)))
     }
 
-    unsafe fn launch(&mut self, kernel: Box<dyn CubeKernel>, _: CubeCount, _: KernelArguments, _: StreamId, _: LaunchMode) {
+    unsafe fn launch(
+        &mut self,
+        kernel: Box<dyn CubeKernel>,
+        _: CubeCount,
+        _: KernelArguments,
+        _: StreamId,
+        _: LaunchMode,
+    ) {
         (self.on_launch)(&*kernel);
     }
 
@@ -207,7 +234,11 @@ impl Server for Offline {
         Err(failure("nothing runs here"))
     }
 
-    fn end_profile(&mut self, _: StreamId, _: ProfilingToken) -> Result<ProfileDuration, ProfileError> {
+    fn end_profile(
+        &mut self,
+        _: StreamId,
+        _: ProfilingToken,
+    ) -> Result<ProfileDuration, ProfileError> {
         Err(ProfileError::from(&failure("nothing runs here")))
     }
 
@@ -219,7 +250,11 @@ impl ServerCommunication for Offline {}
 impl ServerStorage for Offline {
     type Storage = BytesStorage;
 
-    fn get_resource(&mut self, _: BufferBinding, _: StreamId) -> Result<ManagedResource<BytesResource>, ServerError> {
+    fn get_resource(
+        &mut self,
+        _: BufferBinding,
+        _: StreamId,
+    ) -> Result<ManagedResource<BytesResource>, ServerError> {
         Err(failure("there is no memory here"))
     }
 }

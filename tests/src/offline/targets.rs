@@ -29,11 +29,7 @@ pub struct Target {
 
 pub fn all() -> Vec<Target> {
     let target = |name, profile, compile| Target { name, profile, compile };
-    let llvm = |runtime, plane| Profile {
-        runtime,
-        plane: Some(plane),
-        ..Profile::default()
-    };
+    let llvm = |runtime, plane| Profile { runtime, plane: Some(plane), ..Profile::default() };
     let wgpu = |runtime, max_bindings, wide, plane| Profile {
         runtime,
         max_bindings,
@@ -60,29 +56,21 @@ fn ptx(function: &str, kernel: KernelDefinition) -> Result<()> {
         ..PlironOptions::default()
     };
     let target = LlvmTarget::Nvptx;
-    let PlironArtifact::NvptxCode(module) = PlironCompiler { target }.compile(kernel, &options)? else {
+    let PlironArtifact::NvptxCode(module) = PlironCompiler { target }.compile(kernel, &options)?
+    else {
         bail!("no PTX came out");
     };
     let text = String::from_utf8_lossy(bytemuck::cast_slice(&module.ptx));
-    dump(function, "ptx", &text);
     let is_wide_load = |line: &str| {
-        line.contains("ld.global") && [".v4.f32", ".v4.b32", ".v2.b64"].iter().any(|ty| line.contains(ty))
+        line.contains("ld.global")
+            && [".v4.f32", ".v4.b32", ".v2.b64"].iter().any(|ty| line.contains(ty))
     };
     ensure!(!HOT.contains(&function) || text.lines().any(is_wide_load), "it has no 128-bit load");
     Ok(())
 }
 
-fn dump(function: &str, ext: &str, text: &str) {
-    if let Ok(dir) = std::env::var("T_DUMP") {
-        std::fs::write(format!("{dir}/{function}-{}.{ext}", text.len()), text).unwrap();
-    }
-}
-
 fn amd(arch: &str, kernel: KernelDefinition) -> Result<()> {
-    let options = PlironOptions {
-        arch: Some(GfxArch::parse(arch)),
-        ..PlironOptions::default()
-    };
+    let options = PlironOptions { arch: Some(GfxArch::parse(arch)), ..PlironOptions::default() };
     let target = LlvmTarget::AmdGpu;
     match (PlironCompiler { target }).compile(kernel, &options)? {
         PlironArtifact::AmdGpuCode(module) if module.code_object.starts_with(b"\x7fELF") => Ok(()),
@@ -90,9 +78,9 @@ fn amd(arch: &str, kernel: KernelDefinition) -> Result<()> {
     }
 }
 
-fn metal(function: &str, kernel: KernelDefinition) -> Result<()> {
-    let source = cubecl_cpp::MslCompiler::default().compile(kernel, &Default::default())?.to_string();
-    dump(function, "metal", &source);
+fn metal(_: &str, kernel: KernelDefinition) -> Result<()> {
+    let source =
+        cubecl_cpp::MslCompiler::default().compile(kernel, &Default::default())?.to_string();
     let buffers = source.matches("[[buffer(").count();
     ensure!((1..=METAL_BUFFERS).contains(&buffers), "it binds {buffers} buffers");
     Ok(())
@@ -125,17 +113,15 @@ fn spirv(_: &str, kernel: KernelDefinition) -> Result<()> {
     Ok(())
 }
 
-fn wgsl(function: &str, kernel: KernelDefinition) -> Result<()> {
+fn wgsl(_: &str, kernel: KernelDefinition) -> Result<()> {
     let options = WgpuCompilationOptions::default();
     let source = cubecl_wgpu::WgslCompiler::default().compile(kernel, &options)?.to_string();
-    dump(function, "wgsl", &source);
-    let module = naga::front::wgsl::parse_str(&source).map_err(|error| anyhow!(error.emit_to_string(&source)))?;
+    let module = naga::front::wgsl::parse_str(&source)
+        .map_err(|error| anyhow!(error.emit_to_string(&source)))?;
     let capabilities = Capabilities::default() | Capabilities::SHADER_FLOAT16;
     let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module)?;
-    let options = naga::back::msl::Options {
-        lang_version: (3, 0),
-        ..Default::default()
-    };
-    let (_, translated) = naga::back::msl::write_string(&module, &info, &options, &Default::default())?;
+    let options = naga::back::msl::Options { lang_version: (3, 0), ..Default::default() };
+    let (_, translated) =
+        naga::back::msl::write_string(&module, &info, &options, &Default::default())?;
     translated.entry_point_names.into_iter().try_for_each(|name| Ok(name.map(drop)?))
 }

@@ -96,10 +96,7 @@ impl Group {
     pub fn settings(&self) -> Settings {
         let of = AdamW::new().lr(self.lr.get()).betas((self.betas.0.get(), self.betas.1.get()));
         let of = of.eps(self.eps.get()).weight_decay(self.weight_decay.get());
-        Settings {
-            of: of.amsgrad(self.amsgrad).maximize(self.maximize),
-            decoupled: self.decoupled,
-        }
+        Settings { of: of.amsgrad(self.amsgrad).maximize(self.maximize), decoupled: self.decoupled }
     }
 }
 

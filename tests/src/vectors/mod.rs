@@ -55,8 +55,9 @@ fn run_as<V: Vector>(device: &Device, json: &Value) -> Result<()> {
 /// Runs the vector whose file holds `contents`.
 pub(crate) fn run(device: &Device, contents: &[u8]) -> Result<()> {
     // Editors on Windows may add a byte order mark.
-    let json: Value = serde_json::from_slice(contents.strip_prefix(b"\xef\xbb\xbf").unwrap_or(contents))
-        .context("the file is not JSON in UTF-8")?;
+    let json: Value =
+        serde_json::from_slice(contents.strip_prefix(b"\xef\xbb\xbf").unwrap_or(contents))
+            .context("the file is not JSON in UTF-8")?;
     match json["op"].as_str().context("there is no op")? {
         "adam" => run_as::<operations::Adam>(device, &json),
         "sumsq" => run_as::<operations::Sumsq>(device, &json),
@@ -75,7 +76,9 @@ fn run_file(device: &Device, path: &Path) -> Result<()> {
 /// Returns whether there were some and all passed.
 pub fn run_paths(device: &Device, paths: &[PathBuf]) -> bool {
     let (mut passed, mut failed) = (0, 0);
-    for entry in paths.iter().flat_map(|path| WalkDir::new(path).follow_links(true).sort_by_file_name()) {
+    for entry in
+        paths.iter().flat_map(|path| WalkDir::new(path).follow_links(true).sort_by_file_name())
+    {
         let outcome = match entry {
             Ok(entry) => {
                 let path = entry.path();

@@ -32,7 +32,9 @@ impl Vector for Adam {
     fn run(&self, device: &Device) -> cubestep::Result<Self::Got> {
         let ([tensor], mut settings) = (&self.tensors, self.groups[0].settings());
         let (mut values, mut count) = (tensor.values.f32(), tensor.step);
-        let start = |array: &Option<Array>| array.as_ref().map_or_else(|| vec![0.0; values.len()], Array::f32);
+        let start = |array: &Option<Array>| {
+            array.as_ref().map_or_else(|| vec![0.0; values.len()], Array::f32)
+        };
         let mut moments = Moments::new(start(&tensor.exp_avg), start(&tensor.exp_avg_sq));
         moments.max_exp_avg_sq = settings.of.amsgrad.then(|| start(&tensor.max_exp_avg_sq));
         for step in &self.steps {
@@ -42,15 +44,12 @@ impl Vector for Adam {
             let (step, grad) = (cubestep::Step::number(count), grad.f32());
             (values, moments) = match settings.decoupled {
                 true => cubestep::adamw_run(device, &settings.of, &step, &values, &grad, &moments)?,
-                false => cubestep::adam_run(device, &settings.adam(), &step, &values, &grad, &moments)?,
+                false => {
+                    cubestep::adam_run(device, &settings.adam(), &step, &values, &grad, &moments)?
+                }
             };
         }
-        Ok(Final {
-            values,
-            exp_avg: moments.exp_avg,
-            exp_avg_sq: moments.exp_avg_sq,
-            step: count,
-        })
+        Ok(Final { values, exp_avg: moments.exp_avg, exp_avg_sq: moments.exp_avg_sq, step: count })
     }
 
     fn compare(got: Self::Got, want: OneTensor, tolerance: f64) -> Result<()> {

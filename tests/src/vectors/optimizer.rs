@@ -44,17 +44,25 @@ impl Model {
         for (index, group) in self.groups.iter().enumerate() {
             group.settings().add_group(&mut optimizer, &index.to_string())?;
         }
-        let inputs = self.tensors.iter().map(|tensor| (tensor.values.f32(), tensor.group.to_string()));
+        let inputs =
+            self.tensors.iter().map(|tensor| (tensor.values.f32(), tensor.group.to_string()));
         let inputs: Vec<_> = inputs.collect();
         let parameters = inputs.iter().enumerate();
-        optimizer.add(parameters.map(|(i, (values, group))| Parameter::owned(&i.to_string(), values).group(group)))?;
+        optimizer
+            .add(parameters.map(|(i, (values, group))| {
+                Parameter::owned(&i.to_string(), values).group(group)
+            }))?;
 
         for (index, tensor) in self.tensors.iter().enumerate() {
             let name = index.to_string();
             optimizer.set_step_count(&name, tensor.step as u32)?;
             let arrays = [&tensor.exp_avg, &tensor.exp_avg_sq, &tensor.max_exp_avg_sq];
-            for (array, values) in ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"].into_iter().zip(arrays) {
-                values.iter().try_for_each(|values| optimizer.write(&name, array, 0, &values.f32()))?;
+            for (array, values) in
+                ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"].into_iter().zip(arrays)
+            {
+                values
+                    .iter()
+                    .try_for_each(|values| optimizer.write(&name, array, 0, &values.f32()))?;
             }
         }
         Ok(optimizer)
@@ -72,7 +80,9 @@ fn upload(optimizer: &Optimizer, grads: &[Option<Array>]) -> cubestep::Result<Ve
         for index in 0..parts.len().max(1) {
             let len = if index + 1 < parts.len() { parts[index].range().len() } else { usize::MAX };
             let piece = rest.as_mut().and_then(|rest| rest.split_off(..len.min(rest.len())));
-            buffers.push(piece.map(|piece| Buffer::from_slice(optimizer.device(), piece)).transpose()?);
+            buffers.push(
+                piece.map(|piece| Buffer::from_slice(optimizer.device(), piece)).transpose()?,
+            );
         }
     }
     Ok(buffers)
@@ -83,7 +93,10 @@ impl Vector for Model {
     type Got = (Vec<Final<Vec<f32>>>, Vec<Report>);
 
     fn validate(&self) -> Result<()> {
-        ensure!(self.tensors.iter().all(|tensor| u32::try_from(tensor.step).is_ok()), "a step is past 2^32");
+        ensure!(
+            self.tensors.iter().all(|tensor| u32::try_from(tensor.step).is_ok()),
+            "a step is past 2^32"
+        );
         Ok(())
     }
 
@@ -119,8 +132,10 @@ impl Vector for Model {
         }
         let Some(norms) = want.norms else { return Ok(()) };
         equal("the number of norms", reports.len(), norms.len())?;
-        let measured = reports.iter().zip(norms).filter_map(|(report, want)| Some((report.norm, want?.get())));
-        let (got, want): (Vec<_>, Vec<_>) = measured.map(|(got, want)| (got.unwrap_or(f32::NAN), want)).unzip();
+        let measured =
+            reports.iter().zip(norms).filter_map(|(report, want)| Some((report.norm, want?.get())));
+        let (got, want): (Vec<_>, Vec<_>) =
+            measured.map(|(got, want)| (got.unwrap_or(f32::NAN), want)).unzip();
         relatively_close("norms", &got, &want, tolerance)
     }
 }

@@ -62,8 +62,5 @@ fn key(tensor: &str, array: &str) -> String {
 }
 
 fn io_error(path: &Path) -> impl Fn(std::io::Error) -> ErrorKind {
-    move |error| ErrorKind::Io {
-        path: path.into(),
-        error,
-    }
+    move |error| ErrorKind::Io { path: path.into(), error }
 }

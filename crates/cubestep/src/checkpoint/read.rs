@@ -10,7 +10,10 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::Value;
 
-use super::{MANIFEST_KEY, Manifest, PIECE, STEP, TensorRecord, USER_PREFIX, VERSION, VERSION_KEY, io_error, key};
+use super::{
+    MANIFEST_KEY, Manifest, PIECE, STEP, TensorRecord, USER_PREFIX, VERSION, VERSION_KEY, io_error,
+    key,
+};
 use crate::check;
 use crate::error::{Checked, ErrorKind};
 use crate::plan::pieces;
@@ -28,16 +31,14 @@ pub(crate) struct Reader {
 }
 
 fn corrupt(path: &Path, reason: impl Display) -> ErrorKind {
-    ErrorKind::Corrupt {
-        path: path.into(),
-        reason: reason.to_string(),
-    }
+    ErrorKind::Corrupt { path: path.into(), reason: reason.to_string() }
 }
 
 /// The safetensors header, and where it ends. The library's own reader wants the whole file in memory.
 fn read_header(path: &Path, file: &mut File) -> Checked<(Metadata, u64)> {
     let size = file.metadata().map_err(io_error(path))?.len();
-    let truncated = |due: u64| corrupt(path, format!("it is truncated: it has {size} bytes, and needs {due}"));
+    let truncated =
+        |due: u64| corrupt(path, format!("it is truncated: it has {size} bytes, and needs {due}"));
     let mut length = [0; 8];
     if size < 8 {
         return Err(truncated(8));
@@ -52,11 +53,13 @@ fn read_header(path: &Path, file: &mut File) -> Checked<(Metadata, u64)> {
     }
     let mut json = vec![0; length as usize];
     file.read_exact(&mut json).map_err(io_error(path))?;
-    let header: Metadata =
-        serde_json::from_slice(&json).map_err(|error| corrupt(path, format!("its header: {error}")))?;
+    let header: Metadata = serde_json::from_slice(&json)
+        .map_err(|error| corrupt(path, format!("its header: {error}")))?;
     match (8 + length).saturating_add(header.data_len() as u64) {
         due if size < due => Err(truncated(due)),
-        due if size > due => Err(corrupt(path, format!("it has {} bytes after its end", size - due))),
+        due if size > due => {
+            Err(corrupt(path, format!("it has {} bytes after its end", size - due)))
+        }
         _ => Ok((header, 8 + length)),
     }
 }
@@ -74,7 +77,9 @@ fn match_names<'a, 'b, T>(
             return Err(ErrorKind::Duplicate { name: describe(name) });
         }
     }
-    let found = names.map(|name| by_name.remove(name).ok_or_else(|| ErrorKind::Missing { name: describe(name) }));
+    let found = names.map(|name| {
+        by_name.remove(name).ok_or_else(|| ErrorKind::Missing { name: describe(name) })
+    });
     let found = found.collect::<Checked<_>>()?;
     match by_name.pop_first() {
         Some((name, _)) => Err(ErrorKind::Unexpected { name: describe(name) }),
@@ -104,13 +109,7 @@ impl Reader {
         }
         let manifest = serde_json::from_str(value(MANIFEST_KEY)?)
             .map_err(|error| corrupt(path, format!("its manifest: {error}")))?;
-        Ok(Self {
-            path: path.into(),
-            file,
-            header,
-            data_start,
-            manifest,
-        })
+        Ok(Self { path: path.into(), file, header, data_start, manifest })
     }
 
     pub fn manifest(&self) -> &Manifest {
@@ -118,7 +117,10 @@ impl Reader {
     }
 
     /// The settings of each of `groups`, given by name and rule, which must be all that the file has.
-    pub fn settings_of<'a>(&self, groups: impl Iterator<Item = (&'a str, &'a str)> + Clone) -> Checked<Vec<&Value>> {
+    pub fn settings_of<'a>(
+        &self,
+        groups: impl Iterator<Item = (&'a str, &'a str)> + Clone,
+    ) -> Checked<Vec<&Value>> {
         let records = self.manifest.groups.iter().map(|group| (&*group.name, group));
         let records = match_names("group", records, groups.clone().map(|(name, _)| name))?;
         let settings = records.into_iter().zip(groups).map(|(record, (name, rule))| {
@@ -146,10 +148,15 @@ impl Reader {
     }
 
     /// The file has `arrays`, each given by its tensor, name and length, and else only step counts.
-    pub fn expect_arrays<'a>(&self, arrays: impl Iterator<Item = (&'a str, &'a str, usize)>) -> Checked {
-        let steps = self.manifest.tensors.iter().map(|tensor| (key(&tensor.name, STEP), Dtype::I64, 1));
+    pub fn expect_arrays<'a>(
+        &self,
+        arrays: impl Iterator<Item = (&'a str, &'a str, usize)>,
+    ) -> Checked {
+        let steps =
+            self.manifest.tensors.iter().map(|tensor| (key(&tensor.name, STEP), Dtype::I64, 1));
         let arrays = arrays.map(|(tensor, array, len)| (key(tensor, array), Dtype::F32, len));
-        let (wanted, entries): (Vec<_>, HashMap<_, _>) = (arrays.chain(steps).collect(), self.header.tensors());
+        let (wanted, entries): (Vec<_>, HashMap<_, _>) =
+            (arrays.chain(steps).collect(), self.header.tensors());
         let records = entries.iter().map(|(key, &info)| (&**key, info));
         let found = match_names("entry", records, wanted.iter().map(|(key, ..)| &**key))?;
         for (info, (key, dtype, len)) in found.into_iter().zip(&wanted) {
@@ -162,8 +169,11 @@ impl Reader {
 
     /// Moves to an entry that [`expect_arrays`](Self::expect_arrays) has checked, and returns its bytes.
     fn seek(&mut self, key: &str) -> Checked<usize> {
-        let &TensorInfo { data_offsets: (start, end), .. } = check::present(key, self.header.info(key))?;
-        self.file.seek(SeekFrom::Start(self.data_start + start as u64)).map_err(io_error(&self.path))?;
+        let &TensorInfo { data_offsets: (start, end), .. } =
+            check::present(key, self.header.info(key))?;
+        self.file
+            .seek(SeekFrom::Start(self.data_start + start as u64))
+            .map_err(io_error(&self.path))?;
         Ok(end - start)
     }
 
@@ -172,15 +182,23 @@ impl Reader {
         self.seek(&key(tensor, STEP))?;
         self.file.read_exact(&mut bytes).map_err(io_error(&self.path))?;
         let step = i64::from_le_bytes(bytes);
-        u32::try_from(step).map_err(|_| corrupt(&self.path, format!("the step count of {tensor:?} is {step}")))
+        u32::try_from(step)
+            .map_err(|_| corrupt(&self.path, format!("the step count of {tensor:?} is {step}")))
     }
 
     /// Hands an array to `take` in pieces, each with the index of its first element.
-    pub fn read(&mut self, tensor: &str, array: &str, mut take: impl FnMut(usize, &[f32]) -> Checked) -> Checked {
+    pub fn read(
+        &mut self,
+        tensor: &str,
+        array: &str,
+        mut take: impl FnMut(usize, &[f32]) -> Checked,
+    ) -> Checked {
         let len = self.seek(&key(tensor, array))? / size_of::<f32>();
         pieces(len, PIECE).try_for_each(|range| {
             let mut values = vec![0.0f32; range.len()];
-            self.file.read_exact(bytemuck::cast_slice_mut(&mut values)).map_err(io_error(&self.path))?;
+            self.file
+                .read_exact(bytemuck::cast_slice_mut(&mut values))
+                .map_err(io_error(&self.path))?;
             take(range.start, &values)
         })
     }
@@ -188,6 +206,8 @@ impl Reader {
     /// The user's own metadata.
     pub fn into_metadata(self) -> BTreeMap<String, String> {
         let pairs = self.header.metadata().iter().flatten();
-        pairs.filter_map(|(key, value)| Some((key.strip_prefix(USER_PREFIX)?.into(), value.clone()))).collect()
+        pairs
+            .filter_map(|(key, value)| Some((key.strip_prefix(USER_PREFIX)?.into(), value.clone())))
+            .collect()
     }
 }

@@ -10,7 +10,9 @@ use std::path::Path;
 
 use safetensors::{Dtype, SafeTensorError, View};
 
-use super::{MANIFEST_KEY, Manifest, PIECE, STEP, USER_PREFIX, VERSION, VERSION_KEY, io_error, key};
+use super::{
+    MANIFEST_KEY, Manifest, PIECE, STEP, USER_PREFIX, VERSION, VERSION_KEY, io_error, key,
+};
 use crate::error::{Checked, ErrorKind};
 use crate::plan::pieces;
 
@@ -74,16 +76,21 @@ pub(crate) fn save<'a>(
     let user = metadata.iter().map(|(key, value)| (format!("{USER_PREFIX}{key}"), value.clone()));
     let mut header: HashMap<_, _> = user.collect();
     header.insert(VERSION_KEY.into(), VERSION.to_string());
-    header.insert(MANIFEST_KEY.into(), serde_json::to_string(manifest).map_err(|error| failed(error.into()))?);
+    header.insert(
+        MANIFEST_KEY.into(),
+        serde_json::to_string(manifest).map_err(|error| failed(error.into()))?,
+    );
 
     let outcome = RefCell::new(Ok(()));
     let steps = steps.map(|(tensor, step)| (key(tensor, STEP), Entry::Step(step)));
     let arrays = arrays.map(|array| (key(array.tensor, array.name), Entry::Array(array, &outcome)));
     replace(path, |temporary| {
-        safetensors::serialize_to_file(steps.chain(arrays), Some(header), temporary).map_err(|error| match error {
-            SafeTensorError::IoError(error) => failed(error),
-            other => failed(io::Error::other(other)),
-        })?;
+        safetensors::serialize_to_file(steps.chain(arrays), Some(header), temporary).map_err(
+            |error| match error {
+                SafeTensorError::IoError(error) => failed(error),
+                other => failed(io::Error::other(other)),
+            },
+        )?;
         outcome.replace(Ok(()))
     })
 }

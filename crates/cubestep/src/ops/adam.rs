@@ -28,11 +28,7 @@ pub struct Moments<T> {
 impl<T> Moments<T> {
     /// The state without `amsgrad`.
     pub fn new(exp_avg: T, exp_avg_sq: T) -> Self {
-        Self {
-            exp_avg,
-            exp_avg_sq,
-            max_exp_avg_sq: None,
-        }
+        Self { exp_avg, exp_avg_sq, max_exp_avg_sq: None }
     }
 
     /// Adds the array that `amsgrad` needs.
@@ -82,12 +78,7 @@ impl Step {
     }
 
     fn with(bias: Bias) -> Self {
-        Self {
-            bias,
-            grad_scale: 1.0,
-            device_grad_scale: None,
-            device_lr: None,
-        }
+        Self { bias, grad_scale: 1.0, device_grad_scale: None, device_lr: None }
     }
 
     /// Multiplies the gradient as it is read. The default is 1.
@@ -119,7 +110,12 @@ impl Step {
             Bias::Corrections(first, second) => (first, second),
         };
         let checked = |name, value: f64| {
-            check::setting(name, value, value <= 1.0 && value as f32 >= f32::MIN_POSITIVE, "in (0, 1]")
+            check::setting(
+                name,
+                value,
+                value <= 1.0 && value as f32 >= f32::MIN_POSITIVE,
+                "in (0, 1]",
+            )
         };
         coefficients[k::BOOST1] = checked("the first correction", first)?.recip();
         coefficients[k::BOOST2] = checked("the second correction", second)?.sqrt().recip();
@@ -188,11 +184,7 @@ impl<'a> Update<'a> {
         match (settings.state().len() == 3, moments.max_exp_avg_sq.is_some()) {
             (true, false) => Err(ErrorKind::Missing { name }),
             (false, true) => Err(ErrorKind::Unexpected { name }),
-            _ => Ok(Self {
-                step,
-                lr: lr as f32,
-                coefficients,
-            }),
+            _ => Ok(Self { step, lr: lr as f32, coefficients }),
         }
     }
 

@@ -17,7 +17,13 @@ pub fn divide(a: &Buffer, b: &Buffer, y: &Buffer) -> Result<()> {
 }
 
 /// Writes the gradients of `y = a / b`, in one launch: `da = dy / b` and `db = -da * y`.
-pub fn divide_backward(a: &Buffer, b: &Buffer, dy: &Buffer, da: &Buffer, db: &Buffer) -> Result<()> {
+pub fn divide_backward(
+    a: &Buffer,
+    b: &Buffer,
+    dy: &Buffer,
+    da: &Buffer,
+    db: &Buffer,
+) -> Result<()> {
     named("divide_backward", || {
         divide_into(&[("da", da), ("db", db)], &[("a", a), ("b", b), ("dy", dy)])
     })

@@ -8,7 +8,7 @@ use crate::error::{Checked, Result, named};
 use crate::launch::{self, Launch};
 use crate::limits::{Grid, Work, address_for};
 use crate::plan::Chunks;
-use crate::{Buffer, DType, check};
+use crate::{Buffer, check};
 
 /// The most blocks that a sum of squares can be cut into.
 pub const MAX_BLOCKS: usize = 1 << 20;
@@ -47,11 +47,8 @@ pub fn clip_factor(norm: &Buffer, max_norm: f64, out: &Buffer) -> Result<()> {
         check::scalar("norm", norm, norm.device())?;
         check::scalar("out", out, norm.device())?;
         check::disjoint(&[("out", out)], &[("norm", norm)])?;
-        let grid = Grid {
-            cubes: [1; 3],
-            units: 1,
-            address: address_for(norm.offset().max(out.offset())),
-        };
+        let grid =
+            Grid { cubes: [1; 3], units: 1, address: address_for(norm.offset().max(out.offset())) };
         // SAFETY: the kernel reads the one element of `norm`, and writes the one of `out`.
         let launch = unsafe {
             Launch::new(grid, [Some(out), Some(norm)], (), |mut call| {
@@ -94,29 +91,36 @@ pub(crate) fn block_sums(x: &Buffer, block_len: usize, out: &Buffer, output: Out
     let blocks = blocks_in(out, output);
     let chunks = Chunks::new(blocks, block_len, limits);
     let count = blocks * chunks.in_block;
-    let partials = Buffer::reserve(device, DType::F32, 4 * count)?;
     let team = limits.team(Work::Measure);
     let grid = limits.grid(team, count, x.len(), address_for(x.offset() + x.len()));
 
-    // SAFETY: the kernel cuts every block off at the end of `x`, and writes `count` partial sums.
-    let measure = unsafe {
-        Launch::new(grid, [Some(&partials), Some(x)], (), |mut call| {
-            let count = call.jobs(count);
-            kernels::measure_one::launch_unchecked::<F32>(
-                call.client,
-                call.cubes,
-                call.units,
-                call.address,
-                limits.lanes,
-                call.args.buffer(),
-                call.args.slots(1),
-                BlocksLaunch::new(x.offset(), x.len(), block_len, chunks.in_block, chunks.tiles_each),
-                count,
-                team,
-            );
-        })
-    };
-    launch::run(device, &[measure, finish(&partials, out, output)])
+    device.with_scratch(4 * count, |partials| {
+        // SAFETY: the kernel cuts every block off at the end of `x`, and writes `count` partial sums.
+        let measure = unsafe {
+            Launch::new(grid, [Some(partials), Some(x)], (), |mut call| {
+                let count = call.jobs(count);
+                kernels::measure_one::launch_unchecked::<F32>(
+                    call.client,
+                    call.cubes,
+                    call.units,
+                    call.address,
+                    limits.lanes,
+                    call.args.buffer(),
+                    call.args.slots(1),
+                    BlocksLaunch::new(
+                        x.offset(),
+                        x.len(),
+                        block_len,
+                        chunks.in_block,
+                        chunks.tiles_each,
+                    ),
+                    count,
+                    team,
+                );
+            })
+        };
+        launch::run(device, &[measure, finish(partials, out, output)])
+    })
 }
 
 /// The launch that fills `out`, with each block's result from an equal share of `partials`.

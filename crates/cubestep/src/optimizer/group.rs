@@ -53,7 +53,10 @@ impl Group {
         let state = rule.state();
         // They end the keys of a checkpoint, which must all differ.
         for (index, array) in state.iter().enumerate() {
-            if [WEIGHTS, STEP].contains(array) || state[..index].contains(array) || array.contains('/') {
+            if [WEIGHTS, STEP].contains(array)
+                || state[..index].contains(array)
+                || array.contains('/')
+            {
                 return Err(ErrorKind::Unexpected {
                     name: format!("a state array named {array:?}"),
                 });

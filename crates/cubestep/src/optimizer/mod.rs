@@ -130,9 +130,7 @@ impl Optimizer {
 
     fn push_group(&mut self, group: Group) -> Checked {
         if self.group_places.contains_key(&group.name) {
-            return Err(ErrorKind::Duplicate {
-                name: format!("group {:?}", group.name),
-            });
+            return Err(ErrorKind::Duplicate { name: format!("group {:?}", group.name) });
         }
         check::at_most("the number of groups", self.groups.len() as u64 + 1, MAX_GROUPS as u64)?;
         table::check_bindings(group.state.len(), self.device.limits())?;
@@ -165,7 +163,11 @@ impl Optimizer {
         named("set_lr", || self.change_group(group, |group| group.with_lr(lr)))
     }
 
-    fn change_group(&mut self, name: &str, change: impl FnOnce(&Group) -> Checked<Group>) -> Checked {
+    fn change_group(
+        &mut self,
+        name: &str,
+        change: impl FnOnce(&Group) -> Checked<Group>,
+    ) -> Checked {
         let (index, _) = self.group_place(name)?;
         let changed = change(&self.groups[index])?;
         self.inputs_are_current &= changed.values == self.groups[index].values;

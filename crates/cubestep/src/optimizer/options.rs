@@ -54,7 +54,12 @@ impl Options {
         check::limit("max_grad_norm", self.max_grad_norm.unwrap_or(0.0))?;
         if let Some(LossScale::Fixed(scale)) = self.loss_scale {
             let usable = (scale as f32).is_normal() && (scale.recip() as f32).is_normal();
-            check::setting("loss_scale", scale, scale > 0.0 && usable, "positive and normal in f32")?;
+            check::setting(
+                "loss_scale",
+                scale,
+                scale > 0.0 && usable,
+                "positive and normal in f32",
+            )?;
         }
         Ok(())
     }

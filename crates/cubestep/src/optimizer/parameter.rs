@@ -51,12 +51,7 @@ impl<'a> Parameter<'a> {
     }
 
     fn new(name: &str, source: Source<'a>) -> Self {
-        Self {
-            name: name.into(),
-            group: Optimizer::DEFAULT_GROUP,
-            source,
-            range_of: None,
-        }
+        Self { name: name.into(), group: Optimizer::DEFAULT_GROUP, source, range_of: None }
     }
 
     /// Puts the tensor in this group.
@@ -179,15 +174,17 @@ impl Optimizer {
             let name = &parameter.name;
             check::name("a tensor's name", name)?;
             if self.tensor_indices.contains_key(name) || !names.insert(name) {
-                return Err(ErrorKind::Duplicate {
-                    name: format!("tensor {name:?}"),
-                });
+                return Err(ErrorKind::Duplicate { name: format!("tensor {name:?}") });
             }
             if let Some(weights) = parameter.adopted_weights() {
                 let name = format_args!("{name:?}");
                 check::operand(name, weights, &self.device)?;
                 let end = weights.bytes().end as u64;
-                check::at_most(format_args!("the end of {name} in bytes"), end, self.device.max_buffer_bytes())?;
+                check::at_most(
+                    format_args!("the end of {name} in bytes"),
+                    end,
+                    self.device.max_buffer_bytes(),
+                )?;
                 self.parts.written().avoid(name, weights)?;
                 written.avoid(name, weights)?;
                 written.insert(name.to_string(), weights);
@@ -206,7 +203,11 @@ impl Optimizer {
     }
 
     /// Cuts `tensors` into parts, and seats them. It returns a group of each new bank, and its fill.
-    fn lay_out(&self, parameters: &[Parameter], tensors: &mut [Tensor]) -> (Vec<(usize, Fill)>, Vec<Seated>) {
+    fn lay_out(
+        &self,
+        parameters: &[Parameter],
+        tensors: &mut [Tensor],
+    ) -> (Vec<(usize, Fill)>, Vec<Seated>) {
         let capacity = self.device.max_buffer_bytes() as usize / size_of::<f32>();
         let (mut fills, mut open, mut seated) = (Vec::new(), HashMap::new(), Vec::new());
         for (index, (parameter, tensor)) in parameters.iter().zip(tensors).enumerate() {

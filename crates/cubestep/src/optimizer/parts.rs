@@ -65,10 +65,9 @@ impl Written {
     pub fn avoid(&self, name: impl Display, buffer: &Buffer) -> Checked {
         let (bytes, ranges) = (buffer.bytes(), self.0.get(&buffer.allocation().id()));
         match ranges.and_then(|ranges| ranges.range(..bytes.end).next_back()) {
-            Some((_, (end, other))) if *end > bytes.start && !bytes.is_empty() => Err(ErrorKind::Overlap {
-                name: name.to_string(),
-                other: other.clone(),
-            }),
+            Some((_, (end, other))) if *end > bytes.start && !bytes.is_empty() => {
+                Err(ErrorKind::Overlap { name: name.to_string(), other: other.clone() })
+            }
             _ => Ok(()),
         }
     }
@@ -163,7 +162,8 @@ impl Parts {
         grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>,
         states: impl Fn(usize) -> usize,
     ) -> Checked<Routed<'a>> {
-        let grads: Vec<_> = grads.into_iter().take(2 * self.list.len() + 1).map(Into::into).collect();
+        let grads: Vec<_> =
+            grads.into_iter().take(2 * self.list.len() + 1).map(Into::into).collect();
         check::length("the list of gradients", grads.len(), "the list of parts", self.list.len())?;
 
         let mut numbering = Numbering::with_capacity(grads.len());
@@ -178,9 +178,7 @@ impl Parts {
             // The parts of a tensor keep one step count between them.
             let continues = index > 0 && Arc::ptr_eq(&self.list[index - 1].name, &part.name);
             if continues && grad.is_some() != grads[index - 1].is_some() {
-                return Err(ErrorKind::Missing {
-                    name: format!("a part of {name}"),
-                });
+                return Err(ErrorKind::Missing { name: format!("a part of {name}") });
             }
             places.push(grad.map(|grad| numbering.locate(grad)));
         }
@@ -193,10 +191,7 @@ impl Parts {
             }
         };
         self.schedule = Some(schedule.clone());
-        Ok(Routed {
-            schedule,
-            grads: numbering.views,
-        })
+        Ok(Routed { schedule, grads: numbering.views })
     }
 
     fn entries(&self, grads: &[Option<At>], states: impl Fn(usize) -> usize) -> Vec<Entry> {

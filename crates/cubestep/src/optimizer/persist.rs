@@ -9,7 +9,9 @@ use super::Optimizer;
 use super::group::Group;
 use super::parameter::Tensor;
 use crate::check;
-use crate::checkpoint::{self, Array, GroupRecord, LossScaleRecord, Manifest, Reader, TensorRecord, WEIGHTS};
+use crate::checkpoint::{
+    self, Array, GroupRecord, LossScaleRecord, Manifest, Reader, TensorRecord, WEIGHTS,
+};
 use crate::error::{Checked, Result, named};
 
 impl Optimizer {
@@ -45,7 +47,9 @@ impl Optimizer {
             let mut file = Reader::open(path.as_ref())?;
             let groups = self.groups_in(&file)?;
             file.expect_tensors(&self.tensor_records())?;
-            let arrays = self.saved_arrays().map(|(tensor, array)| (&*tensor.name, array, tensor.range.len()));
+            let arrays = self
+                .saved_arrays()
+                .map(|(tensor, array)| (&*tensor.name, array, tensor.range.len()));
             file.expect_arrays(arrays)?;
             let steps = self.tensors.iter().map(|tensor| file.step(&tensor.name));
             let steps = steps.collect::<Checked<Vec<_>>>()?;
@@ -117,16 +121,26 @@ impl Optimizer {
     fn groups_in(&self, file: &Reader) -> Checked<Vec<Group>> {
         let ours = self.groups.iter().map(|group| (&*group.name, group.rule));
         let groups = self.groups.iter().zip(file.settings_of(ours)?);
-        groups.map(|(group, json)| group.with_json(json).map_err(|error| file.bad_settings(&group.name, &error))?).collect()
+        groups
+            .map(|(group, json)| {
+                group.with_json(json).map_err(|error| file.bad_settings(&group.name, &error))?
+            })
+            .collect()
     }
 
     /// The file's loss scale, if both it and ours are dynamic.
     fn loss_scale_in(&self, file: &Reader) -> Checked<Option<LossScaleRecord>> {
-        let (Some(record), Some(_)) = (file.manifest().loss_scale, self.options.growth_interval()) else {
+        let (Some(record), Some(_)) = (file.manifest().loss_scale, self.options.growth_interval())
+        else {
             return Ok(None);
         };
         let in_range = (MIN_LOSS_SCALE..=MAX_LOSS_SCALE).contains(&record.scale);
-        check::setting("the file's loss scale", record.scale.into(), in_range, "within 2^-24 and 2^24")?;
+        check::setting(
+            "the file's loss scale",
+            record.scale.into(),
+            in_range,
+            "within 2^-24 and 2^24",
+        )?;
         Ok(Some(record))
     }
 }

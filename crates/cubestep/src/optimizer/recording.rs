@@ -73,7 +73,8 @@ impl Optimizer {
             };
             self.upload_inputs(false)?;
             // A graph does not look at its inputs, and would take a failed gradient for data.
-            let inputs = recording.grads.iter().chain(self.parts.allocations()).chain([&self.loss_scale]);
+            let inputs =
+                recording.grads.iter().chain(self.parts.allocations()).chain([&self.loss_scale]);
             self.device.exclusive(|client| {
                 client.check(inputs.map(|buffer| buffer.allocation().handle()))?;
                 // SAFETY: the recording holds the gradients and the schedule, and the optimizer, whose

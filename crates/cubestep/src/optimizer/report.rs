@@ -59,7 +59,8 @@ impl Optimizer {
             }
             let unscale = f64::from(outcome[verdict::UNSCALE].abs());
             for tensor in &self.tensors {
-                let Some(sum) = sums[tensor.parts.clone()].iter().copied().sum::<Option<f64>>() else {
+                let Some(sum) = sums[tensor.parts.clone()].iter().copied().sum::<Option<f64>>()
+                else {
                     continue;
                 };
                 report.tensor_norms.insert(tensor.name.to_string(), (sum.sqrt() * unscale) as f32);

@@ -33,7 +33,9 @@ impl Schedule {
         let (plan, words) = table::plan(entries, device.limits());
         let words: Vec<u32> = match plan.address {
             AddressType::U32 => words.iter().map(|&word| word as u32).collect(),
-            AddressType::U64 => words.iter().flat_map(|&word| [word as u32, (word as u64 >> 32) as u32]).collect(),
+            AddressType::U64 => {
+                words.iter().flat_map(|&word| [word as u32, (word as u64 >> 32) as u32]).collect()
+            }
         };
         Ok(Self {
             grads,
@@ -54,11 +56,7 @@ pub(super) struct Kernels {
 
 impl Kernels {
     pub fn of<U: Update>() -> Self {
-        Self {
-            id: TypeId::of::<U>(),
-            advance: advance_launch::<U>,
-            update: update_launch::<U>,
-        }
+        Self { id: TypeId::of::<U>(), advance: advance_launch::<U>, update: update_launch::<U> }
     }
 }
 
@@ -78,7 +76,11 @@ impl<'a> Routed<'a> {
     }
 
     /// The launches that count a step and write the plans of the parts that have a gradient.
-    pub fn advances(&'a self, banks: &'a [Bank], control: Control<'a>) -> impl Iterator<Item = Launch<'a>> {
+    pub fn advances(
+        &'a self,
+        banks: &'a [Bank],
+        control: Control<'a>,
+    ) -> impl Iterator<Item = Launch<'a>> {
         self.schedule.plan.rolls.iter().map(move |roll| {
             let bank = &banks[roll.bank];
             (bank.kernels.advance)(&self.schedule, roll, bank, control)
@@ -86,7 +88,11 @@ impl<'a> Routed<'a> {
     }
 
     /// The launches that carry out the plans. `banks` and `weights` are those that were routed to.
-    pub fn updates(&'a self, banks: &'a [Bank], weights: &'a [Buffer]) -> impl Iterator<Item = Launch<'a>> {
+    pub fn updates(
+        &'a self,
+        banks: &'a [Bank],
+        weights: &'a [Buffer],
+    ) -> impl Iterator<Item = Launch<'a>> {
         self.schedule.plan.batches.iter().map(|batch| {
             let bank = &banks[batch.bank];
             (bank.kernels.update)(self, batch, bank, weights)
@@ -102,7 +108,8 @@ impl<'a> Routed<'a> {
         let limits = table.device().limits();
         let team = limits.team(Work::Measure);
         let grid = limits.grid(team, batch.tiles.len(), batch.elements, plan.address);
-        let buffers = [Some(partials)].into_iter().chain(self.grad_slots(batch)).chain([Some(table)]);
+        let buffers =
+            [Some(partials)].into_iter().chain(self.grad_slots(batch)).chain([Some(table)]);
         // SAFETY: the table was planned from the offsets and lengths that routing checked these
         // gradients for, and there is a partial sum for each of its tiles.
         unsafe {
@@ -133,7 +140,8 @@ fn advance_launch<'a, U: Update>(
 ) -> Launch<'a> {
     let limits = schedule.table.device().limits();
     let team = limits.team(Work::Measure);
-    let grid = limits.grid(team, roll.count.div_ceil(team.units), roll.count, schedule.plan.address);
+    let grid =
+        limits.grid(team, roll.count.div_ceil(team.units), roll.count, schedule.plan.address);
     let buffers = [&bank.steps, &bank.plans, control.inputs, control.outcome, &schedule.table];
     let variant = (TypeId::of::<U>(), bank.coefficients, control.judged);
     // SAFETY: the roll lists each of its parts once, with an index in this bank, and with the offset
@@ -169,7 +177,7 @@ fn update_launch<'a, U: Update>(
 ) -> Launch<'a> {
     let Schedule { plan, table, .. } = &*routed.schedule;
     let limits = table.device().limits();
-    let team = limits.team(Work::Stream);
+    let team = limits.team(Work::Table);
     let grid = limits.grid(team, batch.tiles.len(), batch.elements, plan.address);
     let buffers = (batch.weights.iter().map(|slot| slot.map(|allocation| &weights[allocation])))
         .chain(bank.state.iter().map(Some))

@@ -60,10 +60,14 @@ impl GradientSlab {
     }
 
     /// Adds one micro-batch's gradients, which are given as to [`Optimizer::step`].
-    pub fn add<'a>(&mut self, grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>) -> Result<()> {
+    pub fn add<'a>(
+        &mut self,
+        grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>,
+    ) -> Result<()> {
         named("add", || {
             let routed = self.parts.route(grads, |_| 0)?;
-            let launches = routed.updates(std::slice::from_ref(&self.bank), self.parts.allocations());
+            let launches =
+                routed.updates(std::slice::from_ref(&self.bank), self.parts.allocations());
             launch::run(self.bank.plans.device(), &launches.collect::<Vec<_>>())
         })
     }

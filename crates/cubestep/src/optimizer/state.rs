@@ -13,7 +13,12 @@ impl Optimizer {
     ///
     /// `array` is `"weights"` or the name of a state array, such as `"exp_avg"`. `range` counts from
     /// the start of the whole tensor, also in a shard, and `..` is all that this optimizer holds.
-    pub fn read(&self, tensor: &str, array: &str, range: impl RangeBounds<usize>) -> Result<Vec<f32>> {
+    pub fn read(
+        &self,
+        tensor: &str,
+        array: &str,
+        range: impl RangeBounds<usize>,
+    ) -> Result<Vec<f32>> {
         named("read", || self.read_array(self.tensor(tensor)?, array, range))
     }
 
@@ -55,7 +60,13 @@ impl Optimizer {
         Ok(values)
     }
 
-    pub(super) fn write_array(&self, tensor: &Tensor, array: &str, start: usize, values: &[f32]) -> Checked {
+    pub(super) fn write_array(
+        &self,
+        tensor: &Tensor,
+        array: &str,
+        start: usize,
+        values: &[f32],
+    ) -> Checked {
         let views = self.views(tensor, array, start..start.saturating_add(values.len()))?;
         views.into_iter().try_for_each(|(view, place)| view.copy_from(&values[place]))
     }
@@ -76,7 +87,8 @@ impl Optimizer {
         let views = self.parts()[tensor.parts.clone()].iter().filter_map(|part| {
             let (start, end) = (range.start.max(part.range.start), range.end.min(part.range.end));
             (start < end).then(|| {
-                let of_state = |index: usize| self.banks[part.bank].state[index].view(part.state_range());
+                let of_state =
+                    |index: usize| self.banks[part.bank].state[index].view(part.state_range());
                 let whole = state.map_or_else(|| part.weights.clone(), of_state);
                 let view = whole.view(start - part.range.start..end - part.range.start);
                 (view, start - range.start..end - range.start)

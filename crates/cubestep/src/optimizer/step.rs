@@ -45,7 +45,10 @@ impl Optimizer {
     /// `grads` has an item for each of the [`parts`](Self::parts): a `&Buffer`, or an `Option` of one.
     /// A tensor with no gradient is untouched, decay and step count included. The buffers may differ
     /// from step to step, and are never written.
-    pub fn step<'a>(&mut self, grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>) -> Result<()> {
+    pub fn step<'a>(
+        &mut self,
+        grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>,
+    ) -> Result<()> {
         named("step", || {
             let routed = self.route(grads)?;
             self.run_step(&routed)
@@ -75,7 +78,12 @@ impl Optimizer {
         total: Measurement,
     ) -> Result<()> {
         named("apply", || {
-            check::setting("the measurement", total.0, total.0 >= 0.0 || total.0.is_nan(), "at least 0")?;
+            check::setting(
+                "the measurement",
+                total.0,
+                total.0 >= 0.0 || total.0.is_nan(),
+                "at least 0",
+            )?;
             let routed = self.route(grads)?;
             let sum = Buffer::upload(&self.device, &total.lanes())?;
             self.upload_inputs(false)?;
@@ -112,12 +120,13 @@ impl Optimizer {
         measures.chain(self.second_half(routed, &routed.schedule.partials)).collect()
     }
 
-    fn second_half<'a>(&'a self, routed: &'a Routed, partials: &'a Buffer) -> impl Iterator<Item = Launch<'a>> {
-        let control = Control {
-            inputs: &self.inputs,
-            outcome: &self.outcome,
-            judged: self.options.judges(),
-        };
+    fn second_half<'a>(
+        &'a self,
+        routed: &'a Routed,
+        partials: &'a Buffer,
+    ) -> impl Iterator<Item = Launch<'a>> {
+        let control =
+            Control { inputs: &self.inputs, outcome: &self.outcome, judged: self.options.judges() };
         (control.judged.then(|| self.decide_launch(partials)).into_iter())
             .chain(routed.advances(&self.banks, control))
             .chain(routed.updates(&self.banks, self.parts.allocations()))

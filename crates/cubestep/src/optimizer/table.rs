@@ -48,9 +48,10 @@ pub(super) struct Entry {
 pub(super) struct Slots(Vec<usize>);
 
 impl Slots {
-    /// Each number of slots is compiled apart, so there are few: the powers of two.
+    /// Each number of slots is compiled apart, so there are few. But the host pays for padding as for
+    /// any binding, so above 32 they go up in steps of 32.
     fn padded(count: usize) -> usize {
-        count.next_power_of_two()
+        count.next_power_of_two().min(count.next_multiple_of(32))
     }
 
     pub fn len(&self) -> usize {
@@ -165,11 +166,7 @@ pub(super) fn plan(mut entries: Vec<Entry>, limits: &Limits) -> (Plan, Vec<usize
 
     let mut rolls = Vec::new();
     for bank in entries.chunk_by(|a, b| a.bank == b.bank) {
-        rolls.push(Roll {
-            bank: bank[0].bank,
-            first: words.len(),
-            count: bank.len(),
-        });
+        rolls.push(Roll { bank: bank[0].bank, first: words.len(), count: bank.len() });
         words.extend(bank.iter().flat_map(|entry| [entry.index, entry.group_offset]));
     }
     let plan = Plan {
@@ -216,7 +213,10 @@ mod tests {
                 let (plan, _) = plan(model(1000, 5000, apart, true), &limits);
                 let mut next = 0;
                 for batch in &plan.batches {
-                    assert!(FIXED_BINDINGS + 2 + batch.weights.len() + batch.grads.len() <= max_bindings);
+                    assert!(
+                        FIXED_BINDINGS + 2 + batch.weights.len() + batch.grads.len()
+                            <= max_bindings
+                    );
                     assert_eq!(batch.tiles.start, next);
                     next = batch.tiles.end;
                 }
@@ -227,7 +227,8 @@ mod tests {
 
     #[test]
     fn launches_are_few() {
-        let launches = |grads_apart, limits| plan(model(448, 100, false, grads_apart), limits).0.batches.len();
+        let launches =
+            |grads_apart, limits| plan(model(448, 100, false, grads_apart), limits).0.batches.len();
         let cuda = Limits { max_bindings: 272, ..METAL };
         assert_eq!(launches(false, &METAL), 1);
         assert_eq!(launches(true, &METAL), 28);

@@ -5,8 +5,8 @@ mod adam;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use adam::{Adam, AdamW};
 pub(crate) use adam::MOMENTS;
+pub use adam::{Adam, AdamW};
 use cubestep_kernels::rule::Update;
 
 use crate::check;

@@ -52,7 +52,8 @@ pub fn run(device: &Device) -> Result<()> {
     }))?;
     let slab = optimizer.gradient_slab()?;
 
-    let bar = ProgressBar::new(STEPS.into()).with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len}")?);
+    let bar = ProgressBar::new(STEPS.into())
+        .with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len}")?);
     for step in 1..=STEPS {
         let (loss, grads) = network::backward(&download(&optimizer)?, &train);
         slab.views().iter().zip(&grads).try_for_each(|(view, grad)| view.write(grad))?;

@@ -27,7 +27,8 @@ impl Digit {
 /// Uniform within one over the root of the fan-in, which is 64 in both layers.
 pub fn initial_weights(seed: u64) -> Weights {
     let mut rng = fastrand::Rng::with_seed(seed);
-    [HIDDEN * PIXELS, HIDDEN, CLASSES * HIDDEN, CLASSES].map(|len| (0..len).map(|_| (rng.f32() - 0.5) / 4.0).collect())
+    [HIDDEN * PIXELS, HIDDEN, CLASSES * HIDDEN, CLASSES]
+        .map(|len| (0..len).map(|_| (rng.f32() - 0.5) / 4.0).collect())
 }
 
 fn linear(matrix: &[f32], bias: &[f32], x: &[f32]) -> Vec<f32> {
@@ -52,7 +53,8 @@ fn forward([w1, b1, w2, b2]: &Weights, digit: &Digit) -> (Vec<f32>, Vec<f32>) {
 
 /// The mean loss over `digits`, and its gradients.
 pub fn backward(weights: &Weights, digits: &[Digit]) -> (f32, Weights) {
-    let [mut d_w1, mut d_b1, mut d_w2, mut d_b2] = weights.each_ref().map(|tensor| vec![0.0; tensor.len()]);
+    let [mut d_w1, mut d_b1, mut d_w2, mut d_b2] =
+        weights.each_ref().map(|tensor| vec![0.0; tensor.len()]);
     let (share, mut loss) = (1.0 / digits.len() as f32, 0.0);
     for digit in digits {
         let (hidden, logits) = forward(weights, digit);
@@ -62,8 +64,11 @@ pub fn backward(weights: &Weights, digits: &[Digit]) -> (f32, Weights) {
 
         let mut d_logits: Vec<_> = logits.iter().map(|x| share * (x - log_sum).exp()).collect();
         d_logits[digit.label] -= share;
-        let through = |unit: usize| weights[2].chunks(HIDDEN).zip(&d_logits).map(|(row, d)| row[unit] * d).sum();
-        let d_hidden: Vec<_> = (0..HIDDEN).map(|unit| if hidden[unit] > 0.0 { through(unit) } else { 0.0 }).collect();
+        let through = |unit: usize| {
+            weights[2].chunks(HIDDEN).zip(&d_logits).map(|(row, d)| row[unit] * d).sum()
+        };
+        let d_hidden: Vec<_> =
+            (0..HIDDEN).map(|unit| if hidden[unit] > 0.0 { through(unit) } else { 0.0 }).collect();
         linear_backward(&mut d_w2, &mut d_b2, &hidden, &d_logits);
         linear_backward(&mut d_w1, &mut d_b1, &digit.pixels, &d_hidden);
     }

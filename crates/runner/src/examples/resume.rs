@@ -21,9 +21,13 @@ fn train(optimizer: &mut Optimizer, steps: Range<u32>) -> Result<Vec<f32>> {
     let grad = Buffer::zeros(optimizer.device(), TARGET.len())?;
     let recording = optimizer.record([&grad])?;
     for step in steps {
-        let (x, scale) = (optimizer.weights("x")?.read::<f32>()?, optimizer.loss_scale().read::<f32>()?[0]);
-        grad.write(&x.iter().zip(TARGET).map(|(x, target)| scale * 2.0 * (x - target)).collect::<Vec<_>>())?;
-        optimizer.set_lr(Optimizer::DEFAULT_GROUP, 0.1 * f64::from(STEPS - step) / f64::from(STEPS))?;
+        let (x, scale) =
+            (optimizer.weights("x")?.read::<f32>()?, optimizer.loss_scale().read::<f32>()?[0]);
+        grad.write(
+            &x.iter().zip(TARGET).map(|(x, target)| scale * 2.0 * (x - target)).collect::<Vec<_>>(),
+        )?;
+        optimizer
+            .set_lr(Optimizer::DEFAULT_GROUP, 0.1 * f64::from(STEPS - step) / f64::from(STEPS))?;
         optimizer.replay(&recording)?;
     }
     Ok(optimizer.weights("x")?.read()?)
@@ -44,6 +48,9 @@ pub fn run(device: &Device) -> Result<()> {
 
     println!("never stopped: {unbroken:?}\nresumed:       {resumed:?}");
     ensure!(resumed == unbroken, "the two runs differ");
-    ensure!(resumed.iter().zip(TARGET).all(|(x, target)| (x - target).abs() < 1e-3), "the fit is poor");
+    ensure!(
+        resumed.iter().zip(TARGET).all(|(x, target)| (x - target).abs() < 1e-3),
+        "the fit is poor"
+    );
     Ok(())
 }

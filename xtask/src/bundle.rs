@@ -1,0 +1,53 @@
+//! `cargo xtask bundle`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::runner::{Runner, target_dir};
+use crate::{root, setup};
+
+xflags::xflags! {
+    /// Pack all that runs into an archive for a host with no Rust.
+    cmd bundle {
+        /// The archive. The default is cubestep-bundle.tar.xz in the target folder.
+        optional --out out: PathBuf
+    }
+}
+
+const MAX_BYTES: u64 = 60 << 20;
+const NAME: &str = "cubestep-bundle";
+
+/// What goes in beside the runner, and its name there.
+const CONTENTS: [(&str, &str); 7] = [
+    ("tests/vectors", "vectors"),
+    ("tests/torch_round_trip.py", ""),
+    ("crates/bench/peers/torch_baseline.py", ""),
+    ("crates/cubestep/python/cubestep_torch.py", ""),
+    ("crates/runner/data/README.md", "DIGITS.md"),
+    ("LICENSE-MIT", ""),
+    ("LICENSE-APACHE", ""),
+];
+
+pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
+    let out = Bundle::from_vec(args).unwrap_or_else(|error| error.exit()).out;
+    let out = out.unwrap_or(target_dir()?.join(NAME).with_extension("tar.xz"));
+    setup::program(shell, "xz", "xz-utils")?;
+
+    let stage = shell.create_temp_dir()?;
+    let folder = shell.create_dir(stage.path().join(NAME))?;
+    shell.copy_file(Runner::core(shell)?.path, folder.join("cubestep"))?;
+    for (source, name) in CONTENTS {
+        let (source, target) = (root().join(source), folder.join(name));
+        cmd!(shell, "cp -R {source} {target}").quiet().run()?;
+    }
+    let stage = stage.path();
+    cmd!(shell, "tar -cJf {out} -C {stage} {NAME}").env("XZ_OPT", "-T0 -2").quiet().run()?;
+
+    let bytes = out.metadata()?.len();
+    ensure!(bytes < MAX_BYTES, "{} has {bytes} bytes, and the limit is {MAX_BYTES}", out.display());
+    println!("{} ({} MiB). Unpack it, and run {NAME}/cubestep --help", out.display(), bytes >> 20);
+    Ok(())
+}

@@ -1,0 +1,73 @@
+//! Builds and calls the program that does the work.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use xshell::{Shell, cmd};
+
+use crate::setup;
+
+/// The runner ended with this exit code.
+#[derive(Debug)]
+pub struct Failed(pub u8);
+
+impl std::fmt::Display for Failed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the runner ended with code {}", self.0)
+    }
+}
+
+impl std::error::Error for Failed {}
+
+/// A runner that has been built.
+pub struct Runner<'a> {
+    shell: &'a Shell,
+    pub path: PathBuf,
+}
+
+/// What selects the runner with every backend of this system. Each other selection would build
+/// CubeCL again.
+pub const CORE: [&str; 5] = [
+    "--release",
+    "--package",
+    "cubestep-runner",
+    "--features",
+    if cfg!(target_os = "macos") { "cubestep-runner/macos" } else { "cubestep-runner/linux" },
+];
+
+/// Cargo's target folder, in which this program lies too.
+pub fn target_dir() -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.ancestors().nth(2).context("there is no target folder")?.into())
+}
+
+impl<'a> Runner<'a> {
+    pub fn core(shell: &'a Shell) -> Result<Self> {
+        setup::llvm(shell)?;
+        let path = target_dir()?.join("release/cubestep-runner");
+        if !path.exists() {
+            eprintln!(
+                "The first build compiles CubeCL, which takes about 12 minutes on two cores."
+            );
+        }
+        cmd!(shell, "cargo build {CORE...}").quiet().run()?;
+        Ok(Self { shell, path })
+    }
+
+    pub fn run(&self, args: &[impl AsRef<OsStr>]) -> Result<()> {
+        let mentions = |word| args.iter().any(|arg| arg.as_ref().to_string_lossy().ends_with(word));
+        if mentions("wgpu") {
+            setup::vulkan_driver(self.shell)?;
+        }
+        if mentions("--compile") {
+            setup::program(self.shell, "spirv-val", "spirv-tools")?;
+        }
+        let status = Command::new(&self.path).args(args).status()?;
+        match status.code() {
+            Some(0) => Ok(()),
+            Some(code) => Err(Failed(code as u8).into()),
+            None => bail!("the runner ended with {status}"),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Installs what a build or a run needs and the machine lacks.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::root;
+
+/// The release of the LLVM bundle that CubeCL's runtimes ask for. `system-llvm` names it too.
+const BUNDLE: &str = "23.1.0-4";
+
+const LLVM_PACKAGES: [&str; 7] = [
+    "llvm-22-dev",
+    "liblld-22-dev",
+    "libpolly-22-dev",
+    "libz3-dev",
+    "libzstd-dev",
+    "zlib1g-dev",
+    "libxml2-dev",
+];
+
+fn succeeds(command: Cmd) -> bool {
+    command.quiet().ignore_stdout().ignore_stderr().run().is_ok()
+}
+
+/// Installs Debian `packages`, or fails with the command that would.
+fn install(shell: &Shell, purpose: &str, packages: &[&str]) -> Result<()> {
+    let format = "--showformat=${db:Status-Status},";
+    let states = cmd!(shell, "dpkg-query --show {format} {packages...}");
+    if states
+        .quiet()
+        .ignore_stderr()
+        .read()
+        .is_ok_and(|states| states == "installed,".repeat(packages.len()))
+    {
+        return Ok(());
+    }
+    let list = packages.join(" ");
+    let is_root = cmd!(shell, "id -u").quiet().read().is_ok_and(|id| id == "0");
+    let allowed = env::var_os("CUBESTEP_NO_INSTALL").is_none()
+        && succeeds(cmd!(shell, "apt-get --version"))
+        && (is_root || succeeds(cmd!(shell, "sudo -n true")));
+    if !allowed {
+        bail!(
+            "{purpose} is missing. On Debian or Ubuntu, install it with:\n\n    sudo apt-get install {list}"
+        );
+    }
+    eprintln!("Installing {purpose}: {list}");
+    let launcher = if is_root { "env" } else { "sudo" };
+    let apt = || {
+        cmd!(shell, "{launcher} DEBIAN_FRONTEND=noninteractive apt-get -qq --yes")
+            .quiet()
+            .ignore_stdout()
+    };
+    apt().arg("update").run()?;
+    Ok(apt().args(["install", "--no-install-recommends"]).args(packages).run()?)
+}
+
+/// Makes sure that the program `name` starts.
+pub fn program(shell: &Shell, name: &str, package: &str) -> Result<()> {
+    if succeeds(cmd!(shell, "{name} --version")) {
+        Ok(())
+    } else {
+        install(shell, name, &[package])
+    }
+}
+
+/// An XDG base directory.
+fn base_dir(variable: &str, under_home: &str) -> Result<PathBuf> {
+    let default = || Some(env::home_dir()?.join(under_home));
+    env::var_os(variable).map(PathBuf::from).or_else(default).context("there is no home folder")
+}
+
+/// CubeCL's build downloads LLVM. Where it cannot, this points it at the system's.
+pub fn llvm(shell: &Shell) -> Result<()> {
+    if !cfg!(target_os = "linux") {
+        return Ok(());
+    }
+    let config = root().join(".cargo/local.toml");
+    let ours = base_dir("XDG_CACHE_HOME", ".cache")?.join("cubestep/llvm");
+    let has_llvm = |data: &Path| {
+        data.join(format!("tracel/tracel-llvm-{BUNDLE}/.tracel-llvm-installed")).exists()
+    };
+    if !config.exists() && !has_llvm(&ours) {
+        program(shell, "curl", "curl")?;
+        let release = format!("https://github.com/tracel-ai/tracel-llvm/releases/tag/v{BUNDLE}");
+        if has_llvm(&base_dir("XDG_DATA_HOME", ".local/share")?)
+            || succeeds(cmd!(shell, "curl --fail --head --location --max-time 20 {release}"))
+        {
+            return Ok(());
+        }
+        eprintln!(
+            "CubeCL's LLVM bundle cannot be downloaded, so the system's LLVM takes its place."
+        );
+    }
+
+    install(shell, "LLVM", &LLVM_PACKAGES)?;
+    let script = root().join("xtask/system-llvm");
+    cmd!(shell, "bash {script} {ours}").quiet().run()?;
+    if !config.exists() {
+        eprintln!("Writing {}, which points cargo at {}", config.display(), ours.display());
+        shell.write_file(
+            config,
+            format!("[env]\nXDG_DATA_HOME = {{ value = {ours:?}, force = true }}\n"),
+        )?;
+    }
+    Ok(())
+}
+
+/// With no GPU, wgpu needs a Vulkan driver that runs in software.
+pub fn vulkan_driver(shell: &Shell) -> Result<()> {
+    let has_gpu =
+        ["/dev/dri/renderD128", "/dev/nvidiactl"].iter().any(|node| Path::new(node).exists());
+    let has_driver =
+        ["VK_DRIVER_FILES", "VK_ICD_FILENAMES"].iter().any(|name| env::var_os(name).is_some());
+    let drivers = shell.read_dir("/usr/share/vulkan/icd.d").unwrap_or_default();
+    let has_lavapipe = drivers.iter().any(|driver| driver.to_string_lossy().contains("lvp_icd"));
+    if !cfg!(target_os = "linux") || has_gpu || has_driver || has_lavapipe {
+        return Ok(());
+    }
+    install(shell, "a software Vulkan driver", &["mesa-vulkan-drivers", "libvulkan1"])
+}

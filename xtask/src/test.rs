@@ -1,0 +1,42 @@
+//! `cargo xtask test`.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::runner::{CORE, Runner};
+
+xflags::xflags! {
+    /// Run all tests.
+    cmd test {
+        /// A backend to test. With none: cpu, wgpu, and on Linux the compilers of every GPU.
+        repeated --backend backend: String
+    }
+}
+
+/// The examples that need no input.
+const EXAMPLES: [&str; 1] = ["resume"];
+
+pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
+    let mut backends = Test::from_vec(args).unwrap_or_else(|error| error.exit()).backend;
+    let mut suite = vec!["suite"];
+    if backends.is_empty() {
+        backends = vec!["cpu".into(), "wgpu".into()];
+        suite.extend(cfg!(target_os = "linux").then_some("--compile"));
+    }
+    suite.extend(backends.iter().flat_map(|backend| ["--backend", backend]));
+
+    let runner = Runner::core(shell)?;
+    // One at a time, since the CPU runtime's workers spin.
+    let unit_and_doc =
+        cmd!(shell, "cargo test {CORE...} --package cubestep --package cubestep-tests");
+    unit_and_doc.env("RUST_TEST_THREADS", "1").run()?;
+    for backend in &backends {
+        runner.run(&["demo", "--backend", backend])?;
+        EXAMPLES
+            .iter()
+            .try_for_each(|name| runner.run(&["example", name, "--backend", backend]))?;
+    }
+    runner.run(&suite)
+}
