@@ -12,7 +12,7 @@
 
 use cubecl::prelude::*;
 
-use crate::rule::Update;
+use crate::rule::{Update, with_l2};
 
 /// The place of each coefficient.
 pub mod k {
@@ -94,11 +94,7 @@ impl Update for AdamUpdate {
         lr: f32,
         k: &Sequence<f32>,
     ) -> Vector<f32, N> {
-        let mut g = grad * Vector::new(k[k::SIGN]);
-        // Without the test, an infinite weight would reach the moments as 0 * inf.
-        if k[k::L2] != 0.0 {
-            g += Vector::new(k[k::L2]) * weights;
-        }
+        let g = with_l2(grad * Vector::new(k[k::SIGN]), weights, k[k::L2]);
         let (m, v) = moments(state[0], state[1], g, k);
         state[0] = m;
         state[1] = v;

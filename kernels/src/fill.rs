@@ -29,3 +29,11 @@ pub fn fill<E: Numeric + LaunchArg, N: Size>(
         }
     }
 }
+
+/// Zeroes the first `count` words of `out`, without reading it.
+#[cube(launch_unchecked)]
+pub fn touch(out: &mut [u32], count: usize) {
+    for word in 0..count {
+        out[word] = 0;
+    }
+}

@@ -22,6 +22,20 @@ pub trait Update: Send + Sync + 'static {
     fn prepare(k: &mut Sequence<f32>, step: u32);
 }
 
+/// `grad + decay * weights`. With no decay, an infinite weight does not reach it as `0 * inf`.
+#[cube]
+pub fn with_l2<N: Size>(
+    grad: Vector<f32, N>,
+    weights: Vector<f32, N>,
+    decay: f32,
+) -> Vector<f32, N> {
+    let mut sum = grad;
+    if decay != 0.0 {
+        sum += Vector::new(decay) * weights;
+    }
+    sum
+}
+
 /// `weights += grad`, which gathers the gradients of micro-batches.
 pub struct Accumulate;
 

@@ -1,6 +1,8 @@
 //! The formulas in plain f64. They share no code with the kernels.
 
-use cubestep::{Adam, AdamW, Optimizer};
+use cubestep::packed::Column;
+use cubestep::{Adam, AdamW, Optimizer, Sgd};
+use cubestep_examples::lion::Lion;
 
 /// `values` in f64.
 pub fn widen(values: &[f32]) -> Vec<f64> {
@@ -129,4 +131,64 @@ pub fn divide(a: &[f32], b: &[f32]) -> Vec<f64> {
 pub fn divide_backward(a: &[f32], b: &[f32], dy: &[f32]) -> (Vec<f64>, Vec<f64>) {
     let (a, b, dy) = (widen(a), widen(b), widen(dy));
     (0..a.len()).map(|i| (dy[i] / b[i], -dy[i] * a[i] / (b[i] * b[i]))).unzip()
+}
+
+/// The settings of packed Adam that hold for all columns. A limit that is off is infinite.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the fields have the library's names")]
+pub struct Packed {
+    pub betas: (f64, f64),
+    pub eps: f64,
+    pub max_update: f64,
+    pub huge: f64,
+    pub bias_correction: bool,
+}
+
+impl Packed {
+    /// The documented defaults.
+    pub const DEFAULT: Self =
+        Self { betas: (0.9, 0.999), eps: 1e-8, max_update: 0.05, huge: 1e8, bias_correction: true };
+
+    /// One element's `[w, m, v]` after step `step`.
+    pub fn update(&self, column: &Column, step: u32, old: [f64; 3], grad: f32) -> [f64; 3] {
+        let clean = |x: f64, limit: f64| if x.is_finite() { x.clamp(-limit, limit) } else { 0.0 };
+        let correction =
+            |beta: f64| if self.bias_correction { 1.0 - beta.powf(step.into()) } else { 1.0 };
+        let ([w, m, v], (b1, b2)) = (old.map(|x| clean(x, self.huge)), self.betas);
+        let g = clean(grad.into(), column.grad_clip.unwrap_or(f64::INFINITY));
+        let (m, v) = (
+            clean(b1 * m + (1.0 - b1) * g, self.huge),
+            clean(b2 * v + (1.0 - b2) * g * g, self.huge),
+        );
+        let u = column.lr * m / correction(b1) / ((v.max(0.0) / correction(b2)).sqrt() + self.eps);
+        let (min, max) =
+            (column.min.unwrap_or(f64::NEG_INFINITY), column.max.unwrap_or(f64::INFINITY));
+        [(w - clean(u, self.max_update)).clamp(min, max), m, v]
+    }
+}
+
+/// One step of SGD. `buffer` is `None` before the first.
+pub fn sgd(s: &Sgd, weights: &mut [f64], buffer: &mut Option<Vec<f64>>, grad: &[f64]) {
+    let sign = if s.maximize { -1.0 } else { 1.0 };
+    let g: Vec<_> =
+        grad.iter().zip(&*weights).map(|(g, w)| sign * g + s.weight_decay * w).collect();
+    let new: Vec<_> = match buffer.take().filter(|_| s.momentum != 0.0) {
+        Some(old) => {
+            old.iter().zip(&g).map(|(b, g)| s.momentum * b + (1.0 - s.dampening) * g).collect()
+        }
+        None => g.clone(),
+    };
+    for ((w, g), b) in weights.iter_mut().zip(&g).zip(&new) {
+        *w -= s.lr * if s.nesterov { g + s.momentum * b } else { *b };
+    }
+    *buffer = Some(new);
+}
+
+/// One step of Lion.
+pub fn lion(s: &Lion, weights: &mut [f64], exp_avg: &mut [f64], grad: &[f64]) {
+    for ((w, m), g) in weights.iter_mut().zip(exp_avg).zip(grad) {
+        let blend = s.betas.0 * *m + (1.0 - s.betas.0) * g;
+        *w -= s.lr * (if blend == 0.0 { 0.0 } else { blend.signum() } + s.weight_decay * *w);
+        *m = s.betas.1 * *m + (1.0 - s.betas.1) * g;
+    }
 }

@@ -26,7 +26,7 @@ const CONTENTS: [(&str, &str); 7] = [
     ("tests/torch_round_trip.py", ""),
     ("crates/bench/peers/torch_baseline.py", ""),
     ("crates/cubestep/python/cubestep_torch.py", ""),
-    ("crates/runner/data/README.md", "DIGITS.md"),
+    ("crates/examples/data/README.md", "DIGITS.md"),
     ("LICENSE-MIT", ""),
     ("LICENSE-APACHE", ""),
 ];

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::runner::{CORE, Runner};
+use crate::runner::{CORE, Runner, target_dir};
 
 xflags::xflags! {
     /// Run all tests.
@@ -15,8 +15,8 @@ xflags::xflags! {
     }
 }
 
-/// The examples that need no input.
-const EXAMPLES: [&str; 1] = ["resume"];
+/// The examples that need no file.
+const EXAMPLES: [&str; 3] = ["resume", "lion", "gated_delta"];
 
 pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
     let mut backends = Test::from_vec(args).unwrap_or_else(|error| error.exit()).backend;
@@ -37,6 +37,15 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
         EXAMPLES
             .iter()
             .try_for_each(|name| runner.run(&["example", name, "--backend", backend]))?;
+        let picture = target_dir()?.join("splat.png");
+        runner.run(&[
+            "example",
+            "splat",
+            "--backend",
+            backend,
+            "--out",
+            &picture.to_string_lossy(),
+        ])?;
     }
     runner.run(&suite)
 }

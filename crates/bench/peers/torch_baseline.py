@@ -28,9 +28,8 @@ Case = tuple[str, Step, int]
 
 def micros(step: Step, gpu: bool) -> float:
     """Wall clock over back-to-back steps and one synchronisation: the median of five, once warm."""
-    steps = 20 if gpu else 3
 
-    def sample() -> float:
+    def sample(steps: int) -> float:
         start = time.perf_counter()
         for _ in range(steps):
             step()
@@ -38,8 +37,9 @@ def micros(step: Step, gpu: bool) -> float:
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / steps * 1e6
 
-    sample()
-    return statistics.median(sample() for _ in range(5))
+    sample(3)
+    steps = 20 if sample(1) < 20_000 else 3
+    return statistics.median(sample(steps) for _ in range(5))
 
 
 def graphed(step: Step) -> Step:
@@ -93,11 +93,38 @@ def splat(device: str) -> Iterator[Case]:
     yield "step", torch.optim.Adam(groups, eps=1e-15, fused=True).step, 28 * rows * sum(widths)
 
 
+def delta(device: str) -> Iterator[Case]:
+    """The gated delta rule, as a loop over time."""
+    batch, steps, key_heads, heads, dim = 4, 1024, 16, 32, 128
+    q, k = torch.randn(2, batch, steps, key_heads, dim, device=device)
+    k = torch.nn.functional.normalize(k, dim=-1)
+    v = torch.randn(batch, steps, heads, dim, device=device)
+    g, beta = torch.rand(2, batch, steps, heads, device=device)
+    state, y = torch.zeros(batch, heads, dim, dim, device=device), torch.empty_like(v)
+
+    def forward() -> None:
+        queries, keys = (x.repeat_interleave(heads // key_heads, 2)[..., None] for x in (q, k))
+        for t in range(steps):
+            state.mul_(g[:, t, :, None, None])
+            change = beta[:, t, :, None, None] * (v[:, t, ..., None] - state @ keys[:, t])
+            state.addcmul_(change, keys[:, t].mT)
+            y[:, t] = (state @ queries[:, t])[..., 0]
+
+    yield "forward", forward, 4 * sum(x.numel() for x in (q, k, v, g, beta, y, state, state))
+
+
+def rules(device: str) -> Iterator[Case]:
+    tensors = parameters(MODELS["gpt2"], device)
+    sgd = torch.optim.SGD(tensors, momentum=0.9, nesterov=True, weight_decay=1e-4, fused=True)
+    yield "sgd_step", sgd.step, 20 * sum(MODELS["gpt2"])
+
+
+OTHERS = {"flat": flat, "splat": splat, "rules": rules, "delta": delta}
+
+
 def cases(workload: str, device: str) -> Iterator[Case]:
-    if workload == "flat":
-        yield from flat(device)
-    elif workload == "splat":
-        yield from splat(device)
+    if workload in OTHERS:
+        yield from OTHERS[workload](device)
     else:
         yield from model(MODELS[workload], device, graph=False)
         if device == "cuda":
@@ -105,10 +132,9 @@ def cases(workload: str, device: str) -> Iterator[Case]:
 
 
 def main() -> None:
-    workloads = ["flat", *MODELS, "splat"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=["cuda", "cpu"])
-    parser.add_argument("--workload", action="append", choices=workloads)
+    parser.add_argument("--workload", action="append", choices=[*MODELS, *OTHERS])
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     args = parser.parse_args()
 
@@ -116,7 +142,7 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} threads"
     print(f"PyTorch {torch.__version__}, {hardware}")
     rows = []
-    for workload in args.workload or workloads:
+    for workload in args.workload or ["flat", *MODELS, "splat"]:
         for op, step, size in cases(workload, args.device):
             time_taken = micros(step, gpu)
             print(

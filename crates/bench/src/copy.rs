@@ -104,7 +104,7 @@ pub fn measure(device: &Device) -> Result<Vec<Row>> {
         let op = format!("{} wide, {} units, x{}", shape.lanes, shape.units, shape.each);
         let step = || {
             pairs.iter().for_each(|(from, to)| launch(shape, from, to));
-            Ok(())
+            anyhow::Ok(())
         };
         rows.push(Row::time(device, ("copies", &op), 8 * len, step, || to.sync())?);
         for range in ends(piece) {
@@ -127,7 +127,7 @@ fn memcpy(device: &Device, len: usize, threads: usize) -> Result<Row> {
                 scope.spawn(|| std::hint::black_box(to).copy_from_slice(from));
             }
         });
-        Ok(())
+        anyhow::Ok(())
     };
     Row::time(device, ("copies", "memcpy on each thread"), 8 * len, step, || Ok(()))
 }

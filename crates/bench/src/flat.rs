@@ -112,7 +112,7 @@ fn plain_rust(device: &Device, len: usize, threads: usize) -> Result<Row> {
                 });
             }
         });
-        Ok(())
+        anyhow::Ok(())
     };
     let row = Row::time(device, ("flat", "adamw_in_plain_rust"), 28 * len, step, || Ok(()));
     std::hint::black_box(w);

@@ -5,7 +5,9 @@ mod copy;
 mod flat;
 mod input;
 mod model;
+mod own;
 mod soak;
+mod splat;
 mod timing;
 mod widths;
 
@@ -27,13 +29,19 @@ enum Workload {
     Lora,
     /// Launch overhead: 1,000 tensors of 1,024
     Tiny,
+    /// Packed Adam on 3 M splats of 59 columns
+    Splat,
+    /// SGD and Lion on GPT-2
+    Rules,
+    /// The gated delta rule, a kernel of the examples
+    Delta,
     /// Ten times the tensors of `tiny`, and ten times the elements of `lora`
     Scaling,
     /// Device and host memory over 100,000 steps
     Soak,
     /// The device copy, at each vector width and cube size that is tried
     Copies,
-    /// A bare AdamW kernel, scalar and 4-wide, launched in several ways
+    /// A bare AdamW kernel, scalar and 4-wide, on a busy card and on an idle one
     Widths,
 }
 
@@ -44,7 +52,7 @@ pub struct Args {
     #[arg(long)]
     backend: Backend,
     /// What to measure; it may be repeated
-    #[arg(long, default_values = ["flat", "gpt2", "lora", "tiny"])]
+    #[arg(long, default_values = ["flat", "gpt2", "lora", "tiny", "splat"])]
     workload: Vec<Workload>,
     /// Also write the rows to this file, as JSON
     #[arg(long, value_name = "FILE")]
@@ -67,6 +75,9 @@ pub fn run(args: &Args) -> Result<()> {
                 model::measure(&device, &mut table, "tiny_x10", &vec![1024; 10_000])?;
                 model::measure(&device, &mut table, "lora_x10", &[655_360; 448])?;
             }
+            Workload::Splat => splat::measure(&device, &mut table)?,
+            Workload::Rules => own::rules(&device, &mut table)?,
+            Workload::Delta => own::delta_rule(&device, &mut table)?,
             Workload::Soak => soak::measure(&device)?,
             Workload::Widths => widths::measure(&device, &mut table)?,
             Workload::Copies => copies.iter().for_each(|row| table.push(row.clone())),

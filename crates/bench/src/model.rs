@@ -1,7 +1,7 @@
 //! The step of a whole model.
 
 use anyhow::Result;
-use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter};
+use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter, Rule};
 use cubestep_tests::compare::close;
 use cubestep_tests::oracle::{self, Tensor};
 
@@ -17,7 +17,7 @@ pub fn gpt2() -> Vec<usize> {
 
 /// How the buffers lie.
 #[derive(Clone, Copy, PartialEq)]
-enum Mode {
+pub enum Mode {
     /// Owned weights, and an allocation for each gradient.
     Plain,
     /// Gradients in one slab.
@@ -27,8 +27,14 @@ enum Mode {
 }
 
 /// Tensor `i` has the weights of seed `2 * i`, and the gradient of the next.
-fn build(device: &Device, lengths: &[usize], mode: Mode, options: Options) -> Result<Optimizer> {
-    let mut optimizer = Optimizer::new(device, AdamW::new(), options)?;
+pub fn build(
+    device: &Device,
+    rule: impl Rule,
+    lengths: &[usize],
+    mode: Mode,
+    options: Options,
+) -> Result<Optimizer> {
+    let mut optimizer = Optimizer::new(device, rule, options)?;
     let names = || (0..lengths.len()).map(|i| (i, i.to_string()));
     if mode == Mode::Adopted {
         let tensors = names().map(|(i, name)| {
@@ -44,7 +50,7 @@ fn build(device: &Device, lengths: &[usize], mode: Mode, options: Options) -> Re
     Ok(optimizer)
 }
 
-fn gradients(optimizer: &Optimizer, mode: Mode) -> Result<Vec<Buffer>> {
+pub fn gradients(optimizer: &Optimizer, mode: Mode) -> Result<Vec<Buffer>> {
     let parts = optimizer.parts();
     let buffers = match mode {
         Mode::Slab => optimizer.gradient_slab()?.views().to_vec(),
@@ -114,7 +120,7 @@ pub fn measure(
             continue;
         }
         for (op, options, grad_scale, bytes) in steps {
-            let mut optimizer = build(device, lengths, mode, options)?;
+            let mut optimizer = build(device, AdamW::new(), lengths, mode, options)?;
             let grads = gradients(&optimizer, mode)?;
             let recording = recorded.then(|| optimizer.record(&grads)).transpose()?;
             let step = |optimizer: &mut Optimizer| match &recording {

@@ -18,17 +18,17 @@ pub struct Row {
 
 impl Row {
     /// Wall clock over back-to-back `step`s and one `sync`: the median of five samples, once warm.
-    pub fn time(
+    pub fn time<E: Into<anyhow::Error>>(
         device: &Device,
         (workload, op): (&str, &str),
         bytes: usize,
-        mut step: impl FnMut() -> cubestep::Result<()>,
+        mut step: impl FnMut() -> Result<(), E>,
         sync: impl Fn() -> cubestep::Result<()>,
     ) -> Result<Self> {
         const SAMPLE: Duration = Duration::from_millis(60);
         let mut sample = |steps: u32| -> Result<Duration> {
             let start = Instant::now();
-            (0..steps).try_for_each(|_| step())?;
+            (0..steps).try_for_each(|_| step()).map_err(Into::into)?;
             sync()?;
             Ok(start.elapsed() / steps)
         };

@@ -59,7 +59,7 @@ pub fn measure(device: &Device, table: &mut Table) -> Result<()> {
                 g,
                 len / lanes,
             );
-            Ok(())
+            anyhow::Ok(())
         };
         let busy = Row::time(device, ("widths", &format!("{lanes} wide")), 28 * len, step, || {
             arrays[0].sync()

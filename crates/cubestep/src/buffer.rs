@@ -4,14 +4,11 @@ use std::fmt;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
-use cubecl::bytes::Bytes;
 use cubecl::server::{BufferBinding, Handle};
 
 use crate::error::{self, Checked, ErrorKind, Result, named};
+use crate::view::View;
 use crate::{DType, Device, Element, check, ops};
-
-/// Bytes in one copy between the host and the device. It bounds the staging memory.
-const TRANSFER_BYTES: usize = 64 << 20;
 
 /// Elements of one type on a [`Device`]: one allocation, or a range of one.
 ///
@@ -77,11 +74,7 @@ impl Buffer {
         shape: &[usize],
         strides: &[usize],
     ) -> Result<Self> {
-        named("adopt", || {
-            let len = dense_len(shape, strides)?;
-            let whole = Self::of_handle(device, handle, dtype)?;
-            Ok(whole.view(check::range("the tensor", ..len, 0..whole.len)?))
-        })
+        named("adopt", || View::dense(&Self::of_handle(device, handle, dtype)?, shape, strides))
     }
 
     /// All the elements that `handle` covers.
@@ -196,47 +189,6 @@ impl Buffer {
         named("sync", || self.device().wait_for([self]))
     }
 
-    pub(crate) fn copy_from<T: Element>(&self, values: &[T]) -> Checked {
-        check::element_type("the buffer", self, T::DTYPE)?;
-        check::length("the slice", values.len(), "the buffer", self.len)?;
-        self.transfers().try_for_each(|(handle, range)| {
-            let bytes = Bytes::from_elems(values[range].to_vec());
-            self.device().exclusive(|client| {
-                client.write(&handle, bytes);
-                Ok(client.check([&handle])?)
-            })
-        })
-    }
-
-    pub(crate) fn to_vec<T: Element>(&self) -> Checked<Vec<T>> {
-        let mut values = vec![bytemuck::Zeroable::zeroed(); self.len];
-        self.copy_to(&mut values)?;
-        Ok(values)
-    }
-
-    pub(crate) fn copy_to<T: Element>(&self, values: &mut [T]) -> Checked {
-        check::element_type("the buffer", self, T::DTYPE)?;
-        check::length("the slice", values.len(), "the buffer", self.len)?;
-        self.transfers().try_for_each(|(handle, range)| {
-            let out: &mut [u8] = bytemuck::cast_slice_mut(&mut values[range]);
-            self.device().waiting(|client| {
-                out.copy_from_slice(&client.read_one(handle)?[..out.len()]);
-                Ok(())
-            })
-        })
-    }
-
-    /// The buffer in pieces for the host to copy: each one's handle, and its elements.
-    fn transfers(&self) -> impl Iterator<Item = (Handle, Range<usize>)> {
-        let size = self.dtype.size();
-        crate::plan::pieces(self.len, TRANSFER_BYTES / size).map(move |range| {
-            let handle = self.allocation.handle.clone();
-            let after = handle.size() - ((self.offset + range.end) * size) as u64;
-            let before = ((self.offset + range.start) * size) as u64;
-            (handle.offset_start(before).offset_end(after), range)
-        })
-    }
-
     /// `range`, which the caller has checked.
     pub(crate) fn view(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
@@ -249,6 +201,11 @@ impl Buffer {
 
     pub(crate) fn offset(&self) -> usize {
         self.offset
+    }
+
+    /// The index in the allocation after the last element.
+    pub(crate) fn end(&self) -> usize {
+        self.offset + self.len
     }
 
     /// The bytes of the allocation that the buffer covers.
@@ -267,26 +224,4 @@ impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Buffer([{}; {}] on {})", self.dtype, self.len, self.device())
     }
-}
-
-/// The number of elements in a tensor that is row-major and has no gaps.
-fn dense_len(shape: &[usize], strides: &[usize]) -> Checked<usize> {
-    let refuse = |problem: &str| ErrorKind::Layout {
-        shape: shape.to_vec(),
-        strides: strides.to_vec(),
-        problem: problem.into(),
-    };
-    if shape.len() != strides.len() {
-        return Err(refuse("has not one stride for each axis"));
-    }
-    if shape.contains(&0) {
-        return Ok(0);
-    }
-    let mut axes = shape.iter().zip(strides).rev();
-    axes.try_fold(1usize, |len, (&extent, &stride)| {
-        if extent != 1 && stride != len {
-            return Err(refuse("has gaps or is not row-major"));
-        }
-        len.checked_mul(extent).ok_or_else(|| refuse("is too large"))
-    })
 }

@@ -3,8 +3,10 @@
 use std::fmt::Display;
 use std::ops::{Bound, Range, RangeBounds};
 
+use cubecl::ir::features::TypeUsage;
+
 use crate::error::{Checked, ErrorKind};
-use crate::{Buffer, DType, Device};
+use crate::{Buffer, DType, Device, Element};
 
 pub(crate) fn setting(name: impl Display, value: f64, holds: bool, expected: &str) -> Checked<f64> {
     if holds {
@@ -102,6 +104,15 @@ pub(crate) fn element_type(name: impl Display, buffer: &Buffer, expected: DType)
         return Ok(());
     }
     Err(ErrorKind::ElementType { name: name.to_string(), found: buffer.dtype(), expected })
+}
+
+/// Kernels on `device` can take `T`.
+pub(crate) fn computes<T: Element>(device: &Device) -> Checked {
+    let usage = device.client().properties().type_usage(T::cube_type());
+    if usage.contains(TypeUsage::Buffer) && usage.contains(TypeUsage::Conversion) {
+        return Ok(());
+    }
+    Err(ErrorKind::Unsupported { feature: format!("the type {}", T::DTYPE) })
 }
 
 /// `buffer` holds f32 on `device`.

@@ -200,7 +200,7 @@ impl Device {
 }
 
 /// CubeCL reports some failures, a driver's among them, by panicking.
-fn caught<T>(task: impl FnOnce() -> Checked<T>) -> Checked<T> {
+pub(crate) fn caught<T>(task: impl FnOnce() -> Checked<T>) -> Checked<T> {
     catch_unwind(AssertUnwindSafe(task)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<&str>().copied();
         let text = text.or_else(|| panic.downcast_ref::<String>().map(String::as_str));

@@ -12,6 +12,10 @@ pub enum DType {
     F32,
     /// `u32`.
     U32,
+    /// [`half::f16`]. Kernels can take it only where the device has it.
+    F16,
+    /// [`half::bf16`], likewise.
+    BF16,
 }
 
 impl DType {
@@ -19,6 +23,7 @@ impl DType {
     pub fn size(self) -> usize {
         match self {
             Self::F32 | Self::U32 => 4,
+            Self::F16 | Self::BF16 => 2,
         }
     }
 }
@@ -28,6 +33,8 @@ impl fmt::Display for DType {
         f.write_str(match self {
             Self::F32 => "f32",
             Self::U32 => "u32",
+            Self::F16 => "f16",
+            Self::BF16 => "bf16",
         })
     }
 }
@@ -50,4 +57,4 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f32 => F32, u32 => U32);
+elements!(f32 => F32, u32 => U32, half::f16 => F16, half::bf16 => BF16);

@@ -7,6 +7,9 @@
 //! - Device operations work on [`Buffer`]s, and never wait for the device: [`adamw`], [`adam`],
 //!   [`sumsq`], [`norm`], [`clip_factor`], [`divide`] and [`divide_backward`].
 //! - An [`Optimizer`] steps a whole model in a few launches, and saves checkpoints.
+//!   [`PackedAdam`] does the same for a scene of Gaussian splats.
+//!
+//! For an update of your own, implement [`Rule`] and [`Update`]. For any other kernel, see [`custom`].
 //!
 //! Every check runs before the first write, so a call that returns an [`Error`] for bad input has
 //! changed nothing.
@@ -15,6 +18,7 @@ mod backend;
 mod buffer;
 mod check;
 mod checkpoint;
+pub mod custom;
 mod device;
 mod dtype;
 mod error;
@@ -22,11 +26,15 @@ mod launch;
 mod limits;
 mod ops;
 mod optimizer;
+pub mod packed;
 mod plan;
 mod rules;
 mod run;
+mod transfer;
+mod view;
+mod written;
 
-pub use cubecl;
+pub use {cubecl, half};
 
 pub use backend::Backend;
 pub use buffer::Buffer;
@@ -41,7 +49,8 @@ pub use optimizer::{
     GradientSlab, LossScale, MAX_TENSORS, Measurement, Optimizer, Options, Parameter, Part,
     Recording, Report,
 };
-pub use rules::{Adam, AdamW, Rule};
+pub use packed::{PackedAdam, packed_adam_run};
+pub use rules::{Adam, AdamW, Rule, Sgd};
 pub use run::{Sumsq, adam_run, adamw_run, divide_backward_run, divide_run, sumsq_run};
 
 /// Elements in a tile, the unit in which tensors are cut. A [shard](Parameter::range_of) is whole tiles.

@@ -1,9 +1,6 @@
 //! One program for everything that runs on a device, so that CubeCL and LLVM are linked only once.
 //! `cargo xtask` builds and calls it.
 
-mod demo;
-mod examples;
-
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -24,7 +21,7 @@ enum Command {
         #[arg(long, default_value = "cpu", global = true)]
         backend: Backend,
         #[command(subcommand)]
-        example: examples::Example,
+        example: cubestep_examples::Example,
     },
     /// Run the conformance suite
     Suite(cubestep_tests::suite::Selection),
@@ -45,7 +42,7 @@ enum Command {
 /// Whether the command passed.
 fn run(command: Command) -> Result<bool> {
     match command {
-        Command::Demo { backend } => demo::run(&Device::open(backend)?)?,
+        Command::Demo { backend } => cubestep_examples::demo::run(&Device::open(backend)?)?,
         Command::Example { backend, example } => example.run(&Device::open(backend)?)?,
         Command::Suite(selection) => return Ok(cubestep_tests::suite::run(selection)),
         Command::Vectors { backend, paths } => {

@@ -60,8 +60,8 @@ fn adoption_refuses_gaps_and_overruns(device: &Device) -> Result<()> {
     refused(adopt(whole(), &[2, 3], &[0, 1]), "not row-major")?;
     refused(adopt(whole(), &[2, 3], &[1]), "one stride for each axis")?;
     refused(adopt(whole(), &[usize::MAX, 2], &[2, 1]), "too large")?;
-    refused(adopt(whole(), &[9], &[1]), "0..9 is not within 0..8")?;
-    refused(adopt(whole().offset_start(8), &[7], &[1]), "0..7 is not within 0..6")?;
+    refused(adopt(whole(), &[9], &[1]), "needs 9 elements, and its buffer has 8")?;
+    refused(adopt(whole().offset_start(8), &[7], &[1]), "needs 7 elements, and its buffer has 6")?;
     refused(adopt(whole().offset_start(2), &[1], &[1]), "a whole number of elements")?;
     refused(adopt(whole().offset_start(20).offset_end(20), &[0], &[1]), "20..12 is not within")?;
     equal("an empty tensor's length", adopt(whole(), &[4, 0], &[9, 9])?.len(), 0)?;

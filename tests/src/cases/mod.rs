@@ -5,13 +5,18 @@ mod bad_input;
 mod buffers;
 mod checkpoints;
 mod clipping;
+mod custom;
+mod densify;
 mod divide;
 mod failures;
 pub(crate) mod large;
 mod model;
 mod optimizer;
+mod packed;
 mod recording;
 mod refusals;
+mod rules;
+mod scene;
 mod sharding;
 mod sumsq;
 
@@ -36,6 +41,10 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         sharding::CASES,
         refusals::CASES,
         checkpoints::CASES,
+        packed::CASES,
+        densify::CASES,
+        rules::CASES,
+        custom::CASES,
     ];
     topics.into_iter().flatten()
 }

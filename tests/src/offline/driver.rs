@@ -1,6 +1,6 @@
 //! Drives the cases through one target's compiler.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::mpsc;
@@ -33,16 +33,18 @@ fn function_of(kernel: &dyn CubeKernel) -> &'static str {
 
 pub fn compile_all(target: Target) -> Result<()> {
     let (report, reports) = mpsc::channel();
-    let mut seen = HashSet::new();
+    let mut seen = HashMap::new();
     let on_launch = move |kernel: &dyn CubeKernel| {
-        if seen.insert(kernel.id()) {
+        *seen.entry(kernel.id()).or_insert_with(|| {
             let function = function_of(kernel);
             let compile = || (target.compile)(function, cubecl::define_kernel(kernel)?);
             let outcome = catch_unwind(AssertUnwindSafe(compile));
             let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("the compiler panicked")));
+            let compiles = outcome.is_ok();
             // The receiver is gone only once the test has ended.
             let _ = report.send((function, outcome.with_context(|| kernel.id().to_string())));
-        }
+            compiles
+        })
     };
     let device = open(target.profile, Box::new(on_launch))?;
 

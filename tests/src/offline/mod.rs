@@ -19,7 +19,7 @@ pub(crate) const ON_PURPOSE: &str = "broken on purpose";
 /// A device that does nothing, and whose allocations fail above `capacity` bytes.
 pub(crate) fn idle_device(capacity: u64) -> Result<Device> {
     let profile = Profile { capacity, ..Profile::default() };
-    open(profile, Box::new(|_| ()))
+    open(profile, Box::new(|_| true))
 }
 
 #[cfg(feature = "offline")]

@@ -116,7 +116,8 @@ impl Profile {
     }
 }
 
-type OnLaunch = Box<dyn FnMut(&dyn CubeKernel) + Send>;
+/// Returns whether the kernel compiles.
+type OnLaunch = Box<dyn FnMut(&dyn CubeKernel) -> bool + Send>;
 
 pub fn open(profile: Profile, on_launch: OnLaunch) -> Result<Device> {
     // A type of device that no runtime has, so that this one gets a thread of its own.
@@ -135,6 +136,7 @@ pub fn open(profile: Profile, on_launch: OnLaunch) -> Result<Device> {
         utilities: Arc::new(utilities),
         capacity: profile.capacity,
         unallocated: HashSet::new(),
+        unreported: false,
         on_launch,
     };
     Ok(Device::from_client(Client::init(id, server))?)
@@ -144,6 +146,8 @@ struct Offline {
     utilities: Arc<ServerUtilities>,
     capacity: u64,
     unallocated: HashSet<ManagedMemoryId>,
+    /// Whether a kernel has failed to compile since the last check.
+    unreported: bool,
     on_launch: OnLaunch,
 }
 
@@ -180,6 +184,9 @@ impl Server for Offline {
     }
 
     fn check(&mut self, handles: Vec<BufferBinding>, _: StreamId) -> Result<(), ServerError> {
+        if std::mem::take(&mut self.unreported) {
+            return Err(failure(super::ON_PURPOSE));
+        }
         match handles.iter().any(|handle| self.unallocated.contains(&handle.memory.id())) {
             true => Err(failure("no memory was left")),
             false => Ok(()),
@@ -215,7 +222,7 @@ impl Server for Offline {
         _: StreamId,
         _: LaunchMode,
     ) {
-        (self.on_launch)(&*kernel);
+        self.unreported |= !(self.on_launch)(&*kernel);
     }
 
     fn flush(&mut self, _: StreamId) -> Result<(), ServerError> {

@@ -3,6 +3,7 @@
 mod format;
 mod operations;
 mod optimizer;
+mod packed;
 
 use std::path::{Path, PathBuf};
 
@@ -63,6 +64,7 @@ pub(crate) fn run(device: &Device, contents: &[u8]) -> Result<()> {
         "sumsq" => run_as::<operations::Sumsq>(device, &json),
         "divide" => run_as::<operations::Divide>(device, &json),
         "optimizer" => run_as::<optimizer::Model>(device, &json),
+        "packed" => run_as::<packed::Scene>(device, &json),
         other => bail!("unknown op {other:?}"),
     }
 }

@@ -23,8 +23,10 @@ const USER_PREFIX: &str = "user.";
 pub(crate) const WEIGHTS: &str = "weights";
 pub(crate) const STEP: &str = "step";
 
-/// Elements that move between the device and the file at a time.
-const PIECE: usize = 1 << 22;
+/// Elements that move between the device and the file at a time: whole rows of `row` elements.
+fn piece(row: usize) -> usize {
+    (1usize << 22).next_multiple_of(row)
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Manifest {

@@ -11,8 +11,8 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::Value;
 
 use super::{
-    MANIFEST_KEY, Manifest, PIECE, STEP, TensorRecord, USER_PREFIX, VERSION, VERSION_KEY, io_error,
-    key,
+    MANIFEST_KEY, Manifest, STEP, TensorRecord, USER_PREFIX, VERSION, VERSION_KEY, io_error, key,
+    piece,
 };
 use crate::check;
 use crate::error::{Checked, ErrorKind};
@@ -186,15 +186,16 @@ impl Reader {
             .map_err(|_| corrupt(&self.path, format!("the step count of {tensor:?} is {step}")))
     }
 
-    /// Hands an array to `take` in pieces, each with the index of its first element.
+    /// Hands an array to `take` in multiples of `row` elements, each with the index of its first element.
     pub fn read(
         &mut self,
         tensor: &str,
         array: &str,
+        row: usize,
         mut take: impl FnMut(usize, &[f32]) -> Checked,
     ) -> Checked {
         let len = self.seek(&key(tensor, array))? / size_of::<f32>();
-        pieces(len, PIECE).try_for_each(|range| {
+        pieces(len, piece(row)).try_for_each(|range| {
             let mut values = vec![0.0f32; range.len()];
             self.file
                 .read_exact(bytemuck::cast_slice_mut(&mut values))

@@ -11,7 +11,7 @@ use std::path::Path;
 use safetensors::{Dtype, SafeTensorError, View};
 
 use super::{
-    MANIFEST_KEY, Manifest, PIECE, STEP, USER_PREFIX, VERSION, VERSION_KEY, io_error, key,
+    MANIFEST_KEY, Manifest, STEP, USER_PREFIX, VERSION, VERSION_KEY, io_error, key, piece,
 };
 use crate::error::{Checked, ErrorKind};
 use crate::plan::pieces;
@@ -21,6 +21,8 @@ pub(crate) struct Array<'a> {
     pub tensor: &'a str,
     pub name: &'a str,
     pub len: usize,
+    /// Ranges are read in multiples of this.
+    pub row: usize,
     pub read: Box<dyn Fn(Range<usize>) -> Checked<Vec<f32>> + 'a>,
 }
 
@@ -54,7 +56,7 @@ impl View for Entry<'_> {
         match self {
             Self::Step(step) => bytes.extend(i64::from(*step).to_le_bytes()),
             Self::Array(array, outcome) if outcome.borrow().is_ok() => {
-                *outcome.borrow_mut() = pieces(array.len, PIECE).try_for_each(|range| {
+                *outcome.borrow_mut() = pieces(array.len, piece(array.row)).try_for_each(|range| {
                     bytes.extend_from_slice(bytemuck::cast_slice(&(array.read)(range)?));
                     Ok(())
                 });

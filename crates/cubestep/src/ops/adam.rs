@@ -215,7 +215,7 @@ impl<'a> Update<'a> {
         let arrays = buffers().take(written.len() + 1);
         let span = Span::new(weights.len(), arrays.map(Buffer::offset), limits);
         let team = limits.team(Work::Stream);
-        let reach = buffers().fold(0, |reach, buffer| reach.max(buffer.offset() + buffer.len()));
+        let reach = buffers().fold(0, |reach, buffer| reach.max(buffer.end()));
         let grid = limits.grid(team, span.tiles(), weights.len(), address_for(reach));
 
         let cell = |args: &mut Args, scalar: Option<&Buffer>| {

@@ -1,15 +1,17 @@
 //! Sets every element of a buffer.
 
-use cubestep_kernels::fill::fill as kernel;
+use cubecl::prelude::{BufferArg, CubeCount, CubeDim};
+use cubestep_kernels::fill::{fill as kernel, touch};
 
 use crate::error::Checked;
 use crate::launch::{self, Launch};
 use crate::limits::Work;
 use crate::plan::Span;
-use crate::{Buffer, Element};
+use crate::{Buffer, Element, check};
 
 /// `out` must hold `T`.
 pub(crate) fn fill<T: Element>(out: &Buffer, value: T) -> Checked {
+    check::computes::<T>(out.device())?;
     if out.is_empty() {
         return Ok(());
     }
@@ -37,4 +39,16 @@ pub(crate) fn fill<T: Element>(out: &Buffer, value: T) -> Checked {
         })
     };
     launch::run(out.device(), &[launch])
+}
+
+/// Makes `buffer`'s allocation readable again, after a launch that would have written it did not run.
+///
+/// CubeCL takes its mark of failure off whatever a later launch is declared to write.
+pub(crate) fn clear_failure(buffer: &Buffer) {
+    let (one, binding) = (CubeCount::Static(1, 1, 1), buffer.allocation().binding().clone());
+    // SAFETY: with a count of 0 the kernel touches no memory.
+    unsafe {
+        let out = BufferArg::from_raw_parts_binding(binding, 0);
+        touch::launch_unchecked(buffer.device().client(), one, CubeDim::new_1d(1), out, 0);
+    }
 }

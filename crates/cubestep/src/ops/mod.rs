@@ -11,5 +11,5 @@ pub use sumsq::{MAX_BLOCKS, clip_factor, norm, sumsq};
 
 pub(crate) use adam::Update;
 pub(crate) use divide::divide_into;
-pub(crate) use fill::fill;
+pub(crate) use fill::{clear_failure, fill};
 pub(crate) use sumsq::{block_sums, check_blocks, finish, sum_of_lanes};

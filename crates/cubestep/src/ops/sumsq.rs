@@ -92,7 +92,7 @@ pub(crate) fn block_sums(x: &Buffer, block_len: usize, out: &Buffer, output: Out
     let chunks = Chunks::new(blocks, block_len, limits);
     let count = blocks * chunks.in_block;
     let team = limits.team(Work::Measure);
-    let grid = limits.grid(team, count, x.len(), address_for(x.offset() + x.len()));
+    let grid = limits.grid(team, count, x.len(), address_for(x.end()));
 
     device.with_scratch(4 * count, |partials| {
         // SAFETY: the kernel cuts every block off at the end of `x`, and writes `count` partial sums.
@@ -130,7 +130,7 @@ pub(crate) fn finish<'a>(partials: &'a Buffer, out: &'a Buffer, output: Output) 
     let blocks = blocks_in(out, output);
     let in_block = partials.len() / 4 / blocks;
     let team = limits.team(if blocks == 1 { Work::Reduce } else { Work::Measure });
-    let grid = limits.grid(team, blocks, partials.len(), address_for(out.offset() + out.len()));
+    let grid = limits.grid(team, blocks, partials.len(), address_for(out.end()));
     // SAFETY: the blocks' shares lie within `partials`, and their results fill `out`.
     unsafe {
         Launch::new(grid, [Some(out), Some(partials)], (output, team), move |mut call| {

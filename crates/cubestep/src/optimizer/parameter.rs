@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::bank::{Bank, Fill, Seat};
-use super::parts::{Part, Written};
+use super::parts::Part;
 use super::{Optimizer, new_layout};
 use crate::error::{Checked, ErrorKind, Result, named};
 use crate::plan::pieces;
+use crate::written::Written;
 use crate::{Buffer, TILE, check};
 
 /// The most tensors in an optimizer.
@@ -186,8 +187,7 @@ impl Optimizer {
                     self.device.max_buffer_bytes(),
                 )?;
                 self.parts.written().avoid(name, weights)?;
-                written.avoid(name, weights)?;
-                written.insert(name.to_string(), weights);
+                written.claim(name.to_string(), weights)?;
             }
             let (range, total) = parameter.extent()?;
             Ok(Tensor {

@@ -1,7 +1,5 @@
 //! The buffers that a step writes, and the gradients that are matched with them.
 
-use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::schedule::Schedule;
 use super::table::{At, Entry};
 use crate::error::{Checked, ErrorKind};
+use crate::written::Written;
 use crate::{Buffer, Device, check};
 
 /// What a step takes one gradient for: a tensor, or a piece of one that is too large for one buffer.
@@ -45,31 +44,6 @@ impl Part {
     /// The part's elements in its bank's state arrays.
     pub(super) fn state_range(&self) -> Range<usize> {
         self.state_offset..self.state_offset + self.range.len()
-    }
-}
-
-/// Named ranges of memory, none of which overlaps another.
-#[derive(Default)]
-pub(super) struct Written(FxHashMap<usize, BTreeMap<usize, (usize, String)>>);
-
-impl Written {
-    pub fn insert(&mut self, name: String, buffer: &Buffer) {
-        let bytes = buffer.bytes();
-        if !bytes.is_empty() {
-            let ranges = self.0.entry(buffer.allocation().id()).or_default();
-            ranges.insert(bytes.start, (bytes.end, name));
-        }
-    }
-
-    /// `buffer` overlaps none of the ranges.
-    pub fn avoid(&self, name: impl Display, buffer: &Buffer) -> Checked {
-        let (bytes, ranges) = (buffer.bytes(), self.0.get(&buffer.allocation().id()));
-        match ranges.and_then(|ranges| ranges.range(..bytes.end).next_back()) {
-            Some((_, (end, other))) if *end > bytes.start && !bytes.is_empty() => {
-                Err(ErrorKind::Overlap { name: name.to_string(), other: other.clone() })
-            }
-            _ => Ok(()),
-        }
     }
 }
 

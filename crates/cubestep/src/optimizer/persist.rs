@@ -29,6 +29,7 @@ impl Optimizer {
                 tensor: &tensor.name,
                 name: array,
                 len: tensor.range.len(),
+                row: 1,
                 read: Box::new(|range| {
                     let start = tensor.range.start;
                     self.read_array(tensor, array, start + range.start..start + range.end)
@@ -56,7 +57,7 @@ impl Optimizer {
             let loss_scale = self.loss_scale_in(&file)?;
 
             for (tensor, array) in self.saved_arrays() {
-                file.read(&tensor.name, array, |start, values| {
+                file.read(&tensor.name, array, 1, |start, values| {
                     self.write_array(tensor, array, tensor.range.start + start, values)?;
                     // Or the copies that wait for the device would pile up on the host.
                     self.device.wait_for([])

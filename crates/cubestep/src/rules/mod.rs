@@ -1,13 +1,15 @@
 //! Update rules: the host's half of each, which is its settings.
 
 mod adam;
+mod sgd;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use adam::MOMENTS;
 pub use adam::{Adam, AdamW};
+pub(crate) use adam::{MOMENTS, moment_coefficients};
 use cubestep_kernels::rule::Update;
+pub use sgd::Sgd;
 
 use crate::check;
 use crate::error::{Checked, ErrorKind};

@@ -5,22 +5,21 @@ mod network;
 use std::f64::consts::PI;
 
 use anyhow::{Result, ensure};
-use cubestep::{AdamW, Device, Optimizer, Options, Parameter};
-use indicatif::{ProgressBar, ProgressStyle};
+use cubestep::{AdamW, Device, Optimizer, Options, Parameter, Rule};
 
 use network::{Digit, NAMES, Weights};
 
 const STEPS: u32 = 200;
 const WARM_UP: u32 = 20;
-const PEAK_LR: f64 = 0.02;
+
 const BIASES: &str = "biases";
 
-/// A linear warm-up, then half a cosine down to 0.
-fn learning_rate(step: u32) -> f64 {
+/// The share of the peak learning rate: a linear warm-up, then half a cosine down to 0.
+fn schedule(step: u32) -> f64 {
     if step <= WARM_UP {
-        return PEAK_LR * f64::from(step) / f64::from(WARM_UP);
+        return f64::from(step) / f64::from(WARM_UP);
     }
-    PEAK_LR * 0.5 * (1.0 + (PI * f64::from(step - WARM_UP) / f64::from(STEPS - WARM_UP)).cos())
+    0.5 * (1.0 + (PI * f64::from(step - WARM_UP) / f64::from(STEPS - WARM_UP)).cos())
 }
 
 /// The digits to train on, and every fifth one, which is held out.
@@ -39,12 +38,19 @@ fn download(optimizer: &Optimizer) -> Result<Weights> {
     Ok([w1?, b1?, w2?, b2?])
 }
 
+/// Trains with AdamW, and prints the accuracy on the held-out digits last.
 pub fn run(device: &Device) -> Result<()> {
+    train(device, AdamW::new().lr(0.02), AdamW::new().lr(0.02).weight_decay(0.0))
+}
+
+/// `rule`'s learning rate is the schedule's peak, for the biases too.
+pub(crate) fn train<R: Rule>(device: &Device, mut rule: R, for_biases: R) -> Result<()> {
+    let peak = *rule.lr_mut();
     let (train, test) = digits()?;
     println!("training on {} digits, with the optimizer on {device}", train.len());
 
-    let mut optimizer = Optimizer::new(device, AdamW::new(), Options::new().max_grad_norm(1.0))?;
-    optimizer.add_group(BIASES, AdamW::new().weight_decay(0.0))?;
+    let mut optimizer = Optimizer::new(device, rule, Options::new().max_grad_norm(1.0))?;
+    optimizer.add_group(BIASES, for_biases)?;
     let start = network::initial_weights(1);
     optimizer.add(NAMES.iter().zip(&start).map(|(name, values)| {
         let group = if name.ends_with("bias") { BIASES } else { Optimizer::DEFAULT_GROUP };
@@ -52,13 +58,12 @@ pub fn run(device: &Device) -> Result<()> {
     }))?;
     let slab = optimizer.gradient_slab()?;
 
-    let bar = ProgressBar::new(STEPS.into())
-        .with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len}")?);
+    let bar = crate::progress(STEPS)?;
     for step in 1..=STEPS {
         let (loss, grads) = network::backward(&download(&optimizer)?, &train);
         slab.views().iter().zip(&grads).try_for_each(|(view, grad)| view.write(grad))?;
         for group in [Optimizer::DEFAULT_GROUP, BIASES] {
-            optimizer.set_lr(group, learning_rate(step))?;
+            optimizer.set_lr(group, peak * schedule(step))?;
         }
         optimizer.step(slab.views())?;
         if step == 1 || step % 20 == 0 {

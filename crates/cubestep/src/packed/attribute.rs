@@ -1,0 +1,167 @@
+//! What the caller says about some columns of the scene.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::MAX_COLUMNS;
+use super::host::Array;
+use super::storage::Stored;
+use crate::error::Checked;
+use crate::{Buffer, Device, check};
+
+/// How an attribute's weights lie, and its gradient too. Every layout gives the same numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Layout {
+    /// `index = column * rows + row`.
+    ColumnMajor,
+    /// `index = row * columns + column`. This is the fastest with a visibility mask.
+    RowMajor,
+    /// `index = row * pitch + column`, as in a CubeCL tensor whose rows are padded. The padding is never
+    /// touched, and the last row need not have it.
+    Pitched(usize),
+}
+
+/// Columns that share a buffer: a whole packed scene, or its positions, scales or colours.
+#[derive(Clone, Debug)]
+pub struct Attribute<'a> {
+    name: Arc<str>,
+    columns: usize,
+    layout: Layout,
+    weights: Weights<'a>,
+    moments: Option<Buffer>,
+}
+
+#[derive(Clone, Debug)]
+enum Weights<'a> {
+    Owned(&'a [f32]),
+    Adopted(Buffer),
+}
+
+/// An attribute that has been checked, apart from its rows.
+#[derive(Clone)]
+pub(super) struct Shape {
+    pub name: Arc<str>,
+    pub columns: Range<usize>,
+    pub layout: Layout,
+    pub owned: bool,
+}
+
+impl Shape {
+    pub fn width(&self) -> usize {
+        self.columns.len()
+    }
+
+    /// The elements that a row takes, padding included.
+    pub fn pitch(&self) -> usize {
+        match self.layout {
+            Layout::Pitched(pitch) => pitch,
+            _ => self.width(),
+        }
+    }
+
+    /// The layout without padding, which the moments and the host's arrays have.
+    pub fn dense(&self) -> Layout {
+        if self.layout == Layout::ColumnMajor { Layout::ColumnMajor } else { Layout::RowMajor }
+    }
+
+    /// A buffer of `len` elements holds `rows` rows in this layout.
+    pub fn check_len(&self, name: impl std::fmt::Display, len: usize, rows: usize) -> Checked {
+        let full = rows * self.pitch();
+        let fits = len <= full && len + (self.pitch() - self.width()) >= full;
+        let table = format_args!("a table of {rows} rows of {}", self.pitch());
+        check::length(name, len, table, if fits { len } else { full })
+    }
+}
+
+impl<'a> Attribute<'a> {
+    /// Weights that the optimizer holds, and saves in its checkpoints. `values` has no padding.
+    pub fn owned(name: &str, columns: usize, layout: Layout, values: &'a [f32]) -> Self {
+        Self { name: name.into(), columns, layout, weights: Weights::Owned(values), moments: None }
+    }
+
+    /// Weights that stay the caller's, and are updated in place. Checkpoints leave them out.
+    pub fn adopted(name: &str, columns: usize, layout: Layout, weights: &Buffer) -> Self {
+        Self {
+            name: name.into(),
+            columns,
+            layout,
+            weights: Weights::Adopted(weights.clone()),
+            moments: None,
+        }
+    }
+
+    /// Keeps the moments in the caller's buffer, as it is: an `[m, v]` pair for each weight, in the
+    /// weights' order, with no padding. Otherwise they are the optimizer's, and start at zero.
+    #[must_use]
+    pub fn moments(mut self, pairs: &Buffer) -> Self {
+        self.moments = Some(pairs.clone());
+        self
+    }
+
+    pub(super) fn check(
+        &self,
+        device: &Device,
+        rows: usize,
+        first_column: usize,
+    ) -> Checked<Shape> {
+        let name = &self.name;
+        check::name("an attribute's name", name)?;
+        let (count, end) = (self.columns, first_column.saturating_add(self.columns));
+        check::setting(
+            format_args!("the number of columns of {name:?}"),
+            count as f64,
+            count > 0,
+            "at least 1",
+        )?;
+        check::at_most("the number of columns", end as u64, MAX_COLUMNS as u64)?;
+        let shape = Shape {
+            name: name.clone(),
+            columns: first_column..end,
+            layout: self.layout,
+            owned: matches!(self.weights, Weights::Owned(_)),
+        };
+        let (pitch, label) = (shape.pitch(), format_args!("the pitch of {name:?}"));
+        check::setting(
+            label,
+            pitch as f64,
+            pitch >= count,
+            &format!("at least its {count} columns"),
+        )?;
+        check::at_most(label, pitch as u64, 2 * MAX_COLUMNS as u64)?;
+
+        let label = format_args!("{name:?}");
+        match &self.weights {
+            Weights::Owned(values) => {
+                check::length(
+                    label,
+                    values.len(),
+                    format_args!("a table of {rows} rows of {count}"),
+                    rows * count,
+                )?;
+            }
+            Weights::Adopted(weights) => {
+                check::operand(label, weights, device)?;
+                shape.check_len(label, weights.len(), rows)?;
+            }
+        }
+        if let Some(pairs) = &self.moments {
+            let label = format_args!("the buffer of the moments of {name:?}");
+            check::operand(label, pairs, device)?;
+            check::length(label, pairs.len(), "a pair for each weight", 2 * rows * count)?;
+        }
+        Ok(shape)
+    }
+
+    pub(super) fn store(&self, device: &Device, shape: Shape, rows: usize) -> Checked<Stored> {
+        let adopted = match &self.weights {
+            Weights::Adopted(weights) => Some(weights),
+            Weights::Owned(_) => None,
+        };
+        let stored = Stored::new(device, shape, rows, adopted, self.moments.as_ref())?;
+        if let Weights::Owned(values) = self.weights {
+            stored.write_all(Array::Weights, rows, values)?;
+        }
+        Ok(stored)
+    }
+}

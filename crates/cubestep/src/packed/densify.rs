@@ -1,0 +1,152 @@
+//! Changing the set of splats, and resetting moments.
+
+use std::ops::{Range, RangeBounds};
+
+use super::host::Array;
+use super::sheet::{RowCopy, Sheet};
+use super::storage::Stored;
+use super::{MAX_ROWS, PackedAdam};
+use crate::error::{Checked, Result, named};
+use crate::{Buffer, DType, Device, check, launch};
+
+/// Some rows of the scene that [`PackedAdam::densify`] makes. A buffer holds u32 numbers of old rows, in
+/// any order and as often as needed.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Rows<'a> {
+    /// All the old rows, with their moments.
+    All,
+    /// These old rows, with their moments: the ones to keep, or clones that take their parent's.
+    Keep(&'a Buffer),
+    /// Clones of these old rows, with moments of zero.
+    Spawn(&'a Buffer),
+    /// So many rows of zeros.
+    Zeros(usize),
+}
+
+impl Rows<'_> {
+    fn numbers(&self) -> Option<&Buffer> {
+        match self {
+            Self::Keep(numbers) | Self::Spawn(numbers) => Some(numbers),
+            Self::All | Self::Zeros(_) => None,
+        }
+    }
+
+    fn copied(&self) -> &'static [Array] {
+        match self {
+            Self::All | Self::Keep(_) => &Array::ALL,
+            Self::Spawn(_) => &[Array::Weights],
+            Self::Zeros(_) => &[],
+        }
+    }
+}
+
+pub(super) fn run_copies(device: &Device, copies: &[RowCopy]) -> Checked {
+    let copies = copies.iter().filter(|copy| copy.rows * copy.width > 0);
+    launch::run(device, &copies.map(RowCopy::launch).collect::<Vec<_>>())
+}
+
+impl PackedAdam {
+    /// Replaces the scene by `runs`, one after another: it prunes, reorders, clones and appends.
+    ///
+    /// The weights and the moments are copied on the device, to new buffers in the same layouts, which
+    /// [`weights`](Self::weights) and [`moments`](Self::moments) then return. The old ones are not written.
+    /// It waits for the device, to check the row numbers first.
+    pub fn densify(&mut self, runs: &[Rows]) -> Result<()> {
+        named("densify", || {
+            let (mut places, mut rows) = (Vec::new(), 0usize);
+            for run in runs {
+                let count = self.check_run(run)?;
+                check::at_most(
+                    "the number of rows",
+                    rows.saturating_add(count) as u64,
+                    MAX_ROWS as u64,
+                )?;
+                places.push((run, rows..rows + count));
+                rows += count;
+            }
+            let (mut attributes, mut copies) = (Vec::new(), Vec::new());
+            for old in &self.attributes {
+                let new = Stored::new(&self.device, old.shape.clone(), rows, None, None)?;
+                places
+                    .iter()
+                    .for_each(|(run, place)| add_copies(&mut copies, old, &new, run, place));
+                attributes.push(new);
+            }
+            run_copies(&self.device, &copies)?;
+            self.replace_scene(rows, attributes)
+        })
+    }
+
+    /// The number of rows in `run`.
+    fn check_run(&self, run: &Rows) -> Checked<usize> {
+        let numbers = match *run {
+            Rows::All => return Ok(self.rows),
+            Rows::Zeros(count) => return Ok(count),
+            Rows::Keep(numbers) | Rows::Spawn(numbers) => numbers,
+        };
+        self.device.owns("the list of rows", numbers.allocation().handle())?;
+        check::element_type("the list of rows", numbers, DType::U32)?;
+        let values = numbers.to_vec::<u32>()?;
+        if let Some(index) = values.iter().position(|&number| number as usize >= self.rows) {
+            let (name, expected) =
+                (format_args!("item {index} of the list of rows"), format!("below {}", self.rows));
+            check::setting(name, values[index].into(), false, &expected)?;
+        }
+        Ok(values.len())
+    }
+
+    /// Sets the moments of some columns to zero, as a reset of the opacities needs.
+    pub fn reset_moments(&mut self, columns: impl RangeBounds<usize>) -> Result<()> {
+        named("reset_moments", || {
+            let columns = check::range("the columns", columns, 0..self.columns.len())?;
+            let zero = Sheet {
+                buffer: Buffer::upload(&self.device, &[0.0f32])?,
+                origin: 0,
+                row_stride: 0,
+                column_stride: 0,
+            };
+            let mut copies = Vec::new();
+            for attribute in &self.attributes {
+                let (own, first) =
+                    (overlap(&attribute.shape.columns, &columns), attribute.shape.columns.start);
+                for segment in &attribute.segments {
+                    copies.extend([Array::ExpAvg, Array::ExpAvgSq].map(|array| {
+                        let to = array.of(segment).at(0, own.start - first);
+                        RowCopy::whole(to, zero.clone(), segment.rows.len(), own.len())
+                    }));
+                }
+            }
+            run_copies(&self.device, &copies)
+        })
+    }
+}
+
+/// What the ranges share. It begins no sooner than either, even if it is empty.
+pub(super) fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
+    a.start.max(b.start)..a.end.min(b.end)
+}
+
+/// The copies that fill the rows `place` of `new` with `run`.
+fn add_copies(
+    copies: &mut Vec<RowCopy>,
+    old: &Stored,
+    new: &Stored,
+    run: &Rows,
+    place: &Range<usize>,
+) {
+    for target in &new.segments {
+        let rows = overlap(&target.rows, place);
+        for source in old.segments.iter().filter(|_| !rows.is_empty()) {
+            copies.extend(run.copied().iter().map(|array| RowCopy {
+                to: array.of(target).at(rows.start - target.rows.start, 0),
+                rows: rows.len(),
+                width: old.shape.width(),
+                from: array.of(source),
+                numbers: source.rows.clone(),
+                picks: run.numbers().cloned(),
+                first: rows.start - place.start,
+            }));
+        }
+    }
+}

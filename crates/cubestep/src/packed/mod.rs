@@ -1,0 +1,229 @@
+//! Packed Adam, for Gaussian splats: a table with a row for each splat, and settings for each column.
+//!
+//! ```
+//! use cubestep::packed::{Attribute, Column, Layout, Rows, Settings};
+//! use cubestep::{Buffer, Device, PackedAdam};
+//! # fn main() -> cubestep::Result<()> {
+//! let device = Device::best()?;
+//! let settings = Settings::new()
+//!     .eps(1e-15)
+//!     .columns(0..2, Column::new().lr(1e-3))
+//!     .columns(2..3, Column::new().lr(0.05).min(Some(0.0)).max(Some(1.0)));
+//! let mut adam = PackedAdam::new(&device, &settings, 2, [
+//!     Attribute::owned("position", 2, Layout::RowMajor, &[0.0, 0.0, 1.0, 1.0]),
+//!     Attribute::owned("opacity", 1, Layout::RowMajor, &[0.99, 0.5]),
+//! ])?;
+//!
+//! let grads = [Buffer::filled(&device, 4, 1.0f32)?, Buffer::filled(&device, 2, -1.0f32)?];
+//! let visible = Buffer::from_slice(&device, &[1u32, 0])?;
+//! adam.step(&grads, Some(&visible))?;
+//!
+//! // Keep both splats, and clone the first.
+//! adam.densify(&[Rows::All, Rows::Spawn(&Buffer::from_slice(&device, &[0u32])?)])?;
+//! assert_eq!(adam.read("opacity", "weights")?, [1.0, 0.5, 1.0]);
+//! # Ok(()) }
+//! ```
+
+mod attribute;
+mod densify;
+mod host;
+mod persist;
+mod run;
+mod settings;
+mod sheet;
+mod step;
+mod storage;
+
+use std::ops::{Range, RangeBounds};
+
+pub use attribute::{Attribute, Layout};
+pub use densify::Rows;
+pub use run::{Input, packed_adam_run};
+pub use settings::{Column, Settings};
+pub use storage::Part;
+
+use crate::error::{Checked, ErrorKind, Result, named};
+use crate::written::Written;
+use crate::{Buffer, DType, Device, check};
+use settings::Shared;
+use storage::Stored;
+
+/// The most columns in a table.
+pub const MAX_COLUMNS: usize = 4096;
+
+/// The most rows in a table, whose numbers are u32.
+pub const MAX_ROWS: usize = u32::MAX as usize;
+
+/// Adam for a scene of splats. The [module](self) has an example.
+///
+/// The scene is one or more [`Attribute`]s side by side, and its columns are numbered across them in
+/// order. All rows share one step count, however seldom they are seen.
+pub struct PackedAdam {
+    device: Device,
+    shared: Shared,
+    columns: Vec<Column>,
+    /// The device's copy of `columns`.
+    table: Buffer,
+    table_is_current: bool,
+    rows: usize,
+    attributes: Vec<Stored>,
+    written: Written,
+    steps: u32,
+}
+
+impl PackedAdam {
+    /// A scene of `rows` splats, which may be none.
+    pub fn new<'a>(
+        device: &Device,
+        settings: &Settings,
+        rows: usize,
+        attributes: impl IntoIterator<Item = Attribute<'a>>,
+    ) -> Result<Self> {
+        let attributes: Vec<_> = attributes.into_iter().take(MAX_COLUMNS + 1).collect();
+        named("packed_adam", || Self::build(device, settings, rows, &attributes))
+    }
+
+    fn build(
+        device: &Device,
+        settings: &Settings,
+        rows: usize,
+        attributes: &[Attribute],
+    ) -> Checked<Self> {
+        check::at_most("the number of rows", rows as u64, MAX_ROWS as u64)?;
+        let mut shapes = Vec::<attribute::Shape>::new();
+        for attribute in attributes {
+            let shape =
+                attribute.check(device, rows, shapes.last().map_or(0, |last| last.columns.end))?;
+            if shapes.iter().any(|other| other.name == shape.name) {
+                return Err(ErrorKind::Duplicate { name: format!("attribute {:?}", shape.name) });
+            }
+            shapes.push(shape);
+        }
+        let columns = settings.for_columns(shapes.last().map_or(0, |last| last.columns.end))?;
+        let stored = attributes
+            .iter()
+            .zip(shapes)
+            .map(|(attribute, shape)| attribute.store(device, shape, rows));
+        let mut adam = Self {
+            device: device.clone(),
+            shared: settings.shared,
+            table: Buffer::allocate(device, DType::F32, 4 * columns.len())?,
+            table_is_current: false,
+            columns,
+            rows: 0,
+            attributes: Vec::new(),
+            written: Written::default(),
+            steps: 0,
+        };
+        adam.replace_scene(rows, stored.collect::<Checked<_>>()?)?;
+        Ok(adam)
+    }
+
+    fn replace_scene(&mut self, rows: usize, attributes: Vec<Stored>) -> Checked {
+        let mut written = Written::default();
+        attributes.iter().try_for_each(|attribute| attribute.claim(&mut written))?;
+        (self.rows, self.attributes, self.written) = (rows, attributes, written);
+        Ok(())
+    }
+
+    /// The number of splats.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The number of steps taken.
+    pub fn step_count(&self) -> u32 {
+        self.steps
+    }
+
+    /// Sets the number of steps taken, which the bias corrections follow.
+    pub fn set_step_count(&mut self, count: u32) {
+        self.steps = count;
+    }
+
+    /// Each column's settings.
+    pub fn columns(&self) -> &[Column] {
+        &self.columns
+    }
+
+    /// The numbers of an attribute's columns.
+    pub fn columns_of(&self, attribute: &str) -> Result<Range<usize>> {
+        named("columns_of", || Ok(self.attribute(attribute)?.shape.columns.clone()))
+    }
+
+    /// Replaces the settings of some columns, from the next step on.
+    pub fn set_columns(
+        &mut self,
+        columns: impl RangeBounds<usize>,
+        settings: Column,
+    ) -> Result<()> {
+        named("set_columns", || {
+            settings.check()?;
+            self.change_columns(columns, |column| *column = settings)
+        })
+    }
+
+    /// Sets the learning rate of some columns, from the next step on. It compiles and allocates nothing.
+    pub fn set_lr(&mut self, columns: impl RangeBounds<usize>, lr: f64) -> Result<()> {
+        named("set_lr", || {
+            check::non_negative("lr", lr)?;
+            self.change_columns(columns, |column| column.lr = lr)
+        })
+    }
+
+    fn change_columns(
+        &mut self,
+        columns: impl RangeBounds<usize>,
+        change: impl FnMut(&mut Column),
+    ) -> Checked {
+        let range = check::range("the columns", columns, 0..self.columns.len())?;
+        self.columns[range].iter_mut().for_each(change);
+        self.table_is_current = false;
+        Ok(())
+    }
+
+    /// What a step takes one gradient for, in order: each attribute, unless it is too large for one buffer.
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+        self.attributes.iter().flat_map(|attribute| &attribute.parts)
+    }
+
+    /// An attribute's weights, in its layout. [`densify`](Self::densify) replaces the buffer. For an
+    /// attribute that is too large for one, see [`parts`](Self::parts).
+    pub fn weights(&self, attribute: &str) -> Result<&Buffer> {
+        named("weights", || {
+            let parts = &self.attribute(attribute)?.parts;
+            check::at_most(
+                format_args!("the number of parts of {attribute:?}"),
+                parts.len() as u64,
+                1,
+            )?;
+            Ok(parts[0].weights())
+        })
+    }
+
+    /// An attribute's `[m, v]` pairs, as [`Attribute::moments`] has them, if one buffer holds them.
+    /// [`densify`](Self::densify) replaces the buffer.
+    pub fn moments(&self, attribute: &str) -> Result<&Buffer> {
+        named("moments", || {
+            let segments = &self.attribute(attribute)?.segments;
+            let buffers = format_args!("the number of buffers of the moments of {attribute:?}");
+            check::at_most(buffers, segments.len() as u64, 1)?;
+            Ok(&segments[0].pairs.buffer)
+        })
+    }
+
+    fn attribute(&self, name: &str) -> Checked<&Stored> {
+        let found = self.attributes.iter().find(|attribute| &*attribute.shape.name == name);
+        check::present(format_args!("attribute {name:?}"), found)
+    }
+}
+
+impl std::fmt::Debug for PackedAdam {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("PackedAdam")
+            .field("device", &self.device)
+            .field("rows", &self.rows)
+            .field("columns", &self.columns.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,92 @@
+//! The host helper.
+
+use super::host::{Array, runs};
+use super::{Attribute, Layout, MAX_COLUMNS, PackedAdam, Settings};
+use crate::error::{Checked, Result, named};
+use crate::{Buffer, Device, check};
+
+/// A scene on the host, for [`packed_adam_run`].
+#[derive(Clone, Copy, Debug)]
+pub struct Input<'a> {
+    rows: usize,
+    layout: Layout,
+    weights: &'a [f32],
+    grad: &'a [f32],
+    moments: Option<&'a [[f32; 2]]>,
+    visible: Option<&'a [u32]>,
+}
+
+impl<'a> Input<'a> {
+    /// A column-major scene, with moments of zero and every row visible. The number of columns is the
+    /// length over `rows`.
+    pub fn column_major(rows: usize, weights: &'a [f32], grad: &'a [f32]) -> Self {
+        Self { rows, layout: Layout::ColumnMajor, weights, grad, moments: None, visible: None }
+    }
+
+    /// The same, row-major.
+    pub fn row_major(rows: usize, weights: &'a [f32], grad: &'a [f32]) -> Self {
+        Self { layout: Layout::RowMajor, ..Self::column_major(rows, weights, grad) }
+    }
+
+    /// Starts from an `[m, v]` pair for each weight.
+    #[must_use]
+    pub fn moments(mut self, pairs: &'a [[f32; 2]]) -> Self {
+        self.moments = Some(pairs);
+        self
+    }
+
+    /// Updates only the rows whose value is not zero.
+    #[must_use]
+    pub fn visible(mut self, mask: &'a [u32]) -> Self {
+        self.visible = Some(mask);
+        self
+    }
+
+    /// The number of columns, if the lengths agree.
+    fn width(&self, settings: &Settings) -> Checked<usize> {
+        let (len, rows) = (self.weights.len(), self.rows);
+        let expected = format!("a multiple of the {rows} rows");
+        check::setting("the number of weights", len as f64, len.is_multiple_of(rows), &expected)?;
+        check::length("grad", self.grad.len(), "weights", len)?;
+        check::length("the list of pairs", self.moments.map_or(len, <[_]>::len), "weights", len)?;
+        check::length("the mask", self.visible.map_or(rows, <[_]>::len), "a column", rows)?;
+        // With no rows, any number of columns fits.
+        Ok(len.checked_div(rows).unwrap_or(settings.reach().clamp(1, MAX_COLUMNS)))
+    }
+}
+
+/// Step number `step` of packed Adam, counted from 1, on the host's data. It returns the new weights
+/// and the new `[m, v]` pairs.
+pub fn packed_adam_run(
+    device: &Device,
+    settings: &Settings,
+    step: u32,
+    input: Input,
+) -> Result<(Vec<f32>, Vec<[f32; 2]>)> {
+    named("packed_adam", || {
+        check::setting("step", step.into(), step > 0, "at least 1")?;
+        let (rows, width) = (input.rows, input.width(settings)?);
+        let scene = Attribute::owned("weights", width, input.layout, input.weights);
+        let mut adam = PackedAdam::build(device, settings, rows, &[scene])?;
+        if let Some(pairs) = input.moments {
+            for (half, array) in [Array::ExpAvg, Array::ExpAvgSq].into_iter().enumerate() {
+                adam.attributes[0].write_all(
+                    array,
+                    rows,
+                    &pairs.iter().map(|pair| pair[half]).collect::<Vec<_>>(),
+                )?;
+            }
+        }
+        let grads = adam.parts().map(|part| {
+            let runs = runs(input.layout, rows, width, part.rows()).map(|run| &input.grad[run]);
+            Buffer::upload(device, &runs.collect::<Vec<_>>().concat())
+        });
+        let grads = grads.collect::<Checked<Vec<_>>>()?;
+        let visible = input.visible.map(|mask| Buffer::upload(device, mask)).transpose()?;
+
+        adam.steps = step - 1;
+        adam.advance(&grads.iter().collect::<Vec<_>>(), visible.as_ref())?;
+        let [weights, m, v] = Array::ALL.map(|array| adam.attributes[0].read_all(array, rows));
+        Ok((weights?, m?.into_iter().zip(v?).map(Into::into).collect()))
+    })
+}

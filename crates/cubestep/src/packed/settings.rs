@@ -1,0 +1,170 @@
+//! The settings of packed Adam. A limit of `None`, or of infinity, is off.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Checked;
+use crate::rules::{moment_coefficients, settings};
+use crate::{Step, check};
+
+settings! {
+    /// The settings of one column.
+    pub struct Column {
+        /// The learning rate. The default is 0, which leaves the weights alone.
+        lr: f64 = 0.0,
+        /// The largest magnitude of a gradient. The default is 10.
+        grad_clip: Option<f64> = Some(10.0),
+        /// The least weight. The default is -1e8. Reaching a bound does not change the moments.
+        min: Option<f64> = Some(-1e8),
+        /// The greatest weight. The default is 1e8.
+        max: Option<f64> = Some(1e8),
+    }
+}
+
+/// A limit as the kernel takes it. It never sees an infinity, which fast-math would not respect.
+fn finite(limit: Option<f64>, off: f32) -> f32 {
+    limit.map_or(off, |limit| (limit as f32).clamp(f32::MIN, f32::MAX))
+}
+
+impl Column {
+    pub(super) fn check(&self) -> Checked {
+        check::non_negative("lr", self.lr)?;
+        check::limit("grad_clip", self.grad_clip.unwrap_or(0.0))?;
+        let (min, max) = (self.min.unwrap_or(f64::NEG_INFINITY), self.max.unwrap_or(f64::INFINITY));
+        check::setting("max", max, max >= f32::MIN.into(), "above negative infinity")?;
+        let below = min <= max && min <= f32::MAX.into();
+        check::setting(
+            "min",
+            min,
+            below,
+            &format!("at most max, which is {max:?}, and below infinity"),
+        )?;
+        Ok(())
+    }
+
+    pub(super) fn values(&self) -> [f32; 4] {
+        [
+            self.lr as f32,
+            finite(self.grad_clip, f32::MAX),
+            finite(self.min, f32::MIN),
+            finite(self.max, f32::MAX),
+        ]
+    }
+}
+
+/// The settings of all columns, and of each.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    pub(super) shared: Shared,
+    columns: Vec<(Range<usize>, Column)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Shared {
+    betas: (f64, f64),
+    eps: f64,
+    max_update: Option<f64>,
+    huge: Option<f64>,
+    bias_correction: bool,
+}
+
+impl Default for Shared {
+    fn default() -> Self {
+        Self {
+            betas: (0.9, 0.999),
+            eps: 1e-8,
+            max_update: Some(0.05),
+            huge: Some(1e8),
+            bias_correction: true,
+        }
+    }
+}
+
+impl Shared {
+    pub fn check(&self) -> Checked {
+        check::limit("max_update", self.max_update.unwrap_or(0.0))?;
+        check::limit("huge", self.huge.unwrap_or(0.0))?;
+        self.coefficients(1).map(drop)
+    }
+
+    /// Adam's coefficients for step `step`.
+    pub fn coefficients(&self, step: u32) -> Checked<Vec<f64>> {
+        let mut coefficients = moment_coefficients(self.betas, self.eps)?;
+        if self.bias_correction {
+            Step::number(step.into()).correct(&mut coefficients)?;
+        }
+        Ok(coefficients)
+    }
+
+    /// `huge` and `max_update`.
+    pub fn limits(&self) -> (f32, f32) {
+        (finite(self.huge, f32::MAX), finite(self.max_update, f32::MAX))
+    }
+}
+
+impl Settings {
+    /// The defaults, under which every column has those of [`Column`].
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives these columns these settings. A later call overrides an earlier one.
+    #[must_use]
+    pub fn columns(mut self, columns: Range<usize>, settings: Column) -> Self {
+        self.columns.push((columns, settings));
+        self
+    }
+
+    /// The decay rates of the two moments. The default is (0.9, 0.999).
+    #[must_use]
+    pub fn betas(mut self, betas: (f64, f64)) -> Self {
+        self.shared.betas = betas;
+        self
+    }
+
+    /// What is added to the denominator. The default is 1e-8; splat trainers often take 1e-15.
+    #[must_use]
+    pub fn eps(mut self, eps: f64) -> Self {
+        self.shared.eps = eps;
+        self
+    }
+
+    /// The most that a step moves a weight. The default is 0.05.
+    #[must_use]
+    pub fn max_update(mut self, limit: Option<f64>) -> Self {
+        self.shared.max_update = limit;
+        self
+    }
+
+    /// The largest magnitude of a weight or a moment. The default is 1e8.
+    #[must_use]
+    pub fn huge(mut self, limit: Option<f64>) -> Self {
+        self.shared.huge = limit;
+        self
+    }
+
+    /// Whether to divide the moments by `1 - beta^t`. It is on by default, and off in gsplat's SelectiveAdam.
+    #[must_use]
+    pub fn bias_correction(mut self, on: bool) -> Self {
+        self.shared.bias_correction = on;
+        self
+    }
+
+    /// The columns that have settings end here.
+    pub(super) fn reach(&self) -> usize {
+        self.columns.iter().map(|(range, _)| range.end).max().unwrap_or(0)
+    }
+
+    /// Checks all settings, and returns those of each of `count` columns.
+    pub(super) fn for_columns(&self, count: usize) -> Checked<Vec<Column>> {
+        self.shared.check()?;
+        let mut columns = vec![Column::new(); count];
+        for (range, settings) in &self.columns {
+            settings.check()?;
+            columns[check::range("the columns with settings", range.clone(), 0..count)?]
+                .fill(*settings);
+        }
+        Ok(columns)
+    }
+}

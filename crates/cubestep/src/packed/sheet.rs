@@ -1,0 +1,105 @@
+//! Tables within buffers, and copies between them.
+
+use std::ops::Range;
+
+use cubestep_kernels::sheet::{PicksLaunch, SheetLaunch, copy_rows};
+
+use super::Layout;
+use crate::launch::Launch;
+use crate::limits::{Work, address_for};
+use crate::{Buffer, TILE};
+
+/// A table of f32. Whoever makes one sees to it that its rows and columns lie within `buffer`.
+#[derive(Clone)]
+pub(super) struct Sheet {
+    pub buffer: Buffer,
+    /// Within `buffer`.
+    pub origin: usize,
+    pub row_stride: usize,
+    pub column_stride: usize,
+}
+
+impl Sheet {
+    /// `rows` rows of `width` items, each of which is `item` elements.
+    pub fn new(buffer: Buffer, layout: Layout, rows: usize, width: usize, item: usize) -> Self {
+        let (row_stride, column_stride) = match layout {
+            Layout::ColumnMajor => (1, rows),
+            Layout::RowMajor => (width, 1),
+            Layout::Pitched(pitch) => (pitch, 1),
+        };
+        Self {
+            buffer,
+            origin: 0,
+            row_stride: row_stride * item,
+            column_stride: column_stride * item,
+        }
+    }
+
+    /// The table from this row and column on.
+    pub fn at(&self, row: usize, column: usize) -> Self {
+        self.shifted(row * self.row_stride + column * self.column_stride)
+    }
+
+    pub fn shifted(&self, elements: usize) -> Self {
+        Self { origin: self.origin + elements, ..self.clone() }
+    }
+
+    pub fn arg(&self) -> SheetLaunch {
+        SheetLaunch::new(self.buffer.offset() + self.origin, self.row_stride, self.column_stride)
+    }
+}
+
+/// Fills `rows` rows of `to`, each with a row of `from` if `from` has the one that it picks.
+pub(super) struct RowCopy {
+    pub to: Sheet,
+    pub rows: usize,
+    pub width: usize,
+    pub from: Sheet,
+    /// The numbers of the rows of `from`.
+    pub numbers: Range<usize>,
+    /// `picks[first..]` are the numbers that are picked. With no buffer, they are `first..`.
+    pub picks: Option<Buffer>,
+    pub first: usize,
+}
+
+impl RowCopy {
+    /// A copy of all rows, in order.
+    pub fn whole(to: Sheet, from: Sheet, rows: usize, width: usize) -> Self {
+        Self { to, rows, width, from, numbers: 0..rows, picks: None, first: 0 }
+    }
+
+    /// The two sheets must not overlap, and `picks` must hold u32 for all rows.
+    pub fn launch(&self) -> Launch<'_> {
+        let (limits, elements) = (self.to.buffer.device().limits(), self.rows * self.width);
+        let buffers = || [&self.to.buffer, &self.from.buffer].into_iter().chain(&self.picks);
+        let reach = buffers().fold(self.numbers.end, |reach, buffer| reach.max(buffer.end()));
+        let team = limits.team(Work::Table);
+        let grid = limits.grid(team, elements.div_ceil(TILE), elements, address_for(reach));
+        let first = self.first + self.picks.as_ref().map_or(0, Buffer::offset);
+        // SAFETY: both sheets lie within their buffers, and the kernel skips a number that `from` lacks.
+        unsafe {
+            Launch::new(grid, buffers().map(Some), (), move |mut call| {
+                let rows = call.jobs(self.rows);
+                copy_rows::launch_unchecked(
+                    call.client,
+                    call.cubes,
+                    call.units,
+                    call.address,
+                    call.args.buffer(),
+                    call.args.buffer(),
+                    PicksLaunch::new(
+                        call.args.slots(self.picks.iter().len()),
+                        first,
+                        self.numbers.start,
+                        self.numbers.end,
+                    ),
+                    self.to.arg(),
+                    self.from.arg(),
+                    rows,
+                    self.width,
+                    team,
+                );
+            })
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The settings of SGD.
+
+use cubestep_kernels::sgd::{SgdUpdate, k};
+
+use super::{Rule, settings};
+use crate::check;
+use crate::error::ErrorKind;
+
+settings! {
+    /// `torch.optim.SGD`, with its defaults.
+    pub struct Sgd {
+        /// The learning rate. The default is 1e-3.
+        lr: f64 = 1e-3,
+        /// The default is 0, with which there is no state. A group cannot change between 0 and more.
+        momentum: f64 = 0.0,
+        /// The share of the gradient that the momentum does not take in. The default is 0.
+        dampening: f64 = 0.0,
+        /// The weight decay, which is added to the gradient. The default is 0.
+        weight_decay: f64 = 0.0,
+        /// Whether to use Nesterov's momentum, which needs momentum and no dampening. Off by default.
+        nesterov: bool = false,
+        /// Whether to climb the gradient. Off by default.
+        maximize: bool = false,
+    }
+}
+
+impl Rule for Sgd {
+    const NAME: &'static str = "sgd";
+    type Update = SgdUpdate;
+
+    fn state(&self) -> &'static [&'static str] {
+        if self.momentum == 0.0 { &[] } else { &["momentum_buffer"] }
+    }
+
+    fn lr_mut(&mut self) -> &mut f64 {
+        &mut self.lr
+    }
+
+    fn coefficients(&self) -> Result<Vec<f64>, ErrorKind> {
+        if self.nesterov {
+            check::setting(
+                "momentum",
+                self.momentum,
+                self.momentum > 0.0,
+                "above 0 with nesterov",
+            )?;
+            check::setting("dampening", self.dampening, self.dampening == 0.0, "0 with nesterov")?;
+        }
+        let mut values = vec![0.0; k::COUNT];
+        values[k::MOMENTUM] = check::non_negative("momentum", self.momentum)?;
+        values[k::FEED] = 1.0 - check::finite("dampening", self.dampening)?;
+        values[k::NESTEROV] = self.nesterov.into();
+        values[k::DECAY] = check::non_negative("weight_decay", self.weight_decay)?;
+        values[k::SIGN] = if self.maximize { -1.0 } else { 1.0 };
+        Ok(values)
+    }
+}

@@ -1,0 +1,94 @@
+//! A kernel of one's own, launched with cubestep's checks: the gated delta rule of linear attention.
+
+mod kernel;
+pub mod problem;
+
+use anyhow::{Result, ensure};
+use cubestep::cubecl::ir::features::Plane;
+use cubestep::custom::Launch;
+use cubestep::{Buffer, Device};
+
+use kernel::{Fixed, SizesLaunch};
+use problem::Problem;
+
+/// The sizes B, T, Hk, Hv, Dk and Dv.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Shape {
+    pub batch: usize,
+    pub steps: usize,
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+}
+
+/// `q` and `k` are `[B, T, Hk, Dk]`, `v` is `[B, T, Hv, Dv]`, and `g` and `beta` are `[B, T, Hv]`.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Inputs<T> {
+    pub q: T,
+    pub k: T,
+    pub v: T,
+    pub g: T,
+    pub beta: T,
+}
+
+/// The longest row that is kept in registers.
+const MAX_KEY_DIM: usize = 512;
+
+/// Writes `y`, which is `[B, T, Hv, Dv]`, and carries `state`, which is `[B, Hv, Dv, Dk]`, on in place.
+pub fn gated_delta(
+    shape: Shape,
+    inputs: &Inputs<Buffer>,
+    state: &Buffer,
+    y: &Buffer,
+) -> Result<()> {
+    let Shape { batch, steps, key_heads, value_heads, key_dim, value_dim } = shape;
+    ensure!(
+        key_heads > 0 && value_heads.is_multiple_of(key_heads),
+        "Hv is {value_heads}, which is no multiple of Hk, {key_heads}"
+    );
+    ensure!(
+        (1..=MAX_KEY_DIM).contains(&key_dim),
+        "Dk is {key_dim}, and must be from 1 to {MAX_KEY_DIM}"
+    );
+    let count =
+        |sizes: &[usize]| sizes.iter().fold(1usize, |count, &size| count.saturating_mul(size));
+    let (rows, gates) =
+        (count(&[batch, value_heads, value_dim]), count(&[batch, steps, value_heads]));
+    let (keys, values) = (count(&[batch, steps, key_heads, key_dim]), count(&[gates, value_dim]));
+
+    let properties = y.device().client().properties();
+    let (hardware, planes) = (&properties.hardware, properties.features.plane.contains(Plane::Ops));
+    // A plane of one unit, as the CPU has, is no plane.
+    let planes = planes && hardware.plane_size_min > 1;
+    let (narrowest, widest) =
+        if planes { (hardware.plane_size_min, hardware.plane_size_max) } else { (1, 1) };
+    let teams = (hardware.max_units_per_cube.min(128) / widest).max(1) as usize;
+    let fixed = Fixed { key_dim, held: key_dim.div_ceil(narrowest as usize), teams, planes };
+
+    let cubes = rows.div_ceil(teams).max(1);
+    let grid = [cubes.min(1 << 15), cubes.div_ceil(1 << 15), 1];
+    let mut launch = Launch::new(y.device(), "gated_delta", grid, [teams * widest as usize, 1, 1])?;
+    let (y, state) =
+        (launch.output("y", y, values)?, launch.output("state", state, count(&[rows, key_dim]))?);
+    let (q, k) = (launch.input("q", &inputs.q, keys)?, launch.input("k", &inputs.k, keys)?);
+    let v = launch.input("v", &inputs.v, values)?;
+    let (g, beta) =
+        (launch.input("g", &inputs.g, gates)?, launch.input("beta", &inputs.beta, gates)?);
+    let sizes = SizesLaunch::new(rows, steps, key_heads, value_heads, value_dim);
+    Ok(launch.run(|client, cubes, units| {
+        kernel::gated_delta::launch(client, cubes, units, y, state, q, k, v, g, beta, sizes, fixed);
+    })?)
+}
+
+pub(crate) fn run(device: &Device) -> Result<()> {
+    let shape =
+        Shape { batch: 1, steps: 5, key_heads: 2, value_heads: 4, key_dim: 64, value_dim: 16 };
+    let problem = Problem::random(shape, 1);
+    let error = problem::largest_error(&problem.solve(device)?, &problem.oracle());
+    println!("{shape:?} on {device}\nthe largest error against f64 is {error:.1e}");
+    ensure!(error <= 1e-5, "that is above 1e-5");
+    Ok(())
+}

@@ -1,0 +1,47 @@
+//! The demo and the examples. Each uses only cubestep's public API, and checks its own result.
+
+mod continue_torch;
+pub mod demo;
+pub mod gated_delta;
+pub mod lion;
+mod resume;
+mod splat;
+
+use anyhow::Result;
+use cubestep::Device;
+use indicatif::{ProgressBar, ProgressStyle};
+
+/// An example, and its options.
+#[derive(clap::Subcommand)]
+#[command(rename_all = "snake_case")]
+pub enum Example {
+    /// Stop training, resume from a checkpoint, and get the same bits
+    Resume,
+    /// Take one step from a checkpoint that was converted from PyTorch
+    ContinueTorch(continue_torch::Args),
+    /// Fit 2D Gaussians to a picture, splitting and pruning on the way
+    Splat(splat::Args),
+    /// An update rule of one's own
+    Lion,
+    /// A kernel of one's own: the gated delta rule
+    GatedDelta,
+}
+
+impl Example {
+    /// Runs the example. It is an error if its result is wrong.
+    pub fn run(self, device: &Device) -> Result<()> {
+        match self {
+            Self::Resume => resume::run(device),
+            Self::ContinueTorch(args) => continue_torch::run(device, &args),
+            Self::Splat(args) => splat::run(device, &args),
+            Self::Lion => lion::run(device),
+            Self::GatedDelta => gated_delta::run(device),
+        }
+    }
+}
+
+/// A bar for `steps` steps, which shows only on a terminal.
+pub fn progress(steps: u32) -> Result<ProgressBar> {
+    Ok(ProgressBar::new(steps.into())
+        .with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len}")?))
+}

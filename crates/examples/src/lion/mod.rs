@@ -1,0 +1,13 @@
+//! An update rule of one's own. All of it is in `rule.rs`; this file trains the demo's network with it.
+
+mod rule;
+
+use anyhow::Result;
+use cubestep::Device;
+
+pub use rule::Lion;
+
+pub(crate) fn run(device: &Device) -> Result<()> {
+    let lion = Lion { lr: 1e-2, betas: (0.9, 0.99), weight_decay: 0.1 };
+    crate::demo::train(device, lion.clone(), Lion { weight_decay: 0.0, ..lion })
+}
