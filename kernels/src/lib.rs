@@ -5,6 +5,8 @@
 
 // `#[cube]` generates public items that have no documentation.
 #![allow(missing_docs)]
+// Kernels have no iterators, `is_empty` or `contains`.
+#![allow(clippy::needless_range_loop, clippy::len_zero, clippy::manual_range_contains)]
 
 pub mod adam;
 pub mod clip;

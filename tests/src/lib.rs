@@ -14,3 +14,11 @@ pub mod vectors;
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/optimizer.md")]
+struct OptimizerPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/own-kernels.md")]
+struct OwnKernelsPage;

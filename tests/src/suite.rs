@@ -32,14 +32,17 @@ macro_rules! list {
 }
 pub(crate) use list;
 
-pub(crate) fn trial(name: String, run: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
+/// A test that fails with `run`'s error.
+pub fn trial(name: String, run: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
     Trial::test(name, || run().map_err(|error| Failed::from(format!("{error:#}"))))
 }
+
+type Test = Box<dyn FnOnce(&Device) -> Result<()> + Send>;
 
 /// The tests of one backend. If it has no device, each of them fails.
 fn trials(backend: Backend, large: bool) -> Vec<Trial> {
     let device = Arc::new(LazyLock::new(move || Device::open(backend).map_err(Arc::new)));
-    let on_device = |name: &str, run: Box<dyn FnOnce(&Device) -> Result<()> + Send>| {
+    let on_device = |name: &str, run: Test| {
         let device = device.clone();
         trial(format!("{backend}::{name}"), move || run(&(**device).clone()?))
     };

@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use xshell::Shell;
 
-use runner::Runner;
+use runner::{Runner, mentions};
 
 const USAGE: &str = "\
 Usage: cargo xtask COMMAND
@@ -27,7 +27,9 @@ Usage: cargo xtask COMMAND
                                  Run the benchmark
   chart OURS TORCH OUT --hardware NAME
                                  Draw the benchmark's chart
-  example NAME [--backend B]     Run an example; `example --help` lists them
+  example NAME [--backend B]     Run an example: resume, splat, lion, gated_delta, continue_torch,
+                                 burn_digits or burn_transformer
+  burn suite|bench [--backend B] Run the Burn adapter's tests or benchmark, on wgpu or cuda
   bundle [--out FILE]            Pack all that runs into an archive for a host with no Rust
 
 Backends: cpu, cuda, rocm, metal, vulkan, wgpu.
@@ -44,6 +46,10 @@ fn run(args: &[OsString]) -> Result<()> {
         None | Some("help" | "--help" | "-h") => println!("{USAGE}"),
         Some("test") => test::run(&shell, args[1..].to_vec())?,
         Some("bundle") => bundle::run(&shell, args[1..].to_vec())?,
+        Some("burn") => Runner::burn(&shell, args)?.run(&args[1..])?,
+        Some("example") if mentions(args, "burn_digits") || mentions(args, "burn_transformer") => {
+            Runner::burn(&shell, args)?.run(args)?;
+        }
         Some("demo" | "vectors" | "suite" | "bench" | "chart" | "example") => {
             Runner::core(&shell)?.run(args)?;
         }

@@ -42,6 +42,13 @@ pub fn target_dir() -> Result<PathBuf> {
     Ok(std::env::current_exe()?.ancestors().nth(2).context("there is no target folder")?.into())
 }
 
+pub const BURN_LIGHT: &str = "burn-light";
+
+/// Whether `word` is one of `args`, or the value of one, as in `--backend=wgpu`.
+pub fn mentions(args: &[impl AsRef<OsStr>], word: &str) -> bool {
+    args.iter().any(|arg| arg.as_ref().to_string_lossy().rsplit('=').next() == Some(word))
+}
+
 impl<'a> Runner<'a> {
     pub fn core(shell: &'a Shell) -> Result<Self> {
         setup::llvm(shell)?;
@@ -55,12 +62,37 @@ impl<'a> Runner<'a> {
         Ok(Self { shell, path })
     }
 
+    /// The Burn adapter's runner, for `args`. For tests on wgpu it has neither fusion nor optimisation,
+    /// which takes a third of the time to build.
+    pub fn burn(shell: &'a Shell, args: &[impl AsRef<OsStr>]) -> Result<Self> {
+        let cuda = mentions(args, "cuda");
+        let fast = cuda
+            || mentions(args, "bench")
+            || (mentions(args, "burn_transformer") && !mentions(args, "--tiny"));
+        let (profile, features) = match (fast, cuda) {
+            (false, _) => (BURN_LIGHT, ""),
+            (true, false) => ("burn", "fusion"),
+            (true, true) => ("burn", "fusion,cuda"),
+        };
+        if cuda { setup::llvm(shell) } else { setup::vulkan_driver(shell) }?;
+        let path = target_dir()?.join(profile).join("cubestep-burn-runner");
+        if !path.exists() {
+            eprintln!("The first build compiles Burn, which takes 10 to 30 minutes on two cores.");
+        }
+        cmd!(
+            shell,
+            "cargo build --profile {profile} --package cubestep-burn-runner --features={features}"
+        )
+        .quiet()
+        .run()?;
+        Ok(Self { shell, path })
+    }
+
     pub fn run(&self, args: &[impl AsRef<OsStr>]) -> Result<()> {
-        let mentions = |word| args.iter().any(|arg| arg.as_ref().to_string_lossy().ends_with(word));
-        if mentions("wgpu") {
+        if mentions(args, "wgpu") {
             setup::vulkan_driver(self.shell)?;
         }
-        if mentions("--compile") {
+        if mentions(args, "--compile") {
             setup::program(self.shell, "spirv-val", "spirv-tools")?;
         }
         let status = Command::new(&self.path).args(args).status()?;

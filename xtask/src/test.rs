@@ -5,7 +5,8 @@ use std::ffi::OsString;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::runner::{CORE, Runner, target_dir};
+use crate::root;
+use crate::runner::{BURN_LIGHT, CORE, Runner, target_dir};
 
 xflags::xflags! {
     /// Run all tests.
@@ -47,5 +48,31 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
             &picture.to_string_lossy(),
         ])?;
     }
+    for backend in backends.iter().filter(|backend| ["wgpu", "cuda"].contains(&backend.as_str())) {
+        burn(shell, backend)?;
+    }
     runner.run(&suite)
+}
+
+/// The Burn adapter's tests and examples.
+fn burn(shell: &Shell, backend: &str) -> Result<()> {
+    let runner = Runner::burn(shell, &[backend])?;
+    if backend == "wgpu" {
+        cmd!(shell, "cargo test --doc --profile {BURN_LIGHT} --package cubestep-burn --package cubestep-burn-runner").run()?;
+    }
+    let (text, plot) = (root().join("LICENSE-APACHE"), target_dir()?.join("loss.svg"));
+    let (text, plot) = (text.to_string_lossy(), plot.to_string_lossy());
+    runner.run(&["--backend", backend, "example", "burn_digits"])?;
+    runner.run(&[
+        "--backend",
+        backend,
+        "example",
+        "burn_transformer",
+        &text,
+        "--tiny",
+        "--steps=60",
+        "--plot",
+        &plot,
+    ])?;
+    runner.run(&["--backend", backend, "suite"])
 }

@@ -129,5 +129,5 @@ fn memcpy(device: &Device, len: usize, threads: usize) -> Result<Row> {
         });
         anyhow::Ok(())
     };
-    Row::time(device, ("copies", "memcpy on each thread"), 8 * len, step, || Ok(()))
+    Row::time(device, ("copies", "memcpy on each thread"), 8 * len, step, || anyhow::Ok(()))
 }

@@ -114,7 +114,7 @@ fn plain_rust(device: &Device, len: usize, threads: usize) -> Result<Row> {
         });
         anyhow::Ok(())
     };
-    let row = Row::time(device, ("flat", "adamw_in_plain_rust"), 28 * len, step, || Ok(()));
+    let row = Row::time(device, ("flat", "adamw_in_plain_rust"), 28 * len, step, || anyhow::Ok(()));
     std::hint::black_box(w);
     row
 }

@@ -8,14 +8,15 @@ mod model;
 mod own;
 mod soak;
 mod splat;
-mod timing;
+pub mod timing;
 mod widths;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use cubestep::{Backend, Device};
 
+pub use model::gpt2;
 use timing::Table;
 
 /// What to measure.
@@ -84,9 +85,5 @@ pub fn run(args: &Args) -> Result<()> {
         }
         device.client().memory_cleanup()?;
     }
-    if let Some(path) = &args.json {
-        let json = serde_json::to_string_pretty(table.rows())?;
-        std::fs::write(path, json + "\n").with_context(|| path.display().to_string())?;
-    }
-    Ok(())
+    args.json.as_ref().map_or(Ok(()), |path| timing::save(table.rows(), path))
 }

@@ -1,5 +1,6 @@
 //! The clock, and the table of results.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -8,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 /// One measurement, as the JSON file has it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the fields are those of the file")]
 pub struct Row {
     pub workload: String,
     pub op: String,
@@ -18,18 +20,18 @@ pub struct Row {
 
 impl Row {
     /// Wall clock over back-to-back `step`s and one `sync`: the median of five samples, once warm.
-    pub fn time<E: Into<anyhow::Error>>(
+    pub fn time<E: Into<anyhow::Error>, F: Into<anyhow::Error>>(
         device: &Device,
         (workload, op): (&str, &str),
         bytes: usize,
         mut step: impl FnMut() -> Result<(), E>,
-        sync: impl Fn() -> cubestep::Result<()>,
+        sync: impl Fn() -> Result<(), F>,
     ) -> Result<Self> {
         const SAMPLE: Duration = Duration::from_millis(60);
         let mut sample = |steps: u32| -> Result<Duration> {
             let start = Instant::now();
             (0..steps).try_for_each(|_| step()).map_err(Into::into)?;
-            sync()?;
+            sync().map_err(Into::into)?;
             Ok(start.elapsed() / steps)
         };
         sample(1)?;
@@ -53,13 +55,19 @@ impl Row {
         })
     }
 
-    pub fn gigabytes_per_second(&self) -> f64 {
+    pub(crate) fn gigabytes_per_second(&self) -> f64 {
         self.bytes as f64 / self.micros / 1e3
     }
 }
 
+/// Writes `rows` as JSON.
+pub fn save(rows: &[Row], path: &Path) -> Result<()> {
+    std::fs::write(path, serde_json::to_string_pretty(rows)? + "\n")
+        .with_context(|| path.display().to_string())
+}
+
 /// Rows, each printed as it comes. The first is the fastest copy, which sets the limit.
-pub struct Table(Vec<Row>);
+pub(crate) struct Table(Vec<Row>);
 
 impl Table {
     pub fn new(copies: &[Row]) -> Result<Self> {

@@ -5,6 +5,7 @@ pub mod demo;
 pub mod gated_delta;
 pub mod lion;
 mod resume;
+#[cfg(feature = "splat")]
 mod splat;
 
 use anyhow::Result;
@@ -20,6 +21,7 @@ pub enum Example {
     /// Take one step from a checkpoint that was converted from PyTorch
     ContinueTorch(continue_torch::Args),
     /// Fit 2D Gaussians to a picture, splitting and pruning on the way
+    #[cfg(feature = "splat")]
     Splat(splat::Args),
     /// An update rule of one's own
     Lion,
@@ -33,6 +35,7 @@ impl Example {
         match self {
             Self::Resume => resume::run(device),
             Self::ContinueTorch(args) => continue_torch::run(device, &args),
+            #[cfg(feature = "splat")]
             Self::Splat(args) => splat::run(device, &args),
             Self::Lion => lion::run(device),
             Self::GatedDelta => gated_delta::run(device),

@@ -163,12 +163,9 @@ fn bad_calls_are_refused_and_the_device_stays_usable(device: &Device) -> Result<
     )?;
     refused(run_affine::<bf16>(&idle), "the device lacks the type bf16")?;
     let filled = Buffer::filled(device, 1, bf16::ONE);
-    match device
-        .client()
-        .properties()
-        .type_usage(bf16::cube_type())
-        .is_superset(TypeUsage::Buffer | TypeUsage::Conversion)
-    {
+    let claimed =
+        device.client().properties().type_usage(bf16::cube_type()).contains(TypeUsage::Conversion);
+    match claimed && !device.to_string().contains("wgsl") {
         true => equal("the bf16 buffer", filled?.read()?, vec![bf16::ONE])?,
         false => refused(filled, "the device lacks the type bf16")?,
     }

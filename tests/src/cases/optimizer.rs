@@ -18,6 +18,7 @@ pub const CASES: &[Case] = list![
     any_groups_and_missing_gradients_match_the_oracle,
     adopted_weights_and_gradients_work_at_any_offset,
     weights_and_gradients_may_share_one_arena,
+    lent_weights_may_move_between_steps_and_are_not_kept,
     more_allocations_than_one_launch_binds_work,
     tensors_past_the_limit_on_buffers_are_split,
     settings_change_and_tensors_join_between_steps,
@@ -109,6 +110,49 @@ fn weights_and_gradients_may_share_one_arena(device: &Device) -> Result<()> {
     let grads = vec![Some(grad); 2];
     model.expect(&grads, clip_factor(norm(&grads), 1.0));
     model.check()
+}
+
+fn lent_weights_may_move_between_steps_and_are_not_kept(device: &Device) -> Result<()> {
+    let mut model = Model::new(device, clipping(), &[5000, 37, 9])?;
+    let mut optimizer = Optimizer::new(device, default_settings(), clipping())?;
+    optimizer.add([
+        Parameter::lent("a", 5000),
+        Parameter::lent("b", 37),
+        Parameter::zeros("c", 9),
+    ])?;
+    let mut weights = [uniform(0, 5000), uniform(1, 37)];
+    for offset in [0, 0, 3] {
+        let mut grads = model.grads(offset as u64);
+        grads[2] = None;
+        model.expect(&grads, clip_factor(norm(&grads), 1.0));
+        let (a, b) =
+            (Fenced::new(device, &weights[0], offset)?, Fenced::new(device, &weights[1], offset)?);
+        let grads: Vec<_> = model.upload(&grads)?.into_iter().flatten().collect();
+        let (first, second) = (Some((&a.view, &grads[0])), Some((&b.view, &grads[1])));
+        refused(
+            optimizer.step_lent([second, second, None]),
+            "\"a\" has 37 elements, the tensor has 5000",
+        )?;
+        refused(
+            optimizer.step_lent([first, Some((&a.view.slice(..37)?, &grads[1])), None]),
+            "\"b\" overlaps \"a\"",
+        )?;
+        refused(optimizer.step_lent([first, second, second]), "\"c\", which is not lent")?;
+        refused(optimizer.step([Some(&grads[0]), None, None]), "its weights have 0")?;
+        refused(optimizer.step([Some(&grads[0].slice(..0)?), None, None]), "its tensor has 5000")?;
+        optimizer.step_lent([first, second, None])?;
+        weights = [a.read()?, b.read()?];
+        let handle = a.whole.handle().0.clone();
+        drop(a);
+        expect(handle.can_mut(), || "the optimizer still holds the weights".into())?;
+    }
+    refused(optimizer.weights("a"), "the lent tensor \"a\" is missing")?;
+    refused(optimizer.read("a", "weights", ..), "is missing")?;
+    for ((name, got), (_, want)) in ["a", "b"].into_iter().zip(weights).zip(&model.want) {
+        close("weights", &got, &want.weights, 5e-6)?;
+        close("exp_avg", &optimizer.read(name, "exp_avg", ..)?, &want.exp_avg, 5e-6)?;
+    }
+    Ok(())
 }
 
 fn more_allocations_than_one_launch_binds_work(device: &Device) -> Result<()> {

@@ -49,7 +49,7 @@ fn the_callers_buffers_match_the_oracle_in_any_layout_and_at_any_offset(
                 Ok(Some([buffers[0].view.clone(), buffers[1].view.clone()]))
             })?;
         for step in 0..2 {
-            let visible = |row: usize| !masked || (row + step) % 3 == 0;
+            let visible = |row: usize| !masked || (row + step).is_multiple_of(3);
             let mask = Buffer::from_slice(
                 device,
                 &(0..=rows).map(|row| visible(row + 2) as u32).collect::<Vec<_>>(),

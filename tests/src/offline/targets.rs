@@ -101,7 +101,7 @@ fn spirv(_: &str, kernel: KernelDefinition) -> Result<()> {
             ..VulkanCompilationOptions::default()
         },
     };
-    let module = cubecl_spirv::SpirvCompiler::default().compile(kernel, &options)?;
+    let module = cubecl_spirv::SpirvCompiler.compile(kernel, &options)?;
     let mut file = tempfile::NamedTempFile::new()?;
     file.write_all(bytemuck::cast_slice(&module.assembled_module))?;
     let output = Command::new("spirv-val")
@@ -115,7 +115,7 @@ fn spirv(_: &str, kernel: KernelDefinition) -> Result<()> {
 
 fn wgsl(_: &str, kernel: KernelDefinition) -> Result<()> {
     let options = WgpuCompilationOptions::default();
-    let source = cubecl_wgpu::WgslCompiler::default().compile(kernel, &options)?.to_string();
+    let source = cubecl_wgpu::WgslCompiler.compile(kernel, &options)?.to_string();
     let module = naga::front::wgsl::parse_str(&source)
         .map_err(|error| anyhow!(error.emit_to_string(&source)))?;
     let capabilities = Capabilities::default() | Capabilities::SHADER_FLOAT16;

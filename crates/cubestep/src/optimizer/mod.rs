@@ -32,7 +32,7 @@ use crate::error::{Checked, ErrorKind, Result, named};
 use crate::{Buffer, DType, Device, Rule, check};
 use bank::Bank;
 use group::Group;
-use parameter::Tensor;
+use parameter::{Holder, Tensor};
 use parts::Parts;
 use schedule::Schedule;
 
@@ -203,6 +203,10 @@ impl Optimizer {
     pub fn weights(&self, name: &str) -> Result<&Buffer> {
         named("weights", || {
             let tensor = self.tensor(name)?;
+            check::present(
+                format_args!("a buffer for the lent tensor {name:?}"),
+                (tensor.holder != Holder::Caller).then_some(()),
+            )?;
             let bytes = (tensor.range.len() * size_of::<f32>()) as u64;
             let size = format_args!("the size of {name:?} in bytes");
             check::at_most(size, bytes, self.device.max_buffer_bytes())?;

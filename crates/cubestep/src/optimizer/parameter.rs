@@ -33,6 +33,7 @@ enum Source<'a> {
     Values(&'a [f32]),
     Zeros(usize),
     Adopted(Buffer),
+    Lent(usize),
 }
 
 impl<'a> Parameter<'a> {
@@ -49,6 +50,12 @@ impl<'a> Parameter<'a> {
     /// Weights that stay the caller's, and are updated in place. Checkpoints leave them out.
     pub fn adopted(name: &str, weights: &Buffer) -> Self {
         Self::new(name, Source::Adopted(weights.clone()))
+    }
+
+    /// Weights of `len` elements that the caller lends to each [`Optimizer::step_lent`], for a framework
+    /// that moves them between steps, or that needs to know that nothing else holds them.
+    pub fn lent(name: &str, len: usize) -> Self {
+        Self::new(name, Source::Lent(len))
     }
 
     fn new(name: &str, source: Source<'a>) -> Self {
@@ -73,8 +80,16 @@ impl<'a> Parameter<'a> {
     fn len(&self) -> usize {
         match &self.source {
             Source::Values(values) => values.len(),
-            Source::Zeros(len) => *len,
+            Source::Zeros(len) | Source::Lent(len) => *len,
             Source::Adopted(buffer) => buffer.len(),
+        }
+    }
+
+    fn holder(&self) -> Holder {
+        match self.source {
+            Source::Values(_) | Source::Zeros(_) => Holder::Optimizer,
+            Source::Adopted(_) => Holder::Both,
+            Source::Lent(_) => Holder::Caller,
         }
     }
 
@@ -100,13 +115,21 @@ impl<'a> Parameter<'a> {
     }
 }
 
+/// Who holds a tensor's weights between steps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Holder {
+    Optimizer,
+    Both,
+    Caller,
+}
+
 /// A tensor that has been added.
 pub(super) struct Tensor {
     pub name: Arc<str>,
     pub group: usize,
     pub range: Range<usize>,
     pub total: usize,
-    pub owned: bool,
+    pub holder: Holder,
     pub parts: Range<usize>,
 }
 
@@ -138,8 +161,11 @@ impl Optimizer {
             let mut parts = Vec::new();
             for Seated { parameter, elements, bank, seat } in seated {
                 let (tensor, parameter) = (&tensors[parameter], &parameters[parameter]);
-                let owned = || slabs[bank].view(seat.weights..seat.weights + elements.len());
-                let weights = parameter.adopted_weights().map_or_else(owned, Buffer::clone);
+                let weights = match &parameter.source {
+                    Source::Adopted(weights) => weights.clone(),
+                    Source::Lent(_) => slabs[bank].view(0..0),
+                    _ => slabs[bank].view(seat.weights..seat.weights + elements.len()),
+                };
                 if let Source::Values(values) = parameter.source {
                     weights.copy_from(&values[elements.clone()])?;
                 }
@@ -189,13 +215,21 @@ impl Optimizer {
                 self.parts.written().avoid(name, weights)?;
                 written.claim(name.to_string(), weights)?;
             }
+            if let Source::Lent(len) = parameter.source {
+                let bytes = (len as u64).saturating_mul(size_of::<f32>() as u64);
+                check::at_most(
+                    format_args!("the size of {name:?} in bytes"),
+                    bytes,
+                    self.device.max_buffer_bytes(),
+                )?;
+            }
             let (range, total) = parameter.extent()?;
             Ok(Tensor {
                 name: name.clone(),
                 group: self.group_place(parameter.group)?.0,
                 range,
                 total,
-                owned: parameter.adopted_weights().is_none(),
+                holder: parameter.holder(),
                 parts: 0..0,
             })
         });
@@ -213,7 +247,8 @@ impl Optimizer {
         for (index, (parameter, tensor)) in parameters.iter().zip(tensors).enumerate() {
             let (group, len) = (&self.groups[tensor.group], parameter.len());
             let kind = (group.kernels.id, group.state.len(), group.coefficients());
-            let adopted = parameter.adopted_weights().map(Buffer::offset);
+            let offset = parameter.adopted_weights().map_or(0, Buffer::offset);
+            let adopted = (tensor.holder != Holder::Optimizer).then_some(offset);
             let cuts: Vec<_> = match len <= capacity {
                 true => std::iter::once(0..len).collect(),
                 false => pieces(len, self.device.limits().max_piece()).collect(),

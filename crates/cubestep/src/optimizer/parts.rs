@@ -36,7 +36,7 @@ impl Part {
         self.range.clone()
     }
 
-    /// The weights of those elements.
+    /// The weights of those elements. If they are [lent](crate::Parameter::lent), it is empty.
     pub fn weights(&self) -> &Buffer {
         &self.weights
     }
@@ -125,6 +125,28 @@ impl Parts {
         }
     }
 
+    /// These parts, with `weights` in place of theirs wherever there are some.
+    pub fn lending(&self, weights: &[Option<&Buffer>], loss_scale: &Buffer) -> Checked<Self> {
+        let mut lending = Self::new(&self.device, Some(loss_scale));
+        for (part, weights) in self.list.iter().zip(weights) {
+            if let Some(weights) = weights {
+                let name = format_args!("{:?}", part.name);
+                check::operand(name, weights, &self.device)?;
+                check::length(name, weights.len(), "the tensor", part.range.len())?;
+            }
+            let weights = weights.unwrap_or(&part.weights).clone();
+            lending.written.avoid(format_args!("{:?}", part.name), &weights)?;
+            lending.extend([Part { weights, ..part.clone() }]);
+        }
+        lending.schedule = self.schedule.clone();
+        Ok(lending)
+    }
+
+    /// Takes over the last schedule of `other`, which [`lending`](Self::lending) made.
+    pub fn keep_schedule(&mut self, other: Self) {
+        self.schedule = other.schedule;
+    }
+
     /// Makes the next step plan afresh, so that its schedule is not the one that is out.
     pub fn forget_schedule(&mut self) {
         self.schedule = None;
@@ -147,6 +169,8 @@ impl Parts {
             if let Some(grad) = grad {
                 check::operand(name, grad, &self.device)?;
                 check::length(name, grad.len(), "its weights", part.weights.len())?;
+                // They differ where weights are to be lent, and have not been.
+                check::length(name, grad.len(), "its tensor", part.range.len())?;
                 self.written.avoid(name, grad)?;
             }
             // The parts of a tensor keep one step count between them.
@@ -158,10 +182,12 @@ impl Parts {
         }
 
         let schedule = match &self.schedule {
-            Some(schedule) if schedule.grads == places => schedule.clone(),
+            Some(schedule) if schedule.grads == places && schedule.weights == self.places => {
+                schedule.clone()
+            }
             _ => {
                 let entries = self.entries(&places, states);
-                Arc::new(Schedule::new(&self.device, entries, places)?)
+                Arc::new(Schedule::new(&self.device, entries, self.places.clone(), places)?)
             }
         };
         self.schedule = Some(schedule.clone());

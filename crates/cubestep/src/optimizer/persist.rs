@@ -7,7 +7,7 @@ use cubestep_kernels::control::{MAX_LOSS_SCALE, MIN_LOSS_SCALE, verdict};
 
 use super::Optimizer;
 use super::group::Group;
-use super::parameter::Tensor;
+use super::parameter::{Holder, Tensor};
 use crate::check;
 use crate::checkpoint::{
     self, Array, GroupRecord, LossScaleRecord, Manifest, Reader, TensorRecord, WEIGHTS,
@@ -79,7 +79,9 @@ impl Optimizer {
     fn saved_arrays(&self) -> impl Iterator<Item = (&Tensor, &'static str)> {
         self.tensors.iter().flat_map(|tensor| {
             let state = self.groups[tensor.group].state.iter().copied();
-            state.chain(tensor.owned.then_some(WEIGHTS)).map(move |array| (tensor, array))
+            state
+                .chain((tensor.holder == Holder::Optimizer).then_some(WEIGHTS))
+                .map(move |array| (tensor, array))
         })
     }
 

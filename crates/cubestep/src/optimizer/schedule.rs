@@ -20,7 +20,8 @@ use crate::{Buffer, DType, Device};
 
 /// It names allocations by number alone, so it serves every step whose gradients lie the same way.
 pub(super) struct Schedule {
-    /// Where each part's gradient lies.
+    /// Where each part's weights and gradient lie.
+    pub weights: Vec<At>,
     pub grads: Vec<Option<At>>,
     pub plan: Plan,
     table: Buffer,
@@ -29,7 +30,12 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(device: &Device, entries: Vec<Entry>, grads: Vec<Option<At>>) -> Checked<Self> {
+    pub fn new(
+        device: &Device,
+        entries: Vec<Entry>,
+        weights: Vec<At>,
+        grads: Vec<Option<At>>,
+    ) -> Checked<Self> {
         let (plan, words) = table::plan(entries, device.limits());
         let words: Vec<u32> = match plan.address {
             AddressType::U32 => words.iter().map(|&word| word as u32).collect(),
@@ -38,6 +44,7 @@ impl Schedule {
             }
         };
         Ok(Self {
+            weights,
             grads,
             table: Buffer::upload(device, &words)?,
             partials: Buffer::allocate(device, DType::F32, 4 * plan.tiles)?,

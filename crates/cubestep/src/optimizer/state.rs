@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeBounds};
 
 use super::Optimizer;
-use super::parameter::Tensor;
+use super::parameter::{Holder, Tensor};
 use crate::checkpoint::WEIGHTS;
 use crate::error::{Checked, Result, named};
 use crate::{Buffer, check};
@@ -80,7 +80,7 @@ impl Optimizer {
     ) -> Checked<Vec<(Buffer, Range<usize>)>> {
         let name = &tensor.name;
         let state = self.groups[tensor.group].state.iter().position(|&state| state == array);
-        if array != WEIGHTS {
+        if array != WEIGHTS || tensor.holder == Holder::Caller {
             check::present(format_args!("array {array:?} of {name:?}"), state)?;
         }
         let range = check::range(format_args!("{name:?}"), range, tensor.range.clone())?;

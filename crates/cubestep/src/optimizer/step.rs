@@ -6,9 +6,10 @@ use cubestep_kernels::squares::{DOWN, LARGE, MIDDLE, SMALL, UP};
 use cubestep_kernels::sumsq::Output;
 
 use super::Optimizer;
+use super::parameter::Holder;
 use super::parts::Routed;
 use super::schedule::Control;
-use crate::error::{Checked, Result, named};
+use crate::error::{Checked, ErrorKind, Result, named};
 use crate::launch::{self, Launch};
 use crate::limits::Work;
 use crate::{Buffer, DType, check, ops};
@@ -52,6 +53,39 @@ impl Optimizer {
         named("step", || {
             let routed = self.route(grads)?;
             self.run_step(&routed)
+        })
+    }
+
+    /// A [`step`](Self::step) on [lent](crate::Parameter::lent) weights, which it does not keep.
+    ///
+    /// `pairs` has `(weights, gradient)`, or `None`, for each of the [`parts`](Self::parts).
+    pub fn step_lent<'a>(
+        &mut self,
+        pairs: impl IntoIterator<Item = Option<(&'a Buffer, &'a Buffer)>>,
+    ) -> Result<()> {
+        named("step_lent", || {
+            let pairs = pairs.into_iter().take(2 * self.parts().len() + 1);
+            let (weights, grads): (Vec<_>, Vec<_>) = pairs.map(Option::unzip).unzip();
+            check::length(
+                "the list of pairs",
+                weights.len(),
+                "the list of parts",
+                self.parts().len(),
+            )?;
+            let mut held = self.tensors.iter().filter(|tensor| tensor.holder != Holder::Caller);
+            if let Some(tensor) =
+                held.find(|tensor| weights[tensor.parts.clone()].iter().any(Option::is_some))
+            {
+                return Err(ErrorKind::Unexpected {
+                    name: format!("a pair for {:?}, which is not lent,", tensor.name),
+                });
+            }
+            let mut parts = self.parts.lending(&weights, &self.loss_scale)?;
+            std::mem::swap(&mut self.parts, &mut parts);
+            let outcome = self.route(grads).and_then(|routed| self.run_step(&routed));
+            std::mem::swap(&mut self.parts, &mut parts);
+            self.parts.keep_schedule(parts);
+            outcome
         })
     }
 

@@ -7,7 +7,8 @@ use std::f64::consts::PI;
 use anyhow::{Result, ensure};
 use cubestep::{AdamW, Device, Optimizer, Options, Parameter, Rule};
 
-use network::{Digit, NAMES, Weights};
+pub use network::Digit;
+use network::{NAMES, Weights};
 
 const STEPS: u32 = 200;
 const WARM_UP: u32 = 20;
@@ -23,7 +24,7 @@ fn schedule(step: u32) -> f64 {
 }
 
 /// The digits to train on, and every fifth one, which is held out.
-fn digits() -> Result<(Vec<Digit>, Vec<Digit>)> {
+pub fn digits() -> Result<(Vec<Digit>, Vec<Digit>)> {
     let csv = include_bytes!("../../data/digits.csv");
     let mut reader = csv::ReaderBuilder::new().has_headers(false).from_reader(&csv[..]);
     let (mut train, mut test) = (Vec::new(), Vec::new());

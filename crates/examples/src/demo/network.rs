@@ -9,14 +9,17 @@ pub const NAMES: [&str; 4] = ["hidden.weight", "hidden.bias", "output.weight", "
 /// The tensors of [`NAMES`]. A matrix has a row for each output.
 pub type Weights = [Vec<f32>; 4];
 
+/// A picture of 8 by 8 pixels.
 pub struct Digit {
-    pixels: Vec<f32>,
-    label: usize,
+    /// Each in [0, 1].
+    pub pixels: Vec<f32>,
+    /// From 0 to 9.
+    pub label: usize,
 }
 
 impl Digit {
     /// From 64 pixels in 0..=16 and the label.
-    pub fn new(row: &[u8]) -> Self {
+    pub(super) fn new(row: &[u8]) -> Self {
         Self {
             pixels: row[..PIXELS].iter().map(|&pixel| f32::from(pixel) / 16.0).collect(),
             label: row[PIXELS].into(),

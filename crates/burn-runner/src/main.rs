@@ -1,0 +1,86 @@
+//! One program for the Burn adapter's tests, examples and benchmark, so that Burn is linked only once.
+//! `cargo xtask` builds and calls it.
+
+mod bench;
+mod digits;
+mod suite;
+mod transformer;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use burn::tensor::{Device, DeviceKind};
+use clap::{Parser, Subcommand, ValueEnum};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Backend {
+    Wgpu,
+    #[cfg(feature = "cuda")]
+    Cuda,
+}
+
+/// The Burn adapter's tests, examples and benchmark
+#[derive(Parser)]
+struct Args {
+    #[arg(long, default_value = "wgpu", global = true)]
+    backend: Backend,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run an example
+    #[command(subcommand)]
+    Example(Example),
+    /// Run the adapter's tests
+    Suite {
+        /// Run only the tests whose names contain this
+        filter: Option<String>,
+    },
+    /// Time Burn's AdamW and ours
+    Bench {
+        /// Also write the rows to this file, as JSON
+        #[arg(long, value_name = "FILE")]
+        json: Option<PathBuf>,
+    },
+    /// The second half of the test that resumes in a new process
+    #[command(hide = true)]
+    Resume { folder: PathBuf },
+}
+
+#[derive(Subcommand)]
+#[command(rename_all = "snake_case")]
+enum Example {
+    /// Train a network on handwritten digits
+    BurnDigits,
+    /// Train a small language model on a text file
+    BurnTransformer(transformer::Args),
+}
+
+fn run(args: Args) -> Result<()> {
+    let device = match args.backend {
+        Backend::Wgpu => Device::wgpu(DeviceKind::DefaultDevice),
+        #[cfg(feature = "cuda")]
+        Backend::Cuda => Device::cuda(0),
+    }
+    .autodiff();
+    match args.command {
+        Command::Example(Example::BurnDigits) => digits::run(&device),
+        Command::Example(Example::BurnTransformer(args)) => transformer::run(&device, &args),
+        Command::Suite { filter } => suite::run(&device, filter),
+        Command::Bench { json } => bench::run(&device, json.as_deref()),
+        Command::Resume { folder } => suite::resume(&device, &folder),
+    }
+}
+
+fn main() -> ExitCode {
+    run(Args::parse()).map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

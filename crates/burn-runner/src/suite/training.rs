@@ -1,0 +1,260 @@
+//! Training through the adapter: its numbers, its options, the `Learner`, and checkpoints.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use burn::data::dataloader::DataLoaderBuilder;
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataset::InMemDataset;
+use burn::lr_scheduler::cosine::CosineAnnealingLrSchedulerConfig;
+use burn::nn::LinearConfig;
+use burn::optim::{AdamWConfig, GradientsParams};
+use burn::prelude::*;
+use burn::train::SupervisedTraining;
+use cubestep_burn::{AdamW, Config, Error, LossScale, Optimizer, Options};
+use cubestep_examples::lion::Lion;
+use cubestep_tests::compare::{close, equal, relatively_close, same_bits};
+use cubestep_tests::oracle::{self, widen};
+
+use super::models::{Mixed, Tied};
+use super::{Case, list, parameters, random, values};
+
+pub const CASES: &[Case] = list![
+    fifty_steps_match_burns_adamw,
+    groups_rules_clipping_and_the_loss_scale_come_through,
+    frozen_tied_and_unused_parameters_work,
+    a_learner_trains_as_a_loop_does,
+    state_resumes_in_a_new_process,
+    another_backend_is_refused,
+    a_refused_step_returns_the_model_as_it_was,
+];
+
+/// Burn keeps its settings in f32, so these are what both optimizers can hold exactly.
+const BETAS: (f32, f32) = (0.875, 1.0 - 1.0 / 512.0);
+
+fn settings() -> AdamW {
+    AdamW::new().betas((BETAS.0.into(), BETAS.1.into())).eps(1e-5).weight_decay(0.125)
+}
+
+pub fn train(optim: &mut Optimizer, model: Mixed, batches: std::ops::Range<u64>) -> Mixed {
+    batches.fold(model, |model, batch| {
+        let grads = model.grads(batch);
+        optim.step(1e-3, model, grads)
+    })
+}
+
+fn all_close(got: &impl Module, want: &impl Module, tolerance: f64) -> Result<()> {
+    let pairs = parameters(got).into_iter().zip(parameters(want));
+    pairs.enumerate().try_for_each(|(index, (got, want))| {
+        close(&format!("parameter {index}"), &got, &widen(&want), tolerance)
+    })
+}
+
+fn fifty_steps_match_burns_adamw(device: &Device) -> Result<()> {
+    let mut optim = Config::new(settings()).init(&Mixed::new(device))?;
+    let ours = train(&mut optim, Mixed::new(device), 0..50);
+    optim.report()?;
+    let mut burns = AdamWConfig::new()
+        .with_beta_1(BETAS.0)
+        .with_beta_2(BETAS.1)
+        .with_weight_decay(0.125)
+        .init();
+    let theirs = (0..50).fold(Mixed::new(device), |model, batch| {
+        let grads = model.grads(batch);
+        burns.step(1e-3, model, grads)
+    });
+    ensure!(all_close(&ours, &Mixed::new(device), 1e-2).is_err(), "the weights hardly moved");
+    all_close(&ours, &theirs, 1e-5)
+}
+
+fn groups_rules_clipping_and_the_loss_scale_come_through(device: &Device) -> Result<()> {
+    let (mut model, lion) =
+        (Mixed::new(device), Lion { lr: 0.01, betas: (0.9, 0.99), weight_decay: 0.5 });
+    let mut optim = Config::new(settings())
+        .options(Options::new().max_grad_norm(0.01).loss_scale(LossScale::Dynamic))
+        .group("vectors", settings().weight_decay(0.0), |parameter| parameter.rank() < 2)
+        .group("lion", lion.clone(), |parameter| parameter.path() == "linear.weight")
+        .init(&model)?;
+    let (weight, bias) =
+        (model.linear.weight.id, model.linear.bias.clone().expect("it has a bias"));
+    let (before, scale) = (parameters(&model), optim.loss_scale());
+
+    let mut grads = model.grads(0);
+    grads.register(bias.id, random(0, [5], device).inner() * f32::NAN);
+    model = optim.step(0.01, model, grads);
+    let report = optim.report()?;
+    equal("the verdict", (report.skipped, report.nonfinite), (true, vec!["linear.bias".into()]))?;
+    same_bits("the weights", &parameters(&model).concat(), &before.concat())?;
+    equal(
+        "the old and the new loss scale",
+        [values(&scale), values(&optim.loss_scale())],
+        [vec![65_536.0], vec![32_768.0]],
+    )?;
+
+    let plain = model.grads(0);
+    let [of_weight, of_bias] = [
+        plain.get::<2>(weight).map(|grad| values(&grad)),
+        plain.get::<1>(bias.id).map(|grad| values(&grad)),
+    ]
+    .map(Option::unwrap_or_default);
+    let (mut want_weight, mut want_bias) =
+        (widen(&values(&model.linear.weight.val())), oracle::Tensor::new(&values(&bias.val())));
+    let grads = GradientsParams::from_grads(
+        (model.loss(0) * Tensor::from_inner(optim.loss_scale())).backward(),
+        &model,
+    );
+    model = optim.step(0.01, model, grads);
+
+    let report = optim.report()?;
+    let norm =
+        report.tensor_norms.values().map(|&norm| f64::from(norm).powi(2)).sum::<f64>().sqrt();
+    let got = [report.tensor_norms["linear.bias"], report.clip_factor];
+    relatively_close(
+        "a norm and the clip factor",
+        &got,
+        &[oracle::sumsq(&of_bias).sqrt(), 0.01 / (norm + 1e-6)],
+        1e-5,
+    )?;
+    equal("the number of norms", report.tensor_norms.len(), before.len())?;
+    oracle::lion(&lion, &mut want_weight, &mut vec![0.0; of_weight.len()], &widen(&of_weight));
+    want_bias.advance(
+        &settings().lr(0.01).weight_decay(0.0).into(),
+        &of_bias,
+        report.clip_factor.into(),
+    );
+    close("the weights under Lion", &values(&model.linear.weight.val()), &want_weight, 1e-6)?;
+    close("the bias", &parameters(&model.linear)[1], &want_bias.weights, 1e-5)
+}
+
+fn frozen_tied_and_unused_parameters_work(device: &Device) -> Result<()> {
+    let mut model = Tied::new(device);
+    let (mut optim, before) = (Config::new(settings()).init(&model)?, parameters(&model));
+    let mut want = oracle::Tensor::new(&before[0]);
+    for _ in 0..3 {
+        // The gradient of both uses, from a model that ties them afresh.
+        let fresh = Tied { decode: model.encode.clone(), ..model.clone() };
+        let grad =
+            fresh.grads().get::<2>(model.encode.id).map(|grad| values(&grad)).unwrap_or_default();
+        want.advance(&settings().lr(0.01).into(), &grad, 1.0);
+        let grads = model.grads();
+        model = optim.step(0.01, model, grads);
+    }
+    let after = parameters(&model);
+    close("the tied weights", &after[0], &want.weights, 1e-5)?;
+    same_bits("their second use", &after[1], &after[0])?;
+    same_bits("the frozen and the unused weights", &after[2..].concat(), &before[2..].concat())?;
+    equal(
+        "the tensors with state",
+        optim.inner().parts().iter().map(|part| part.name()).collect(),
+        vec!["encode", "unused"],
+    )?;
+
+    model.frozen = model.frozen.set_require_grad(true);
+    let grads = model.grads();
+    model = optim.step(0.01, model, grads);
+    ensure!(parameters(&model)[2] != before[2], "the thawed weights did not move");
+    equal(
+        "the step counts",
+        ["encode", "frozen", "unused"].map(|path| optim.inner().step_count(path).ok()),
+        [4, 1, 0].map(Some),
+    )
+}
+
+fn a_learner_trains_as_a_loop_does(device: &Device) -> Result<()> {
+    struct First;
+    impl Batcher<u64, u64> for First {
+        fn batch(&self, items: Vec<u64>, _: &Device) -> u64 {
+            items[0]
+        }
+    }
+    let loader = || {
+        DataLoaderBuilder::new(First)
+            .batch_size(1)
+            .set_device(device.clone())
+            .build(InMemDataset::new((0..4).collect()))
+    };
+    let scheduler =
+        || CosineAnnealingLrSchedulerConfig::new(0.01, 8).init().map_err(anyhow::Error::msg);
+    let optim = || {
+        Config::new(settings()).options(Options::new().max_grad_norm(0.1)).init(&Mixed::new(device))
+    };
+
+    let folder = tempfile::tempdir()?;
+    let training = SupervisedTraining::new(folder.path(), loader(), loader())
+        .num_epochs(2)
+        .with_application_logger(None);
+    let result = training.launch(optim()?.into_learner(Mixed::new(device), scheduler()?));
+    ensure!(result.error.is_none(), "the learner failed: {:?}", result.error);
+    equal("the step count", result.model.optimizer().inner().step_count("linear.bias")?, 8)?;
+
+    let (mut optim, mut scheduler, mut model) = (optim()?, scheduler()?, Mixed::new(device));
+    for step in 0..8 {
+        let grads = model.grads(step % 4);
+        model = optim.step(scheduler.step(), model, grads);
+    }
+    all_close(&result.model.into_model(), &model, 1e-6)
+}
+
+/// Loads what [`state_resumes_in_a_new_process`] saved, takes its later steps, and saves the model.
+pub fn resume(device: &Device, folder: &Path) -> Result<()> {
+    let model = Mixed::new(device).try_load_file(folder.join("model.bpk"))?;
+    let mut optim = Config::new(AdamW::new()).init(&model)?;
+    optim.load(folder.join("optimizer.safetensors"))?;
+    Ok(train(&mut optim, model, 3..6).save_file(folder.join("resumed.bpk"))?)
+}
+
+fn state_resumes_in_a_new_process(device: &Device) -> Result<()> {
+    let (folder, mut optim) =
+        (tempfile::tempdir()?, Config::new(settings()).init(&Mixed::new(device))?);
+    let model = train(&mut optim, Mixed::new(device), 0..3);
+    model.clone().save_file(folder.path().join("model.bpk"))?;
+    optim.save(folder.path().join("optimizer.safetensors"))?;
+
+    let backend = optim.inner().device().client().name().split('<').next().unwrap_or_default();
+    let status = Command::new(std::env::current_exe()?)
+        .args(["--backend", backend, "resume"])
+        .arg(folder.path())
+        .status()?;
+    ensure!(status.success(), "the new process ended with {status}");
+    // Not the same bits: Burn may tune its own kernels differently there.
+    all_close(
+        &Mixed::new(device).try_load_file(folder.path().join("resumed.bpk"))?,
+        &train(&mut optim, model, 3..6),
+        1e-6,
+    )
+}
+
+fn another_backend_is_refused(_: &Device) -> Result<()> {
+    let error = Config::new(settings())
+        .init(&LinearConfig::new(2, 2).init(&Device::flex().autodiff()))
+        .err();
+    equal(
+        "the error",
+        error.map(|error| error.to_string()).is_some_and(|text| {
+            text.starts_with("\"weight\" is not on one of Burn's CubeCL backends")
+        }),
+        true,
+    )
+}
+
+fn a_refused_step_returns_the_model_as_it_was(device: &Device) -> Result<()> {
+    let mut model = Mixed::new(device);
+    let (mut optim, before) = (Config::new(settings()).init(&model)?, parameters(&model));
+    let mut grads = model.grads(0);
+    grads.register(model.linear.weight.id, random(0, [5, 13], device).inner());
+    let outcome;
+    (model, outcome) = optim.try_step(0.01, model, grads);
+    ensure!(
+        matches!(&outcome, Err(Error::Shape(path, ..)) if path == "linear.weight"),
+        "the outcome is {outcome:?}"
+    );
+
+    let grads = model.grads(0);
+    model = optim.step(-1.0, model, grads);
+    let kept = optim.report();
+    ensure!(matches!(kept, Err(Error::Step(_))), "the report is {kept:?}");
+    same_bits("the weights", &parameters(&model).concat(), &before.concat())?;
+    let fresh = train(&mut Config::new(settings()).init(&model)?, Mixed::new(device), 0..1);
+    all_close(&train(&mut optim, model, 0..1), &fresh, 1e-6)
+}
