@@ -90,7 +90,7 @@ pub fn draw(args: &Args) -> Result<()> {
     }
     let mut legend = chart.configure_series_labels();
     legend
-        .position(SeriesLabelPosition::Coordinate(500, 150))
+        .position(SeriesLabelPosition::LowerRight)
         .label_font(font)
         .background_style(WHITE)
         .draw()?;

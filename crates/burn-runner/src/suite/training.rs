@@ -92,18 +92,18 @@ fn groups_rules_clipping_and_the_loss_scale_come_through(device: &Device) -> Res
         [vec![65_536.0], vec![32_768.0]],
     )?;
 
-    let plain = model.grads(0);
-    let [of_weight, of_bias] = [
-        plain.get::<2>(weight).map(|grad| values(&grad)),
-        plain.get::<1>(bias.id).map(|grad| values(&grad)),
-    ]
-    .map(Option::unwrap_or_default);
-    let (mut want_weight, mut want_bias) =
-        (widen(&values(&model.linear.weight.val())), oracle::Tensor::new(&values(&bias.val())));
     let grads = GradientsParams::from_grads(
         (model.loss(0) * Tensor::from_inner(optim.loss_scale())).backward(),
         &model,
     );
+    // These very gradients, since Burn may pick other kernels for a second backward pass.
+    let [of_weight, of_bias] = [
+        grads.get::<2>(weight).map(|grad| values(&(grad / 32_768.0))),
+        grads.get::<1>(bias.id).map(|grad| values(&(grad / 32_768.0))),
+    ]
+    .map(Option::unwrap_or_default);
+    let (mut want_weight, mut want_bias) =
+        (widen(&values(&model.linear.weight.val())), oracle::Tensor::new(&values(&bias.val())));
     model = optim.step(0.01, model, grads);
 
     let report = optim.report()?;
