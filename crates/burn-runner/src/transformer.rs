@@ -159,10 +159,11 @@ fn plot(path: &Path, curves: &[(Whose, Vec<(u32, f32)>)], steps: u32) -> Result<
         .margin(18)
         .x_label_area_size(42)
         .y_label_area_size(50)
-        .build_cartesian_2d(0..steps, 0.0..1.05 * top)?;
+        .build_cartesian_2d(0.0..f64::from(steps), 0.0..1.05 * top)?;
     chart
         .configure_mesh()
         .max_light_lines(0)
+        .x_label_formatter(&|step| format!("{step:.0}"))
         .x_desc("step")
         .y_desc("loss, in nats for each byte")
         .label_style(("sans-serif", 15))
@@ -170,8 +171,10 @@ fn plot(path: &Path, curves: &[(Whose, Vec<(u32, f32)>)], steps: u32) -> Result<
     for ((whose, curve), colour) in
         curves.iter().zip([RGBColor(0, 114, 178), RGBColor(230, 159, 0)].into_iter().cycle())
     {
-        let line =
-            chart.draw_series(LineSeries::new(curve.iter().copied(), colour.stroke_width(2)))?;
+        let line = chart.draw_series(LineSeries::new(
+            curve.iter().map(|&(step, loss)| (step.into(), loss)),
+            colour.stroke_width(2),
+        ))?;
         line.label(format!("{whose:?}'s AdamW"))
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], colour.stroke_width(2)));
     }

@@ -95,8 +95,8 @@ impl Device {
 
     /// The same device and stream, with limits no higher than these.
     ///
-    /// It shows on a large GPU how a program behaves on a small one. WebGPU promises only 128 MiB
-    /// and 7 bindings, which is the least that is accepted here.
+    /// It shows on a large GPU how a program behaves on a small one: WebGPU promises only 128 MiB
+    /// and 7 bindings. The least that is accepted is 64 KiB and 7.
     pub fn restricted(&self, max_buffer_bytes: u64, max_bindings: usize) -> Result<Self> {
         named("restricted", || {
             let (bytes, bindings) = (max_buffer_bytes as f64, max_bindings as f64);

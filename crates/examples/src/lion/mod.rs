@@ -8,6 +8,7 @@ use cubestep::Device;
 pub use rule::Lion;
 
 pub(crate) fn run(device: &Device) -> Result<()> {
-    let lion = Lion { lr: 1e-2, betas: (0.9, 0.99), weight_decay: 0.1 };
+    // The gradients are of the whole data set, so there is no noise for a long memory to average.
+    let lion = Lion { lr: 1e-2, betas: (0.9, 0.9), weight_decay: 0.1 };
     crate::demo::train(device, lion.clone(), Lion { weight_decay: 0.0, ..lion })
 }
