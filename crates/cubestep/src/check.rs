@@ -5,7 +5,6 @@ use std::ops::{Bound, Range, RangeBounds};
 
 use cubecl::ir::features::TypeUsage;
 
-use crate::backend::wgpu;
 use crate::error::{Checked, ErrorKind};
 use crate::{Buffer, DType, Device, Element};
 
@@ -110,9 +109,7 @@ pub(crate) fn element_type(name: impl Display, buffer: &Buffer, expected: DType)
 /// Kernels on `device` can take `T`.
 pub(crate) fn computes<T: Element>(device: &Device) -> Checked {
     let usage = device.client().properties().type_usage(T::cube_type());
-    // A client that was forced to WGSL still claims what its card has under SPIR-V.
-    let inexpressible = T::DTYPE == DType::BF16 && wgpu::runs_wgsl(device.client());
-    if usage.is_superset(TypeUsage::Buffer | TypeUsage::Conversion) && !inexpressible {
+    if usage.is_superset(TypeUsage::Buffer | TypeUsage::Conversion) {
         return Ok(());
     }
     Err(ErrorKind::Unsupported { feature: format!("the type {}", T::DTYPE) })

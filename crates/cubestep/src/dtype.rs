@@ -14,8 +14,6 @@ pub enum DType {
     U32,
     /// [`half::f16`]. Kernels can take it only where the device has it.
     F16,
-    /// [`half::bf16`], likewise.
-    BF16,
 }
 
 impl DType {
@@ -23,7 +21,7 @@ impl DType {
     pub fn size(self) -> usize {
         match self {
             Self::F32 | Self::U32 => 4,
-            Self::F16 | Self::BF16 => 2,
+            Self::F16 => 2,
         }
     }
 }
@@ -34,7 +32,6 @@ impl fmt::Display for DType {
             Self::F32 => "f32",
             Self::U32 => "u32",
             Self::F16 => "f16",
-            Self::BF16 => "bf16",
         })
     }
 }
@@ -57,4 +54,4 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f32 => F32, u32 => U32, half::f16 => F16, half::bf16 => BF16);
+elements!(f32 => F32, u32 => U32, half::f16 => F16);

@@ -1,10 +1,10 @@
 //! Users' own kernels, launched with cubestep's checks.
 
 use anyhow::Result;
-use cubecl::ir::features::TypeUsage;
+
 use cubecl::prelude::*;
 use cubestep::custom::{Input, Launch, Output, Sums, View};
-use cubestep::half::{bf16, f16};
+use cubestep::half::f16;
 use cubestep::{Buffer, Device, Element};
 use cubestep_examples::gated_delta::problem::{Problem, largest_error};
 use cubestep_examples::gated_delta::{Inputs, Shape, gated_delta};
@@ -161,14 +161,9 @@ fn bad_calls_are_refused_and_the_device_stays_usable(device: &Device) -> Result<
         run_copy(device, 4, View::new(&out, &[2, 2], &[1, 1])?, &ones, [4; 2]),
         "to overlaps itself",
     )?;
-    refused(run_affine::<bf16>(&idle), "the device lacks the type bf16")?;
-    let filled = Buffer::filled(device, 1, bf16::ONE);
-    let claimed =
-        device.client().properties().type_usage(bf16::cube_type()).contains(TypeUsage::Conversion);
-    match claimed && !device.to_string().contains("wgsl") {
-        true => equal("the bf16 buffer", filled?.read()?, vec![bf16::ONE])?,
-        false => refused(filled, "the device lacks the type bf16")?,
-    }
+    // Every backend here has f16, so it is a simulated device that lacks it.
+    refused(run_affine::<f16>(&idle), "custom: the device lacks the type f16")?;
+    refused(Buffer::filled(&idle, 1, f16::ONE), "the device lacks the type f16")?;
 
     let most = device.client().properties().hardware.max_units_per_cube as usize;
     let shape = |cubes, units| Launch::new(device, "custom", cubes, units);

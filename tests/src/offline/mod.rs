@@ -16,9 +16,9 @@ use server::{Profile, open};
 /// The message of a kernel that a case means not to compile.
 pub(crate) const ON_PURPOSE: &str = "broken on purpose";
 
-/// A device that does nothing, and whose allocations fail above `capacity` bytes.
+/// A device that does nothing, that lacks f16, and whose allocations fail above `capacity` bytes.
 pub(crate) fn idle_device(capacity: u64) -> Result<Device> {
-    let profile = Profile { capacity, ..Profile::default() };
+    let profile = Profile { capacity, has_f16: false, ..Profile::default() };
     open(profile, Box::new(|_| true))
 }
 

@@ -38,6 +38,7 @@ pub struct Profile {
     pub wide: bool,
     /// The width of a plane, if it has plane operations and float atomics.
     pub plane: Option<u32>,
+    pub has_f16: bool,
     /// The size above which an allocation fails.
     pub capacity: u64,
 }
@@ -49,6 +50,7 @@ impl Default for Profile {
             max_bindings: 1024,
             wide: true,
             plane: Some(32),
+            has_f16: true,
             capacity: u64::MAX,
         }
     }
@@ -89,13 +91,9 @@ impl Profile {
         );
 
         let float = ElemType::Float(FloatKind::F32);
-        let mut types = vec![
-            float,
-            ElemType::Float(FloatKind::F16),
-            ElemType::UInt(UIntKind::U32),
-            ElemType::Int(IntKind::I32),
-            ElemType::Bool,
-        ];
+        let mut types =
+            vec![float, ElemType::UInt(UIntKind::U32), ElemType::Int(IntKind::I32), ElemType::Bool];
+        types.extend(self.has_f16.then_some(ElemType::Float(FloatKind::F16)));
         properties.register_address_type(AddressType::U32);
         if self.wide {
             properties.register_address_type(AddressType::U64);

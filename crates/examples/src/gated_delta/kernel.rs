@@ -18,7 +18,9 @@ pub struct Fixed {
     pub held: usize,
     /// Rows in a cube.
     pub teams: usize,
-    pub planes: bool,
+    /// The widths that a team can have. Both are 1 where there are no planes.
+    pub narrowest: usize,
+    pub widest: usize,
 }
 
 #[derive(CubeType, CubeLaunch)]
@@ -32,8 +34,8 @@ pub struct Sizes {
 }
 
 #[cube]
-fn team_sum(own: f32, #[comptime] planes: bool) -> f32 {
-    if planes { plane_sum(own) } else { own }
+fn team_sum(own: f32, #[comptime] fixed: Fixed) -> f32 {
+    if comptime!(fixed.widest > 1) { plane_sum(own) } else { own }
 }
 
 #[cube(launch)]
@@ -48,11 +50,13 @@ pub fn gated_delta(
     sizes: &Sizes,
     #[comptime] fixed: Fixed,
 ) {
-    let (team, lane, width) = if comptime!(fixed.planes) {
-        (PLANE_POS as usize, UNIT_POS_PLANE as usize, PLANE_DIM as usize)
+    // Not `PLANE_POS` and its kin: CubeCL declares those in a way that Vulkan's validator refuses.
+    let width = if comptime!(fixed.narrowest == fixed.widest) {
+        fixed.widest.runtime()
     } else {
-        (UNIT_POS as usize, 0usize.runtime(), 1usize.runtime())
+        plane_sum(1u32) as usize
     };
+    let (team, lane) = (UNIT_POS as usize / width, UNIT_POS as usize % width);
     let row = CUBE_POS * fixed.teams + team;
     // With planes narrower than the widest, a cube has more of them than it needs.
     if team < fixed.teams && row < sizes.rows {
@@ -83,14 +87,14 @@ pub fn gated_delta(
                 s[i] *= decay;
                 recalled += s[i] * key[i];
             }
-            let delta = beta.read(gate) * (v.read(value) - team_sum(recalled, fixed.planes));
+            let delta = beta.read(gate) * (v.read(value) - team_sum(recalled, fixed));
             let mut out = 0.0f32;
             #[unroll]
             for i in 0..fixed.held {
                 s[i] += delta * key[i];
                 out += s[i] * element(q.read(keys + i * width), lane + i * width, fixed);
             }
-            let out = team_sum(out, fixed.planes);
+            let out = team_sum(out, fixed);
             if lane == 0 {
                 y.write(value, out);
             }

@@ -63,14 +63,17 @@ pub fn gated_delta(
     let (hardware, planes) = (&properties.hardware, properties.features.plane.contains(Plane::Ops));
     // A plane of one unit, as the CPU has, is no plane.
     let planes = planes && hardware.plane_size_min > 1;
-    let (narrowest, widest) =
-        if planes { (hardware.plane_size_min, hardware.plane_size_max) } else { (1, 1) };
-    let teams = (hardware.max_units_per_cube.min(128) / widest).max(1) as usize;
-    let fixed = Fixed { key_dim, held: key_dim.div_ceil(narrowest as usize), teams, planes };
+    let (narrowest, widest) = if planes {
+        (hardware.plane_size_min as usize, hardware.plane_size_max as usize)
+    } else {
+        (1, 1)
+    };
+    let teams = (hardware.max_units_per_cube.min(128) as usize / widest).max(1);
+    let fixed = Fixed { key_dim, held: key_dim.div_ceil(narrowest), teams, narrowest, widest };
 
     let cubes = rows.div_ceil(teams).max(1);
     let grid = [cubes.min(1 << 15), cubes.div_ceil(1 << 15), 1];
-    let mut launch = Launch::new(y.device(), "gated_delta", grid, [teams * widest as usize, 1, 1])?;
+    let mut launch = Launch::new(y.device(), "gated_delta", grid, [teams * widest, 1, 1])?;
     let (y, state) =
         (launch.output("y", y, values)?, launch.output("state", state, count(&[rows, key_dim]))?);
     let (q, k) = (launch.input("q", &inputs.q, keys)?, launch.input("k", &inputs.k, keys)?);
