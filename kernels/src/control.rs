@@ -1,6 +1,6 @@
 //! The decisions of a whole model's step, made on the device so that the host never waits.
 //!
-//! [`decide`] turns the gradients' partial sums into a verdict. [`advance`] then counts each
+//! [`decide()`] turns the gradients' partial sums into a verdict. [`advance()`] then counts each
 //! tensor's step and writes its *plan*, which is all that the update kernel needs to know.
 //! Whatever changes between steps lives in device memory, so that a recorded graph stays right.
 
@@ -24,7 +24,7 @@ pub mod input {
     pub const COUNT: usize = 3;
 }
 
-/// The place of each value that [`decide`] writes.
+/// The place of each value that [`decide()`] writes.
 pub mod verdict {
     pub const NORM: usize = 0;
     pub const CLIP_FACTOR: usize = 1;
@@ -84,7 +84,7 @@ pub fn decide(
 /// Counts a step for each of `count` parts, and writes their plans.
 ///
 /// From `first` on, `words` has two for each part: its index, and where its group's settings begin.
-/// `outcome` is read only if the step was `judged` by [`decide`].
+/// `outcome` is read only if the step was `judged` by [`decide()`].
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn advance<U: Update>(
     steps: &mut [u32],
@@ -136,7 +136,7 @@ pub fn advance<U: Update>(
     }
 }
 
-/// What [`advance`] wrote for `part`: whether to update it, and with which factors.
+/// What [`advance()`] wrote for `part`: whether to update it, and with which factors.
 #[cube]
 pub fn plan_of_part(
     plans: &[f32],

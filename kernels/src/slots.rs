@@ -66,7 +66,7 @@ pub fn choose(slot: u32, _count: usize, mut body: impl FnMut(usize)) {
     body(slot as usize);
 }
 
-/// [`choose`] in a kernel: one `switch`, which `match` cannot write for a varying number of arms.
+/// [`choose()`] in a kernel: one `switch`, which `match` cannot write for a varying number of arms.
 pub mod choose {
     use cubecl::prelude::*;
 

@@ -106,7 +106,7 @@ pub fn measure_many<C: Codec, N: Size>(
     }
 }
 
-/// What [`finish`] writes for a block.
+/// What [`finish()`] writes for a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Output {
     /// The plain sum of squares.

@@ -1,7 +1,7 @@
 //! The update kernel: any rule, over segments cut into tiles.
 //!
 //! In f32 an element moves 12 bytes, and 8 more for each state array. One segment comes in the
-//! launch's own arguments. Many come in a [table](crate::table). Both run [`update_tile`].
+//! launch's own arguments. Many come in a [table]. Both run `update_tile`.
 
 use cubecl::prelude::*;
 
@@ -129,7 +129,7 @@ pub fn update_one<U: Update, W: Codec, G: Codec, S: Codec, N: Size>(
     }
 }
 
-/// Updates the segments of a table. `plans` is what [`advance`](crate::control::advance) wrote,
+/// Updates the segments of a table. `plans` is what [`advance`](crate::control::advance()) wrote,
 /// with `coefficients` of them for each part.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn update_many<U: Update, W: Codec, G: Codec, S: Codec, N: Size>(
