@@ -12,6 +12,7 @@
 
 use cubecl::prelude::*;
 
+use crate::newton;
 use crate::rule::{Update, with_l2};
 
 /// The place of each coefficient.
@@ -59,8 +60,12 @@ pub fn descent<N: Size>(
     lr: Vector<f32, N>,
     k: &Sequence<f32>,
 ) -> Vector<f32, N> {
-    let denominator = exp_avg_sq.sqrt() * Vector::new(k[k::BOOST2]) + Vector::new(k[k::EPS]);
-    lr * Vector::new(k[k::BOOST1]) * (exp_avg / denominator)
+    let quick = newton::is_allowed();
+    let root = if comptime!(quick) { newton::sqrt(exp_avg_sq) } else { exp_avg_sq.sqrt() };
+    let denominator = root * Vector::new(k[k::BOOST2]) + Vector::new(k[k::EPS]);
+    let ratio =
+        if comptime!(quick) { newton::divide(exp_avg, denominator) } else { exp_avg / denominator };
+    lr * Vector::new(k[k::BOOST1]) * ratio
 }
 
 /// The bias correction `1 - beta^step`, given `rest = 1 - beta`.

@@ -40,7 +40,8 @@ pub mod verdict {
 pub const MAX_LOSS_SCALE: f32 = 16_777_216.0;
 pub const MIN_LOSS_SCALE: f32 = 1.0 / MAX_LOSS_SCALE;
 
-/// Values in a plan before the rule's coefficients: whether to update, `grad_scale` and `lr`.
+/// Words in a plan before the rule's coefficients: the step's number, or 0 for no update, and the bits
+/// of `grad_scale` and `lr`.
 pub const PLAN_HEAD: usize = 3;
 
 /// Judges a step from `partials[..count]`, and moves the loss scale unless `growth_interval` is 0.
@@ -88,7 +89,7 @@ pub fn decide(
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn advance<U: Update>(
     steps: &mut [u32],
-    plans: &mut [f32],
+    plans: &mut [u32],
     inputs: &[f32],
     outcome: &[f32],
     words: &[u32],
@@ -112,7 +113,7 @@ pub fn advance<U: Update>(
             }
 
             let plan = part * (PLAN_HEAD + coefficients);
-            plans[plan] = select(active, 1.0f32, 0.0f32);
+            plans[plan] = 0;
             if active {
                 // The count stops at its maximum, long after every correction has reached 1.
                 let step = min(steps[part], u32::MAX - 1) + 1;
@@ -125,30 +126,27 @@ pub fn advance<U: Update>(
                     k.push(value);
                 }
                 U::prepare(&mut k, step);
-                plans[plan + 1] = grad_scale;
-                plans[plan + 2] = inputs[group];
+                plans[plan] = step;
+                plans[plan + 1] = u32::reinterpret(grad_scale);
+                plans[plan + 2] = u32::reinterpret(inputs[group]);
                 #[unroll]
                 for i in 0..coefficients {
-                    plans[plan + PLAN_HEAD + i] = k[i];
+                    plans[plan + PLAN_HEAD + i] = u32::reinterpret(k[i]);
                 }
             }
         }
     }
 }
 
-/// What [`advance()`] wrote for `part`: whether to update it, and with which factors.
+/// What [`advance()`] wrote for `part`: its step's number or 0, and the step's factors.
 #[cube]
-pub fn plan_of_part(
-    plans: &[f32],
-    part: usize,
-    #[comptime] coefficients: usize,
-) -> (bool, Factors) {
+pub fn plan_of_part(plans: &[u32], part: usize, #[comptime] coefficients: usize) -> (u32, Factors) {
     let plan = part * (PLAN_HEAD + coefficients);
     let mut k = Sequence::<f32>::new();
     #[unroll]
     for i in 0..coefficients {
-        k.push(plans[plan + PLAN_HEAD + i]);
+        k.push(f32::reinterpret(plans[plan + PLAN_HEAD + i]));
     }
-    let factors = Factors { grad_scale: plans[plan + 1], lr: plans[plan + 2], k };
-    (plans[plan] != 0.0, factors)
+    let (grad_scale, lr) = (f32::reinterpret(plans[plan + 1]), f32::reinterpret(plans[plan + 2]));
+    (plans[plan], Factors { grad_scale, lr, k })
 }

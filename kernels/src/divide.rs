@@ -1,17 +1,17 @@
 //! Division and its backward pass.
 //!
 //! ```text
-//! y  = a / b                      12 bytes an element
-//! da = dy / b,   db = -da * y     20 bytes an element
+//! y  = a / b                      12 bytes an f32 element
+//! da = dy / b,   db = -da * y     20 bytes an f32 element
 //! ```
 //!
 //! `b * b` is never formed, since it leaves the range of f32 long before the result does.
 
 use cubecl::prelude::*;
 
-use crate::memory::{Place, Row, load, store};
-use crate::slots::Slots;
-use crate::walk::{Span, TILE, Team, share};
+use crate::format::{Format, nearest};
+use crate::memory::{Loaded, Place, Rows, Words, load, store};
+use crate::walk::{Burst, Span, TILE, Team, member, share};
 
 /// `a / b`.
 #[cube]
@@ -31,25 +31,34 @@ pub fn quotient_backward<N: Size>(
 }
 
 #[cube]
-fn divide_row<N: Size>(
-    outputs: &mut Slots<f32>,
-    inputs: &Slots<f32>,
+fn divide_rows<N: Size>(
+    outputs: &mut Words,
+    inputs: &Words,
     origins: &Sequence<usize>,
-    row: &Row,
+    rows: &Rows,
+    #[comptime] format: Format,
 ) {
-    let written = outputs.len();
-    let mut x = Sequence::<Vector<f32, N>>::new();
+    let (written, read) = (outputs.count(), inputs.count());
+    let mut x = Sequence::<Loaded<N>>::new();
     #[unroll]
-    for input in 0..inputs.len() {
-        let at = place(origins, input, comptime!(written + input));
-        x.push(load::<f32, N>(inputs, &at, row));
+    for input in 0..read {
+        x.push(load::<N>(inputs, &place(origins, input, comptime!(written + input)), rows, format));
     }
-    if comptime!(written == 1) {
-        store(outputs, &place(origins, 0usize, 0usize), row, quotient(x[0], x[1]));
-    } else {
-        let (da, db) = quotient_backward(x[0], x[1], x[2]);
-        store(outputs, &place(origins, 0usize, 0usize), row, da);
-        store(outputs, &place(origins, 1usize, 1usize), row, db);
+    let mut first = Sequence::<Vector<u32, N>>::new();
+    let mut second = Sequence::<Vector<u32, N>>::new();
+    #[unroll]
+    for row in 0..comptime!(rows.burst.rows) {
+        if comptime!(written == 1) {
+            first.push(nearest(quotient(x[0].row(row), x[1].row(row)), format));
+        } else {
+            let (da, db) = quotient_backward(x[0].row(row), x[1].row(row), x[2].row(row));
+            first.push(nearest(da, format));
+            second.push(nearest(db, format));
+        }
+    }
+    store(outputs, &place(origins, 0usize, 0usize), rows, &first, format);
+    if comptime!(written == 2) {
+        store(outputs, &place(origins, 1usize, 1usize), rows, &second, format);
     }
 }
 
@@ -61,22 +70,26 @@ fn place(origins: &Sequence<usize>, #[comptime] slot: usize, #[comptime] array: 
 /// Writes `[y]` from `[a, b]`, or `[da, db]` from `[a, b, dy]`. `origins` lists the outputs first.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn divide<N: Size>(
-    outputs: &mut Slots<f32>,
-    inputs: &Slots<f32>,
+    outputs: &mut Words,
+    inputs: &Words,
     origins: &Sequence<usize>,
     span: &Span,
     tiles: usize,
+    #[comptime] format: Format,
     #[comptime] team: Team,
 ) {
     let lanes = N::value();
-    let width = comptime!(team.units * lanes);
+    let burst = comptime!(Burst::new(team, if team.narrow { 2 } else { 1 }));
+    let width = comptime!(burst.positions(lanes));
     let (first_tile, end) = share(tiles, team);
     for tile in first_tile..end {
         for first in range_stepped(tile * TILE, span.tile_end(tile), width) {
             if span.is_whole(first, width) {
-                divide_row::<N>(outputs, inputs, origins, &Row::new(span, first, team, true));
+                let rows = Rows::new(span, first, member(team), burst, true);
+                divide_rows::<N>(outputs, inputs, origins, &rows, format);
             } else {
-                divide_row::<N>(outputs, inputs, origins, &Row::new(span, first, team, false));
+                let rows = Rows::new(span, first, member(team), burst, false);
+                divide_rows::<N>(outputs, inputs, origins, &rows, format);
             }
         }
     }

@@ -2,29 +2,33 @@
 
 use cubecl::prelude::*;
 
-use crate::memory::{Place, Row, store};
-use crate::slots::Slots;
-use crate::walk::{Span, TILE, Team, share};
+use crate::format::Format;
+use crate::memory::{Place, Rows, Words, store};
+use crate::walk::{Burst, Span, TILE, Team, member, share};
 
+/// `bits` is the value as [`store()`] takes it.
 #[cube(launch_unchecked, address_type = "dynamic")]
-pub fn fill<E: Numeric + LaunchArg, N: Size>(
-    out: &mut Slots<E>,
+pub fn fill<N: Size>(
+    out: &mut Words,
     at: &Place,
     span: &Span,
-    value: E,
+    bits: u32,
     tiles: usize,
+    #[comptime] format: Format,
     #[comptime] team: Team,
 ) {
     let lanes = N::value();
-    let width = comptime!(team.units * lanes);
-    let value = Vector::<E, N>::new(value);
+    let burst = comptime!(Burst::new(team, 1));
+    let width = comptime!(burst.positions(lanes));
+    let mut row = Sequence::<Vector<u32, N>>::new();
+    row.push(Vector::new(bits));
     let (first_tile, end) = share(tiles, team);
     for tile in first_tile..end {
         for first in range_stepped(tile * TILE, span.tile_end(tile), width) {
             if span.is_whole(first, width) {
-                store(out, at, &Row::new(span, first, team, true), value);
+                store(out, at, &Rows::new(span, first, member(team), burst, true), &row, format);
             } else {
-                store(out, at, &Row::new(span, first, team, false), value);
+                store(out, at, &Rows::new(span, first, member(team), burst, false), &row, format);
             }
         }
     }

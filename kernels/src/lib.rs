@@ -1,7 +1,7 @@
 //! The kernels of [cubestep](https://docs.rs/cubestep), as CubeCL `#[cube]` functions.
 //!
-//! Depend on `cubestep` instead. It plans and checks every launch, and it re-exports the functions
-//! that are meant for use in other kernels. The rest of this crate may change in any release.
+//! Depend on `cubestep` instead. It plans and checks every launch, and it re-exports the items
+//! that your own kernels need. The rest of this crate may change in any release.
 
 // `#[cube]` generates public items that have no documentation.
 #![allow(missing_docs)]
@@ -9,13 +9,16 @@
 #![allow(clippy::needless_range_loop, clippy::len_zero, clippy::manual_range_contains)]
 
 pub mod adam;
+pub mod blocks;
 pub mod clip;
-pub mod codec;
 pub mod control;
 pub mod custom;
 pub mod divide;
 pub mod fill;
+pub mod format;
 pub mod memory;
+pub mod newton;
+pub mod noise;
 pub mod packed;
 pub mod reduce;
 pub mod rule;
@@ -23,6 +26,7 @@ pub mod sgd;
 pub mod sheet;
 pub mod slots;
 pub mod squares;
+pub mod state;
 pub mod sumsq;
 pub mod table;
 pub mod update;

@@ -8,6 +8,8 @@
 
 use cubecl::prelude::*;
 
+use crate::format::{MAGNITUDE, magnitude_bits};
+
 /// The lanes `[large, middle, small, 0]`. Sums add lane by lane.
 pub type Squares = Vector<f32, Const<4>>;
 
@@ -25,7 +27,7 @@ const UPPER_BITS: u32 = two_to_the(40).to_bits();
 const LOWER_BITS: u32 = two_to_the(-50).to_bits();
 const PLAIN_UPPER_BITS: u32 = two_to_the(80).to_bits();
 const PLAIN_LOWER_BITS: u32 = two_to_the(-90).to_bits();
-const MAGNITUDE: u32 = 0x7fff_ffff;
+
 const INFINITE_BITS: u32 = f32::INFINITY.to_bits();
 
 /// The three accumulators, with a sum for each lane of the input.
@@ -91,11 +93,6 @@ impl<N: Size> Lanes<N> {
         sum.insert(SMALL, self.small.vector_sum());
         sum
     }
-}
-
-#[cube]
-fn magnitude_bits<N: Size>(x: Vector<f32, N>) -> Vector<u32, N> {
-    Vector::<u32, N>::reinterpret(x) & Vector::new(MAGNITUDE)
 }
 
 #[cube]

@@ -1,45 +1,48 @@
-//! The sum of squares, `x[0]^2 + x[1]^2 + ...`. An element moves 4 bytes.
+//! The sum of squares, `x[0]^2 + x[1]^2 + ...`. An element moves its own size.
 //!
 //! A first launch writes one partial sum for each team. A second adds them up.
 
 use cubecl::prelude::*;
 
-use crate::codec::Codec;
-use crate::memory::{Place, Row};
+use crate::format::Format;
+use crate::memory::{Place, Rows, Words, load};
 use crate::reduce::{sum_of, team_sum};
-use crate::slots::Slots;
+
 use crate::squares::{self, Lanes, Squares};
 use crate::table::{Segment, Tiles};
-use crate::walk::{Span, TILE, Team, member, share};
-
-/// Rows that a unit has in flight. One stream of loads needs several to fill the memory bus.
-pub const ROWS: usize = 4;
+use crate::walk::{Burst, Span, TILE, Team, member, share};
 
 /// This unit's share of the squares in tile number `tile` of a segment.
 #[cube]
-fn tile_squares<C: Codec, N: Size>(
-    slots: &Slots<C::Word>,
+fn tile_squares<N: Size>(
+    words: &Words,
     at: &Place,
     span: &Span,
     tile: usize,
+    #[comptime] format: Format,
     #[comptime] team: Team,
 ) -> Lanes<N> {
-    let lanes = N::value();
-    let width = comptime!(team.units * lanes);
+    // One stream of loads needs 64 bytes in flight for each unit to fill the memory bus.
+    let burst = comptime!(Burst::new(team, if format == Format::F32 { 4 } else { 8 }));
+    let (lanes, single) = (N::value(), comptime!(Burst::new(team, 1)));
+    let width = comptime!(burst.positions(lanes));
     let mut sum = Lanes::<N>::zero();
-    for first in range_stepped(tile * TILE, span.tile_end(tile), width * ROWS) {
+    for first in range_stepped(tile * TILE, span.tile_end(tile), width) {
         let mut of_rows = Lanes::<N>::zero();
-        if span.is_whole(first, width * ROWS) {
-            let mut rows = Sequence::<Vector<f32, N>>::new();
+        if span.is_whole(first, width) {
+            let rows = Rows::new(span, first, member(team), burst, true);
+            let loaded = load::<N>(words, at, &rows, format);
+            let mut values = Sequence::<Vector<f32, N>>::new();
             #[unroll]
-            for row in 0..ROWS {
-                let row = Row::new(span, first + row * width, team, true);
-                rows.push(C::load::<N>(slots, at, &row));
+            for row in 0..burst.rows {
+                values.push(loaded.row(row));
             }
-            of_rows.push_all(&rows);
+            of_rows.push_all(&values);
         } else {
-            for start in range_stepped(first, min(first + width * ROWS, span.end), width) {
-                of_rows.push(C::load::<N>(slots, at, &Row::new(span, start, team, false)));
+            let end = min(first + width, span.end);
+            for start in range_stepped(first, end, comptime!(single.positions(lanes))) {
+                let row = Rows::new(span, start, member(team), single, false);
+                of_rows.push(load::<N>(words, at, &row, format).row(0usize));
             }
         }
         sum.merge(&of_rows);
@@ -60,11 +63,12 @@ pub struct Blocks {
 
 /// Writes the partial sum of each chunk of one array.
 #[cube(launch_unchecked, address_type = "dynamic")]
-pub fn measure_one<C: Codec, N: Size>(
+pub fn measure_one<N: Size>(
     partials: &mut [Squares],
-    x: &Slots<C::Word>,
+    x: &Words,
     blocks: &Blocks,
     chunks: usize,
+    #[comptime] format: Format,
     #[comptime] team: Team,
 ) {
     let (first, end) = share(chunks, team);
@@ -77,7 +81,7 @@ pub fn measure_one<C: Codec, N: Size>(
         let first_tile = chunk % blocks.chunks_in_block * blocks.tiles_in_chunk;
         let mut own = Lanes::<N>::zero();
         for tile in first_tile..first_tile + blocks.tiles_in_chunk {
-            own.merge(&tile_squares::<C, N>(x, &at, &span, tile, team));
+            own.merge(&tile_squares::<N>(x, &at, &span, tile, format, team));
         }
         let sum = team_sum(own.fold(), team);
         if member(team) == 0 {
@@ -88,17 +92,19 @@ pub fn measure_one<C: Codec, N: Size>(
 
 /// Writes the partial sum of each tile of a table's gradients, at the index of the tile's word.
 #[cube(launch_unchecked, address_type = "dynamic")]
-pub fn measure_many<C: Codec, N: Size>(
+pub fn measure_many<N: Size>(
     partials: &mut [Squares],
-    grads: &Slots<C::Word>,
+    grads: &Words,
     words: &[u32],
     tiles: &Tiles,
+    #[comptime] format: Format,
     #[comptime] team: Team,
 ) {
     let (first, end) = share(tiles.count, team);
     for job in first..end {
         let segment = Segment::of_tile(words, tiles, job);
-        let own = tile_squares::<C, N>(grads, &segment.grad, &segment.span, segment.tile, team);
+        let own =
+            tile_squares::<N>(grads, &segment.grad, &segment.span, segment.tile, format, team);
         let sum = team_sum(own.fold(), team);
         if member(team) == 0 {
             partials[tiles.first + job] = sum;

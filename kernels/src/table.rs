@@ -22,7 +22,13 @@ pub mod field {
     pub const GRAD_SLOT: usize = 7;
     pub const GRAD_ORIGIN: usize = 8;
     pub const STATE_ORIGIN: usize = 9;
-    pub const COUNT: usize = 10;
+    pub const MASTER_ORIGIN: usize = 10;
+    /// The tiles of the tensor that come before the segment.
+    pub const TILES_BEFORE: usize = 11;
+    /// The halves of the key of the tensor's noise.
+    pub const KEY_LOW: usize = 12;
+    pub const KEY_HIGH: usize = 13;
+    pub const COUNT: usize = 14;
 }
 
 /// Word number `index`. With 64-bit indices a word is two u32, the low half first.
@@ -50,7 +56,11 @@ pub struct Segment {
     pub weights: Place,
     pub grad: Place,
     pub state: usize,
+    pub master: usize,
     pub part: usize,
+    pub key_low: u32,
+    pub key_high: u32,
+    pub tiles_before: usize,
     /// The tile's number within the segment.
     pub tile: usize,
 }
@@ -74,7 +84,11 @@ impl Segment {
                 origin: word(words, record + field::GRAD_ORIGIN),
             },
             state: word(words, record + field::STATE_ORIGIN),
+            master: word(words, record + field::MASTER_ORIGIN),
             part: word(words, record + field::PART),
+            key_low: word(words, record + field::KEY_LOW) as u32,
+            key_high: word(words, record + field::KEY_HIGH) as u32,
+            tiles_before: word(words, record + field::TILES_BEFORE),
             tile: tiles.first + job - word(words, record + field::FIRST_TILE),
         }
     }

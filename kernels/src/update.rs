@@ -1,17 +1,42 @@
-//! The update kernel: any rule, over segments cut into tiles.
+//! The update kernel: any rule, on any number formats, over segments cut into tiles.
 //!
-//! In f32 an element moves 12 bytes, and 8 more for each state array. One segment comes in the
-//! launch's own arguments. Many come in a [table]. Both run `update_tile`.
+//! Weights and state are read and written once, and the gradient is read once. In f32 that is 12 bytes
+//! an element, and 8 more for each state array. One segment comes in the launch's own arguments. Many
+//! come in a [table]. Both run `update_tile`.
 
 use cubecl::prelude::*;
 
-use crate::codec::Codec;
 use crate::control::plan_of_part;
-use crate::memory::{Place, Row};
+use crate::format::{Format, UPPER_HALF, bits_of, nearest, stochastic};
+use crate::memory::{Loaded, Place, Rows, Words, load, store};
+use crate::noise::{Noise, draw};
 use crate::rule::Update;
-use crate::slots::Slots;
+use crate::state::{State, Storage};
 use crate::table::{self, Segment};
-use crate::walk::{Span, TILE, Team, share};
+use crate::walk::{Burst, NARROW_BURST, NARROW_UNITS, Span, TILE, Team, member, share};
+
+/// How a launch's arrays hold their numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Formats {
+    pub weights: Format,
+    pub grad: Format,
+    pub state: Storage,
+    /// Whether the last state array is a copy of the weights in f32. If not, they round stochastically.
+    pub master: bool,
+}
+
+impl Formats {
+    /// Whether any array has fewer than 32 bits an element.
+    pub fn narrow(self) -> bool {
+        (self.weights, self.grad, self.state) != (Format::F32, Format::F32, Storage::F32)
+    }
+
+    /// Whether a unit loads its next burst before it works on the present one. With narrow state there is
+    /// so much arithmetic for each byte that other units do not hide the wait.
+    fn loads_ahead(self) -> bool {
+        self.state != Storage::F32 && !self.master
+    }
+}
 
 /// Where one segment lies in each array.
 #[derive(CubeType, CubeLaunch)]
@@ -35,87 +60,222 @@ pub struct Factors {
 #[derive(CubeType, CubeLaunch)]
 pub struct Cell {
     /// No allocation, or one.
-    pub data: Slots<f32>,
+    pub data: Words,
     pub index: usize,
 }
 
 #[cube]
 impl Cell {
     fn value_or(&self, otherwise: f32) -> f32 {
-        if comptime!(self.data.len() == 0) { otherwise } else { self.data[0][self.index] }
-    }
-}
-
-#[cube]
-fn update_row<U: Update, W: Codec, G: Codec, S: Codec, N: Size>(
-    weights: &mut Slots<W::Word>,
-    state: &mut Slots<S::Word>,
-    grads: &Slots<G::Word>,
-    at: &Places,
-    factors: &Factors,
-    row: &Row,
-) {
-    // Every load comes before the first use, so that all are in flight together.
-    let grad = G::load::<N>(grads, &at.grad, row);
-    let old = W::load::<N>(&*weights, &at.weights, row);
-    let mut values = Sequence::<Vector<f32, N>>::new();
-    #[unroll]
-    for array in 0..state.len() {
-        #[allow(unused_mut, reason = "CubeCL makes a variable only of a `mut` binding")]
-        let mut value = S::load::<N>(&*state, &state_place(at, array), row);
-        values.push(value);
-    }
-
-    let grad = grad * Vector::new(factors.grad_scale);
-    let new = U::apply::<N>(old, grad, &mut values, factors.lr, &factors.k);
-
-    W::store::<N>(weights, &at.weights, row, new);
-    #[unroll]
-    for array in 0..state.len() {
-        S::store::<N>(state, &state_place(at, array), row, values[array]);
-    }
-}
-
-#[cube]
-fn state_place(at: &Places, #[comptime] array: usize) -> Place {
-    Place { slot: comptime!(array as u32), origin: at.state[array] }
-}
-
-/// Updates tile number `tile` of a segment.
-#[cube]
-fn update_tile<U: Update, W: Codec, G: Codec, S: Codec, N: Size>(
-    weights: &mut Slots<W::Word>,
-    state: &mut Slots<S::Word>,
-    grads: &Slots<G::Word>,
-    at: &Places,
-    factors: &Factors,
-    tile: usize,
-    #[comptime] team: Team,
-) {
-    let lanes = N::value();
-    let width = comptime!(team.units * lanes);
-    for first in range_stepped(tile * TILE, at.span.tile_end(tile), width) {
-        if at.span.is_whole(first, width) {
-            let row = Row::new(&at.span, first, team, true);
-            update_row::<U, W, G, S, N>(weights, state, grads, at, factors, &row);
+        let count = self.data.count();
+        if comptime!(count == 0) {
+            otherwise
         } else {
-            let row = Row::new(&at.span, first, team, false);
-            update_row::<U, W, G, S, N>(weights, state, grads, at, factors, &row);
+            f32::reinterpret(self.data.word(0, self.index))
         }
     }
 }
 
-/// Updates one segment. `lr` replaces the one in `factors`, and `grad_scale` multiplies it.
+/// Starts to load a burst of each of the rule's arrays, any master weights, the weights and the gradient.
+#[cube]
+fn fetch<N: Size>(
+    weights: &Words,
+    arrays: &Words,
+    grads: &Words,
+    state: &State,
+    at: &Places,
+    rows: &Rows,
+    #[comptime] formats: Formats,
+) -> Sequence<Loaded<N>> {
+    // Every load comes before the first use, so that all are in flight together.
+    let grad = load::<N>(grads, &at.grad, rows, formats.grad);
+    let old = load::<N>(weights, &at.weights, rows, formats.weights);
+    let mut loaded = Sequence::<Loaded<N>>::new();
+    state.fetch::<N>(arrays, rows, &mut loaded);
+    if comptime!(formats.master) {
+        loaded.push(load::<N>(arrays, &master_place(at), rows, Format::F32));
+    }
+    loaded.push(old);
+    loaded.push(grad);
+    loaded
+}
+
+/// Updates and stores what [`fetch()`] loaded. `hash` is the block's [noise](Noise::of_block).
+#[cube]
+fn update_rows<U: Update, N: Size>(
+    weights: &mut Words,
+    arrays: &mut Words,
+    loaded: &Sequence<Loaded<N>>,
+    state: &mut State,
+    at: &Places,
+    factors: &Factors,
+    rows: &Rows,
+    hash: u32,
+    #[comptime] formats: Formats,
+) {
+    let count = comptime!(at.state.len());
+    let (old, grad) = (loaded.index(count), loaded.index(comptime!(count + 1)));
+    let mut new_weights = Sequence::<Vector<u32, N>>::new();
+    let mut new_master = Sequence::<Vector<u32, N>>::new();
+    let mut new_state = Sequence::<Vector<f32, N>>::new();
+    #[unroll]
+    for row in 0..comptime!(rows.burst.rows) {
+        let mut before = old.row(row);
+        if comptime!(formats.master) {
+            // Weights that are no longer the master's rounding were set from outside, and they count.
+            let master = loaded[comptime!(count - 1)].row(row);
+            let rounded = nearest(master, formats.weights) & Vector::new(UPPER_HALF);
+            before = select_many(rounded.equal(&old.bits(row)), master, before);
+        }
+        let mut values = state.values::<N>(loaded, rows, row);
+        let scaled = grad.row(row) * Vector::new(factors.grad_scale);
+        let after = if comptime!(formats.state == Storage::F32) {
+            U::apply::<N>(before, scaled, &mut values, factors.lr, &factors.k)
+        } else {
+            apply_quickly::<U, N>(before, scaled, &mut values, factors)
+        };
+
+        if comptime!(formats.master) {
+            new_master.push(bits_of(after));
+            new_weights.push(nearest(after, formats.weights));
+        } else {
+            new_weights.push(stochastic(after, draw::<N>(hash, row), formats.weights));
+        }
+        #[unroll]
+        for array in 0..values.len() {
+            new_state.push(values[array]);
+        }
+    }
+
+    store::<N>(weights, &at.weights, rows, &new_weights, formats.weights);
+    state.store::<N>(arrays, rows, &new_state, hash);
+    if comptime!(formats.master) {
+        store::<N>(arrays, &master_place(at), rows, &new_master, Format::F32);
+    }
+}
+
+/// See [`newton`](crate::newton).
+#[cube(fast_math = cubecl::ir::FastMath::ReducedPrecision.into())]
+fn apply_quickly<U: Update, N: Size>(
+    weights: Vector<f32, N>,
+    grad: Vector<f32, N>,
+    state: &mut Sequence<Vector<f32, N>>,
+    factors: &Factors,
+) -> Vector<f32, N> {
+    U::apply::<N>(weights, grad, state, factors.lr, &factors.k)
+}
+
+#[cube]
+fn master_place(at: &Places) -> Place {
+    let last = comptime!(at.state.len() - 1);
+    Place { slot: comptime!(last as u32), origin: at.state[last] }
+}
+
+#[cube]
+fn copies<N: Size>(loaded: &Sequence<Loaded<N>>) -> Sequence<Loaded<N>> {
+    let mut copies = Sequence::<Loaded<N>>::new();
+    #[unroll]
+    for array in 0..loaded.len() {
+        copies.push(loaded[array].copied());
+    }
+    copies
+}
+
+/// The hash of a unit's block in the burst at `first`, given the number of its first block in the tile.
+#[cube]
+fn hash_of(noise: &Noise, first_block: usize, first: usize) -> u32 {
+    noise.of_block((first_block + first % TILE / NARROW_BURST * NARROW_UNITS) as u32)
+}
+
+/// Updates tile number `tile` of a segment, which is number `of_tensor` of its tensor.
+#[cube]
+fn update_tile<U: Update, N: Size>(
+    weights: &mut Words,
+    arrays: &mut Words,
+    grads: &Words,
+    at: &Places,
+    factors: &Factors,
+    noise: &Noise,
+    tile: usize,
+    of_tensor: usize,
+    #[comptime] formats: Formats,
+    #[comptime] team: Team,
+) {
+    let lanes = N::value();
+    let burst = comptime!(Burst::of_update(team));
+    let width = comptime!(burst.positions(lanes));
+    let count = comptime!(at.state.len() - formats.master as usize);
+    // A team that is smaller than a row plays each of its units in turn.
+    for turn in 0..comptime!(burst.units / team.units) {
+        let unit = turn * team.units + member(team);
+        let mut state = State::open(&*arrays, &at.state, tile, unit, count, formats.state);
+        let (start, end) = (tile * TILE, at.span.tile_end(tile));
+        let (first_whole, whole_end) = at.span.whole_bursts(start, end, width);
+        let first_block = of_tensor * (TILE / NARROW_BURST) * NARROW_UNITS + unit;
+
+        if first_whole < whole_end {
+            let mut next = if comptime!(formats.loads_ahead()) {
+                let rows = Rows::new(&at.span, first_whole, unit, burst, true);
+                copies(&fetch::<N>(&*weights, &*arrays, grads, &state, at, &rows, formats))
+            } else {
+                Sequence::<Loaded<N>>::new()
+            };
+            for first in range_stepped(first_whole, whole_end, width) {
+                let rows = Rows::new(&at.span, first, unit, burst, true);
+                let loaded = if comptime!(formats.loads_ahead()) {
+                    copies(&next)
+                } else {
+                    fetch::<N>(&*weights, &*arrays, grads, &state, at, &rows, formats)
+                };
+                #[allow(
+                    clippy::collapsible_if,
+                    reason = "only the outer one is decided as the kernel is built"
+                )]
+                if comptime!(formats.loads_ahead()) {
+                    if first + width < whole_end {
+                        let rows = Rows::new(&at.span, first + width, unit, burst, true);
+                        let ahead =
+                            fetch::<N>(&*weights, &*arrays, grads, &state, at, &rows, formats);
+                        #[unroll]
+                        for array in 0..next.len() {
+                            next.index_mut(array).replace(ahead.index(array));
+                        }
+                    }
+                }
+                let hash = hash_of(noise, first_block, first);
+                update_rows::<U, N>(
+                    weights, arrays, &loaded, &mut state, at, factors, &rows, hash, formats,
+                );
+            }
+        }
+        // A loop of its own: from two branches a compiler hoists all that they share, and holds it in registers.
+        for first in range_stepped(start, end, width) {
+            if first < first_whole || first >= whole_end {
+                let rows = Rows::new(&at.span, first, unit, burst, false);
+                let loaded = fetch::<N>(&*weights, &*arrays, grads, &state, at, &rows, formats);
+                let hash = hash_of(noise, first_block, first);
+                update_rows::<U, N>(
+                    weights, arrays, &loaded, &mut state, at, factors, &rows, hash, formats,
+                );
+            }
+        }
+        state.close(arrays, tile, unit);
+    }
+}
+
+/// Updates one segment, whose weights and state are f32. `lr` replaces the one in `factors`, and
+/// `grad_scale` multiplies it.
 #[cube(launch_unchecked, address_type = "dynamic")]
-pub fn update_one<U: Update, W: Codec, G: Codec, S: Codec, N: Size>(
-    weights: &mut Slots<W::Word>,
-    state: &mut Slots<S::Word>,
-    grad: &Slots<G::Word>,
+pub fn update_one<U: Update, N: Size>(
+    weights: &mut Words,
+    state: &mut Words,
+    grad: &Words,
     lr: &Cell,
     grad_scale: &Cell,
     at: &Places,
     factors: &Factors,
     tiles: usize,
+    #[comptime] formats: Formats,
     #[comptime] team: Team,
 ) {
     let (first, end) = share(tiles, team);
@@ -125,31 +285,35 @@ pub fn update_one<U: Update, W: Codec, G: Codec, S: Codec, N: Size>(
             lr: lr.value_or(factors.lr),
             k: factors.k.clone(),
         };
-        update_tile::<U, W, G, S, N>(weights, state, grad, at, &factors, tile, team);
+        let unused = Noise::new(0, 0, 0);
+        update_tile::<U, N>(weights, state, grad, at, &factors, &unused, tile, tile, formats, team);
     }
 }
 
 /// Updates the segments of a table. `plans` is what [`advance`](crate::control::advance()) wrote,
 /// with `coefficients` of them for each part.
 #[cube(launch_unchecked, address_type = "dynamic")]
-pub fn update_many<U: Update, W: Codec, G: Codec, S: Codec, N: Size>(
-    weights: &mut Slots<W::Word>,
-    state: &mut Slots<S::Word>,
-    grads: &Slots<G::Word>,
-    plans: &[f32],
+pub fn update_many<U: Update, N: Size>(
+    weights: &mut Words,
+    state: &mut Words,
+    grads: &Words,
+    plans: &[u32],
     words: &[u32],
     tiles: &table::Tiles,
     #[comptime] coefficients: usize,
+    #[comptime] formats: Formats,
     #[comptime] team: Team,
 ) {
+    let arrays = state.count();
     let (first, end) = share(tiles.count, team);
     for job in first..end {
         let segment = Segment::of_tile(words, tiles, job);
-        let (active, factors) = plan_of_part(plans, segment.part, coefficients);
+        let (step, factors) = plan_of_part(plans, segment.part, coefficients);
         let mut origins = Sequence::<usize>::new();
         #[unroll]
-        for _ in 0..state.len() {
-            origins.push(segment.state);
+        for array in 0..arrays {
+            let is_master = comptime!(formats.master && array + 1 == arrays);
+            origins.push(if comptime!(is_master) { segment.master } else { segment.state });
         }
         let at = Places {
             span: segment.span,
@@ -157,8 +321,12 @@ pub fn update_many<U: Update, W: Codec, G: Codec, S: Codec, N: Size>(
             grad: segment.grad,
             state: origins,
         };
-        if active {
-            update_tile::<U, W, G, S, N>(weights, state, grads, &at, &factors, segment.tile, team);
+        if step != 0 {
+            let noise = Noise::new(segment.key_low, segment.key_high, step);
+            let (tile, of_tensor) = (segment.tile, segment.tiles_before + segment.tile);
+            update_tile::<U, N>(
+                weights, state, grads, &at, &factors, &noise, tile, of_tensor, formats, team,
+            );
         }
     }
 }

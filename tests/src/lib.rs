@@ -6,6 +6,7 @@
 mod cases;
 pub mod compare;
 pub mod data;
+pub mod halves;
 pub mod offline;
 pub mod oracle;
 pub mod suite;
@@ -22,3 +23,7 @@ struct OptimizerPage;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/own-kernels.md")]
 struct OwnKernelsPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/precision.md")]
+struct PrecisionPage;

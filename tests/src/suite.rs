@@ -37,6 +37,11 @@ pub fn trial(name: String, run: impl FnOnce() -> Result<()> + Send + 'static) ->
     Trial::test(name, || run().map_err(|error| Failed::from(format!("{error:#}"))))
 }
 
+/// Runs `work` on a thread of its own, which CubeCL gives a stream of its own.
+pub fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join()).expect("the thread does not panic")
+}
+
 type Test = Box<dyn FnOnce(&Device) -> Result<()> + Send>;
 
 /// The tests of one backend. If it has no device, each of them fails.

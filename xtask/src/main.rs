@@ -19,7 +19,9 @@ use runner::{Runner, mentions};
 const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
-  demo [--backend B]             Train a network on handwritten digits
+  demo [--backend B] [--weights f32|bf16|f16] [--moments f32|bf16|8bit]
+       [--rounding master|stochastic] [--seed N] [--ranks N]
+                                 Train a network on handwritten digits; with --ranks, under mpirun
   test [--backend B]...          Run all tests; by default on cpu and wgpu
   vectors --backend B PATH...    Run conformance vectors
   suite --backend B [FILTER]     Run some of the conformance suite
@@ -28,8 +30,9 @@ Usage: cargo xtask COMMAND
   chart OURS TORCH OUT --hardware NAME
                                  Draw the benchmark's chart
   example NAME [--backend B]     Run an example: resume, splat, lion, gated_delta, continue_torch,
-                                 burn_digits or burn_transformer
+                                 precisions, burn_digits or burn_transformer
   burn suite|bench [--backend B] Run the Burn adapter's tests or benchmark, on wgpu or cuda
+  mpi suite [--backend B]        Run the sharded optimizer's tests
   bundle [--out FILE]            Pack all that runs into an archive for a host with no Rust
 
 Backends: cpu, cuda, rocm, metal, vulkan, wgpu.
@@ -47,6 +50,10 @@ fn run(args: &[OsString]) -> Result<()> {
         Some("test") => test::run(&shell, args[1..].to_vec())?,
         Some("bundle") => bundle::run(&shell, args[1..].to_vec())?,
         Some("burn") => Runner::burn(&shell, args)?.run(&args[1..])?,
+        Some("mpi") => Runner::mpi(&shell)?.run(&args[1..])?,
+        Some("demo") if args.iter().any(|arg| arg.to_string_lossy().starts_with("--ranks")) => {
+            Runner::mpi(&shell)?.run(args)?;
+        }
         Some("example") if mentions(args, "burn_digits") || mentions(args, "burn_transformer") => {
             Runner::burn(&shell, args)?.run(args)?;
         }

@@ -62,6 +62,14 @@ impl<'a> Runner<'a> {
         Ok(Self { shell, path })
     }
 
+    /// The sharded optimizer's runner. It is built beside the core one, whose features it so shares.
+    pub fn mpi(shell: &'a Shell) -> Result<Self> {
+        setup::llvm(shell)?;
+        setup::mpi(shell)?;
+        cmd!(shell, "cargo build {CORE...} --package cubestep-mpi-runner").quiet().run()?;
+        Ok(Self { shell, path: target_dir()?.join("release/cubestep-mpi-runner") })
+    }
+
     /// The Burn adapter's runner, for `args`. For tests on wgpu it has neither fusion nor optimisation,
     /// which takes a third of the time to build.
     pub fn burn(shell: &'a Shell, args: &[impl AsRef<OsStr>]) -> Result<Self> {

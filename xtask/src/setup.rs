@@ -109,6 +109,21 @@ pub fn llvm(shell: &Shell) -> Result<()> {
     Ok(())
 }
 
+/// Any MPI that the machine has, or else MPICH. The `mpi` crate reads its headers with libclang.
+pub fn mpi(shell: &Shell) -> Result<()> {
+    if !succeeds(cmd!(shell, "mpicc -show")) || !succeeds(cmd!(shell, "mpirun --version")) {
+        install(shell, "MPI", &["mpich", "libmpich-dev"])?;
+    }
+    let libraries = cmd!(shell, "/sbin/ldconfig -p").quiet().ignore_stderr().read();
+    let is_libclang = |line: &str| line.contains("libclang") && !line.contains("libclang-cpp");
+    if libraries.is_ok_and(|list| !list.lines().any(is_libclang))
+        && env::var_os("LIBCLANG_PATH").is_none()
+    {
+        install(shell, "libclang", &["libclang-dev"])?;
+    }
+    Ok(())
+}
+
 /// With no GPU, wgpu needs a Vulkan driver that runs in software.
 pub fn vulkan_driver(shell: &Shell) -> Result<()> {
     let has_gpu =

@@ -29,9 +29,12 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
     suite.extend(backends.iter().flat_map(|backend| ["--backend", backend]));
 
     let runner = Runner::core(shell)?;
+    let mpi = Runner::mpi(shell)?;
     // One at a time, since the CPU runtime's workers spin.
-    let unit_and_doc =
-        cmd!(shell, "cargo test {CORE...} --package cubestep --package cubestep-tests");
+    let unit_and_doc = cmd!(
+        shell,
+        "cargo test {CORE...} --package cubestep --package cubestep-mpi --package cubestep-tests"
+    );
     unit_and_doc.env("RUST_TEST_THREADS", "1").run()?;
     for backend in &backends {
         runner.run(&["demo", "--backend", backend])?;
@@ -48,6 +51,11 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
             &picture.to_string_lossy(),
         ])?;
     }
+    // These take minutes on a software GPU, and the suite tests their kernels on each backend.
+    let first = backends[0].as_str();
+    runner.run(&["example", "precisions", "--backend", first])?;
+    mpi.run(&["demo", "--ranks", "2", "--backend", first])?;
+    mpi.run(&["suite", "--backend", first])?;
     for backend in backends.iter().filter(|backend| ["wgpu", "cuda"].contains(&backend.as_str())) {
         burn(shell, backend)?;
     }
@@ -71,6 +79,8 @@ fn burn(shell: &Shell, backend: &str) -> Result<()> {
         &text,
         "--tiny",
         "--steps=60",
+        "--optimizer=cubestep",
+        "--optimizer=f32_8bit",
         "--plot",
         &plot,
     ])?;

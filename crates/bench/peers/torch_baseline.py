@@ -54,8 +54,10 @@ def graphed(step: Step) -> Step:
     return replay
 
 
-def parameters(lengths: list[int], device: str) -> list[torch.Tensor]:
-    made = [torch.randn(length, device=device, requires_grad=True) for length in lengths]
+def parameters(
+    lengths: list[int], device: str, dtype: torch.dtype = torch.float32
+) -> list[torch.Tensor]:
+    made = [torch.randn(n, device=device, dtype=dtype, requires_grad=True) for n in lengths]
     for tensor in made:
         tensor.grad = torch.randn_like(tensor)
     return made
@@ -74,15 +76,17 @@ def flat(device: str) -> Iterator[Case]:
     yield "adamw", torch.optim.AdamW(tensors, fused=True).step, 28 * n
 
 
-def model(lengths: list[int], device: str, graph: bool) -> Iterator[Case]:
-    tensors, n = parameters(lengths, device), sum(lengths)
+def model(
+    lengths: list[int], device: str, graph: bool, dtype: torch.dtype = torch.float32
+) -> Iterator[Case]:
+    tensors, n = parameters(lengths, device, dtype), sum(lengths) * dtype.itemsize
     optimizer = torch.optim.AdamW(tensors, fused=True, capturable=graph)
 
     def clip_step() -> None:
         torch.nn.utils.clip_grad_norm_(tensors, 1.0)
         optimizer.step()
 
-    for op, step, size in (("step", optimizer.step, 28), ("clip_step", clip_step, 32)):
+    for op, step, size in (("step", optimizer.step, 7), ("clip_step", clip_step, 8)):
         yield (f"graph_{op}", graphed(step), size * n) if graph else (op, step, size * n)
 
 
@@ -119,7 +123,13 @@ def rules(device: str) -> Iterator[Case]:
     yield "sgd_step", sgd.step, 20 * sum(MODELS["gpt2"])
 
 
-OTHERS = {"flat": flat, "splat": splat, "rules": rules, "delta": delta}
+def narrow(device: str) -> Iterator[Case]:
+    """GPT-2 with all in bf16. PyTorch rounds to the nearest, so it loses small updates."""
+    for op, step, size in model(MODELS["gpt2"], device, graph=False, dtype=torch.bfloat16):
+        yield f"bf16_{op}", step, size
+
+
+OTHERS = {"flat": flat, "splat": splat, "narrow": narrow, "rules": rules, "delta": delta}
 
 
 def cases(workload: str, device: str) -> Iterator[Case]:
@@ -142,7 +152,7 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} threads"
     print(f"PyTorch {torch.__version__}, {hardware}")
     rows = []
-    for workload in args.workload or ["flat", *MODELS, "splat"]:
+    for workload in args.workload or ["flat", *MODELS, "splat", "narrow"]:
         for op, step, size in cases(workload, args.device):
             time_taken = micros(step, gpu)
             print(

@@ -6,6 +6,7 @@ mod flat;
 mod input;
 mod model;
 mod own;
+mod precision;
 mod soak;
 mod splat;
 pub mod timing;
@@ -15,6 +16,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use cubestep::{Backend, Device};
+use cubestep_examples::choice::Choice;
 
 pub use model::gpt2;
 use timing::Table;
@@ -32,6 +34,10 @@ enum Workload {
     Tiny,
     /// Packed Adam on 3 M splats of 59 columns
     Splat,
+    /// GPT-2 with bf16 weights and gradients, and moments in bf16 or 8 bits
+    Narrow,
+    /// GPT-2 in every precision
+    Precisions,
     /// SGD and Lion on GPT-2
     Rules,
     /// The gated delta rule, a kernel of the examples
@@ -53,8 +59,11 @@ pub struct Args {
     #[arg(long)]
     backend: Backend,
     /// What to measure; it may be repeated
-    #[arg(long, default_values = ["flat", "gpt2", "lora", "tiny", "splat"])]
+    #[arg(long, default_values = ["flat", "gpt2", "lora", "tiny", "splat", "narrow"])]
     workload: Vec<Workload>,
+    /// Of `precisions`, measure only this one, such as bf16_stochastic_8bit; it may be repeated
+    #[arg(long)]
+    choice: Vec<Choice>,
     /// Also write the rows to this file, as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -77,6 +86,8 @@ pub fn run(args: &Args) -> Result<()> {
                 model::measure(&device, &mut table, "lora_x10", &[655_360; 448])?;
             }
             Workload::Splat => splat::measure(&device, &mut table)?,
+            Workload::Narrow => precision::narrow(&device, &mut table)?,
+            Workload::Precisions => precision::each(&device, &mut table, &args.choice)?,
             Workload::Rules => own::rules(&device, &mut table)?,
             Workload::Delta => own::delta_rule(&device, &mut table)?,
             Workload::Soak => soak::measure(&device)?,

@@ -22,10 +22,10 @@ pub(crate) trait Bridge: Backend {
         tensors: Vec<Self::FloatTensorPrimitive>,
     ) -> Result<Vec<CubeTensor>>;
 
-    /// f32 tensors of `shapes` on `buffers`. With no buffers, they are tensors that have failed.
+    /// Tensors of these shapes and types on `buffers`. With no buffers, they are tensors that have failed.
     fn wrap(
         device: &Self::Device,
-        shapes: Vec<Shape>,
+        shapes: Vec<(Shape, DType)>,
         buffers: Vec<CubeTensor>,
     ) -> Vec<Self::FloatTensorPrimitive>;
 }
@@ -35,7 +35,7 @@ impl Bridge for CubeBackend {
         Ok(tensors)
     }
 
-    fn wrap(_: &CubeDevice, _: Vec<Shape>, buffers: Vec<CubeTensor>) -> Vec<CubeTensor> {
+    fn wrap(_: &CubeDevice, _: Vec<(Shape, DType)>, buffers: Vec<CubeTensor>) -> Vec<CubeTensor> {
         buffers
     }
 }
@@ -71,13 +71,13 @@ where
 
     fn wrap(
         device: &B::Device,
-        shapes: Vec<Shape>,
+        shapes: Vec<(Shape, DType)>,
         buffers: Vec<CubeTensor>,
     ) -> Vec<FusionTensor<B::FusionRuntime>> {
         let client = get_client::<B>(device);
         let outputs: Vec<_> = shapes
             .into_iter()
-            .map(|shape| TensorIr::uninit(client.create_empty_handle(), shape, DType::F32))
+            .map(|(shape, dtype)| TensorIr::uninit(client.create_empty_handle(), shape, dtype))
             .collect();
         let description = CustomOpIr::new("cubestep_give", &[], &outputs);
         let give = Transfer::<B> {

@@ -1,7 +1,8 @@
 //! The rule, the groups and the options of an optimizer.
 
+use burn::backend::Shape;
 use burn::module::Module;
-use cubestep::{Device, Options, Rule};
+use cubestep::{Device, Options, Precision, Rule};
 
 use crate::error::Result;
 use crate::{Optimizer, walk};
@@ -10,7 +11,8 @@ use crate::{Optimizer, walk};
 #[derive(Clone, Debug)]
 pub struct Parameter {
     pub(crate) path: String,
-    pub(crate) shape: Vec<usize>,
+    pub(crate) shape: Shape,
+    pub(crate) dtype: cubestep::DType,
 }
 
 impl Parameter {
@@ -52,7 +54,7 @@ impl Config {
         }
     }
 
-    /// Sets clipping, skipping and the loss scale.
+    /// Sets clipping, skipping, the loss scale and the precision.
     #[must_use]
     pub fn options(mut self, options: Options) -> Self {
         self.options = options;
@@ -72,6 +74,18 @@ impl Config {
         self.build = Box::new(move |device, options| {
             let mut optimizer = before(device, options)?;
             optimizer.add_group(&group, rule)?;
+            Ok(optimizer)
+        });
+        self
+    }
+
+    /// Gives a group that has been named above its own precision, in place of that in the options.
+    #[must_use]
+    pub fn precision(mut self, group: &str, precision: Precision) -> Self {
+        let (before, group) = (self.build, group.to_owned());
+        self.build = Box::new(move |device, options| {
+            let mut optimizer = before(device, options)?;
+            optimizer.set_precision(&group, precision)?;
             Ok(optimizer)
         });
         self

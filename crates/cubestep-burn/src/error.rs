@@ -10,7 +10,7 @@ pub enum Error {
     )]
     Backend(String),
     /// The parameter at this path, or its gradient, has this type.
-    #[error("{0:?} or its gradient is {1:?}, and only f32 is supported")]
+    #[error("{0:?} or its gradient is {1:?}, and not f32, f16 or bf16")]
     ElementType(String, burn::tensor::DType),
     /// The parameter at this path, or its gradient, is on another device than the optimizer's state.
     #[error("{0:?} or its gradient is on another device than the optimizer")]

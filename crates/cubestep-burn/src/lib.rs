@@ -27,7 +27,9 @@ mod optimizer;
 mod update;
 mod walk;
 
-pub use cubestep::{self, Adam, AdamW, LossScale, Options, Report, Sgd};
+pub use cubestep::{
+    self, Adam, AdamW, LossScale, MomentType, Options, Precision, Report, Rounding, Sgd,
+};
 
 pub use config::{Config, Parameter};
 pub use error::Error;

@@ -54,8 +54,9 @@ impl Optimizer {
         if new.is_empty() {
             return Ok(());
         }
-        self.inner.add(new.iter().map(|&(Parameter { path, shape }, filter)| {
+        self.inner.add(new.iter().map(|&(Parameter { path, shape, dtype }, filter)| {
             cubestep::Parameter::lent(path, shape.iter().product())
+                .dtype(*dtype)
                 .group(group_name(&self.filters, filter))
         }))?;
         for (parameter, filter) in new {
@@ -69,7 +70,8 @@ impl Optimizer {
     /// Weights are updated in place if nothing else holds them, so a clone of the model never changes.
     /// A step that fails returns the model as it was and prints why, and the next call of
     /// [`report`](Self::report) or [`save`](Self::save) returns the error. To get it at once, call
-    /// [`try_step`](Self::try_step).
+    /// [`try_step`](Self::try_step). Under fusion, if a weight is itself the result of a failure in Burn,
+    /// all that had a gradient come back as failed.
     #[must_use = "the model is returned"]
     pub fn step<M: Module>(
         &mut self,
@@ -119,7 +121,8 @@ impl Optimizer {
 
         // The gradients go first, so that the weights are still whole if one of them has failed.
         let mut grads = Cube::resolve(&self.device, std::mem::take(&mut taken.grads))?;
-        let shapes = taken.weights.iter().map(TensorMetadata::shape).collect();
+        let shapes =
+            taken.weights.iter().map(|weights| (weights.shape(), weights.dtype())).collect();
         let (weights, outcome) =
             match Cube::resolve(&self.device, std::mem::take(&mut taken.weights)) {
                 Ok(mut weights) => {
@@ -144,8 +147,12 @@ impl Optimizer {
             burn::tensor::DType::F32,
         );
         Tensor::from_primitive::<Cube>(
-            Cube::wrap(&self.device, vec![shape], vec![update::copy(scale.device(), &live)])
-                .remove(0),
+            Cube::wrap(
+                &self.device,
+                vec![(shape, live.dtype)],
+                vec![update::copy(scale.device(), &live)],
+            )
+            .remove(0),
         )
     }
 

@@ -1,7 +1,7 @@
 //! Makes Burn's buffers fit for an update in place: dense, on our stream, and the weights held by no one else.
 
 use burn::backend::TensorMetadata;
-use burn_cubecl::cubecl::ir::{ElemType, FloatKind};
+use burn::backend::cubecl::dtype_to_elem_type;
 use burn_cubecl::cubecl::std::tensor::into_contiguous;
 use burn_cubecl::kernel::untile;
 use burn_cubecl::tensor::CubeTensor;
@@ -11,10 +11,23 @@ use cubestep::{Buffer, DType, Device, Optimizer};
 
 use crate::error::{Error, Result};
 
+/// cubestep's name for one of Burn's float types, if it takes that.
+pub(crate) fn dtype_of(dtype: burn::tensor::DType) -> Option<DType> {
+    match dtype {
+        burn::tensor::DType::F32 => Some(DType::F32),
+        burn::tensor::DType::F16 => Some(DType::F16),
+        burn::tensor::DType::BF16 => Some(DType::Bf16),
+        _ => None,
+    }
+}
+
 /// A row-major copy of `tensor`, made on `device`'s stream.
 pub(crate) fn copy(device: &Device, tensor: &CubeTensor) -> CubeTensor {
-    let copy =
-        into_contiguous(device.client(), tensor.clone().binding(), ElemType::Float(FloatKind::F32));
+    let copy = into_contiguous(
+        device.client(),
+        tensor.clone().binding(),
+        dtype_to_elem_type(tensor.dtype),
+    );
     CubeTensor::new(
         tensor.client.clone(),
         copy.handle,
@@ -56,15 +69,12 @@ pub(crate) fn step(
         let unfit = shared || tensor.handle.stream != ours || !tensor.is_contiguous();
         (unfit && !tensor.shape().contains(&0)).then(|| copy(&device, tensor))
     };
-    let adopt = |tensor: &CubeTensor| match tensor.shape().contains(&0) {
-        true => Buffer::zeros(&device, 0),
-        false => Buffer::adopt(
-            &device,
-            tensor.handle.clone(),
-            DType::F32,
-            tensor.meta.shape(),
-            tensor.meta.strides(),
-        ),
+    let adopt = |tensor: &CubeTensor| -> Result<Buffer> {
+        let dtype =
+            dtype_of(tensor.dtype).ok_or_else(|| Error::Burn("a type has changed".into()))?;
+        let empty = tensor.shape().contains(&0);
+        let handle = if empty { device.client().empty(4) } else { tensor.handle.clone() };
+        Ok(Buffer::adopt(&device, handle, dtype, tensor.meta.shape(), tensor.meta.strides())?)
     };
     let copies: Vec<_> =
         weights.iter().map(|weights| fit(weights, !weights.handle.can_mut())).collect();

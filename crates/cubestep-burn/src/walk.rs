@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use burn::backend::{DType, TensorMetadata};
+use burn::backend::TensorMetadata;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::{GradientCheckpointingStrategy, Tensor};
@@ -11,23 +11,23 @@ use burn_cubecl::{Cube, CubeDevice};
 use crate::Parameter;
 use crate::bridge::Primitive;
 use crate::error::{Error, Result};
+use crate::update::dtype_of;
 
-/// The tensor's primitive, if it is f32 on a CubeCL backend, and on `device` if that is given.
+/// The tensor's primitive and type, if cubestep takes that, on a CubeCL backend, and on `device` if that is given.
 fn primitive<const D: usize>(
     tensor: Tensor<D>,
     path: &str,
     device: Option<&CubeDevice>,
-) -> Result<Primitive> {
-    if tensor.dtype() != DType::F32 {
-        return Err(Error::ElementType(path.into(), tensor.dtype()));
-    }
+) -> Result<(Primitive, cubestep::DType)> {
+    let dtype =
+        dtype_of(tensor.dtype()).ok_or_else(|| Error::ElementType(path.into(), tensor.dtype()))?;
     let primitive = tensor
         .without_autodiff()
         .try_into_primitive::<Cube>()
         .map_err(|_| Error::Backend(path.into()))?;
     match device {
         Some(device) if *device != primitive.device() => Err(Error::Device(path.into())),
-        _ => Ok(primitive),
+        _ => Ok((primitive, dtype)),
     }
 }
 
@@ -51,12 +51,14 @@ impl ModuleVisitor for Survey {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let (tensor, path) = (param.val(), self.path.join("."));
-        let (trained, shape) = (tensor.is_require_grad(), tensor.dims().to_vec());
-        let device = primitive(tensor, &path, None).map(|primitive| primitive.device());
+        let (trained, shape) = (tensor.is_require_grad(), tensor.shape());
+        let found =
+            primitive(tensor, &path, None).map(|(primitive, dtype)| (primitive.device(), dtype));
         if !trained {
-            self.first_frozen.get_or_insert(device);
+            self.first_frozen.get_or_insert(found.map(|(device, _)| device));
         } else if self.seen.insert(param.id) {
-            self.trained.push(device.map(|device| (Parameter { path, shape }, device)));
+            self.trained
+                .push(found.map(|(device, dtype)| (Parameter { path, shape, dtype }, device)));
         }
     }
 }
@@ -127,15 +129,15 @@ struct Take<'a> {
 
 impl Take<'_> {
     fn take<const D: usize>(&mut self, id: ParamId, tensor: &Tensor<D>, grad: Tensor<D>) -> Result {
-        let (path, shape) = (self.path.join("."), tensor.dims().to_vec());
+        let (path, shape) = (self.path.join("."), tensor.shape());
         if grad.dims() != tensor.dims() {
-            return Err(Error::Shape(path, shape, grad.dims().to_vec()));
+            return Err(Error::Shape(path, shape.to_vec(), grad.dims().to_vec()));
         }
-        let weights = primitive(tensor.clone(), &path, Some(self.device))?;
-        self.taken.grads.push(primitive(grad, &path, Some(self.device))?);
+        let (weights, dtype) = primitive(tensor.clone(), &path, Some(self.device))?;
+        self.taken.grads.push(primitive(grad, &path, Some(self.device))?.0);
         self.taken.places.insert(id, (self.taken.weights.len(), Tracking::of(tensor)));
         self.taken.weights.push(weights);
-        self.taken.parameters.push((id, Parameter { path, shape }));
+        self.taken.parameters.push((id, Parameter { path, shape, dtype }));
         Ok(())
     }
 

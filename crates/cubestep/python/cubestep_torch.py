@@ -113,8 +113,9 @@ def read(path: Path, template: StateDict, weights: Weights) -> tuple[StateDict, 
             state = {moment: shaped(name, moment) for moment in moments_of(group)}
             if entries[f"{name}/step"] > 0:
                 result["state"][number] = {"step": entries[f"{name}/step"].float()} | state
-            if f"{name}/weights" in entries:
-                loaded[name] = shaped(name, "weights")
+            for array in ("weights", "master_weights"):
+                if f"{name}/{array}" in entries:
+                    loaded[name] = shaped(name, array)
     return result, loaded
 
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use cubecl::server::{BufferBinding, Handle};
 
 use crate::error::{self, Checked, ErrorKind, Result, named};
+use crate::plan::overlap;
 use crate::view::View;
 use crate::{DType, Device, Element, check, ops};
 
@@ -50,6 +51,14 @@ impl Buffer {
     /// Copies `values` to a new buffer.
     pub fn from_slice<T: Element>(device: &Device, values: &[T]) -> Result<Self> {
         named("from_slice", || Self::upload(device, values))
+    }
+
+    /// A new buffer of any float type, with the nearest numbers to `values`.
+    pub fn from_f32(device: &Device, dtype: DType, values: &[f32]) -> Result<Self> {
+        named("from_f32", || {
+            let buffer = Self::allocate(device, dtype, values.len())?;
+            buffer.copy_from_f32(values).map(|()| buffer)
+        })
     }
 
     /// A new buffer of `len` f32 zeros.
@@ -134,6 +143,12 @@ impl Buffer {
         Ok(buffer)
     }
 
+    pub(crate) fn zeroed(device: &Device, dtype: DType, len: usize) -> Checked<Self> {
+        let buffer = Self::allocate(device, dtype, len)?;
+        ops::fill(&buffer, 0u32)?;
+        Ok(buffer)
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len
@@ -184,6 +199,16 @@ impl Buffer {
         named("read", || self.to_vec())
     }
 
+    /// [`write`](Self::write) for a buffer of any float type, which takes the nearest numbers that it has.
+    pub fn write_f32(&self, values: &[f32]) -> Result<()> {
+        named("write", || self.copy_from_f32(values))
+    }
+
+    /// [`read`](Self::read) for a buffer of any float type.
+    pub fn read_f32(&self) -> Result<Vec<f32>> {
+        named("read", || self.to_f32())
+    }
+
     /// Waits for the device. It is an error if any work that wrote this buffer failed.
     pub fn sync(&self) -> Result<()> {
         named("sync", || self.device().wait_for([self]))
@@ -214,9 +239,17 @@ impl Buffer {
     }
 
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        let (own, theirs) = (self.bytes(), other.bytes());
         self.allocation.id == other.allocation.id
-            && own.start.max(theirs.start) < own.end.min(theirs.end)
+            && !overlap(&self.bytes(), &other.bytes()).is_empty()
+    }
+
+    pub(crate) fn is_ragged(&self) -> bool {
+        self.dtype.is_ragged(self.offset, self.len)
+    }
+
+    /// The farthest [`end`](Self::end) of `buffers`.
+    pub(crate) fn reach<'a>(buffers: impl IntoIterator<Item = &'a Self>) -> usize {
+        buffers.into_iter().map(Self::end).max().unwrap_or(0)
     }
 }
 

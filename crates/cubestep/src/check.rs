@@ -5,6 +5,7 @@ use std::ops::{Bound, Range, RangeBounds};
 
 use cubecl::ir::features::TypeUsage;
 
+use crate::backend::wgpu;
 use crate::error::{Checked, ErrorKind};
 use crate::{Buffer, DType, Device, Element};
 
@@ -106,36 +107,57 @@ pub(crate) fn element_type(name: impl Display, buffer: &Buffer, expected: DType)
     Err(ErrorKind::ElementType { name: name.to_string(), found: buffer.dtype(), expected })
 }
 
-/// Kernels on `device` can take `T`.
+/// Users' kernels on `device` can take `T`.
 pub(crate) fn computes<T: Element>(device: &Device) -> Checked {
     let usage = device.client().properties().type_usage(T::cube_type());
-    if usage.is_superset(TypeUsage::Buffer | TypeUsage::Conversion) {
+    // CubeCL claims bf16 on the CPU, where it does not link, and on a client that is forced to WGSL.
+    let claimed_only =
+        T::DTYPE == DType::Bf16 && (device.limits().is_cpu || wgpu::runs_wgsl(device.client()));
+    if usage.is_superset(TypeUsage::Buffer | TypeUsage::Conversion) && !claimed_only {
         return Ok(());
     }
     Err(ErrorKind::Unsupported { feature: format!("the type {}", T::DTYPE) })
 }
 
-/// `buffer` holds f32 on `device`.
-pub(crate) fn operand(name: impl Display, buffer: &Buffer, device: &Device) -> Checked {
+/// `buffer` holds `dtype` on `device`.
+pub(crate) fn operand(
+    name: impl Display,
+    buffer: &Buffer,
+    device: &Device,
+    dtype: DType,
+) -> Checked {
     device.owns(&name, buffer.allocation().handle())?;
-    element_type(name, buffer, DType::F32)
+    element_type(name, buffer, dtype)
+}
+
+pub(crate) fn float_type(name: impl Display, found: DType) -> Checked {
+    if found != DType::U32 {
+        return Ok(());
+    }
+    Err(ErrorKind::ElementType { name: name.to_string(), found, expected: DType::F32 })
+}
+
+/// `buffer` holds f32, f16 or bf16 on `device`.
+pub(crate) fn floats(name: impl Display, buffer: &Buffer, device: &Device) -> Checked {
+    device.owns(&name, buffer.allocation().handle())?;
+    float_type(name, buffer.dtype())
 }
 
 /// `buffer` holds one f32 on `device`.
 pub(crate) fn scalar(name: &str, buffer: &Buffer, device: &Device) -> Checked {
-    operand(name, buffer, device)?;
+    operand(name, buffer, device, DType::F32)?;
     length(name, buffer.len(), "a scalar", 1)
 }
 
 /// An argument and its name.
 pub(crate) type Named<'a> = (&'a str, &'a Buffer);
 
-/// All of `arguments` hold f32, on the device and with the length of the first.
-pub(crate) fn alike<'a>(arguments: impl IntoIterator<Item = Named<'a>>) -> Checked {
+/// All of `arguments` hold `dtype`, on the device and with the length of the first.
+pub(crate) fn alike<'a>(arguments: impl IntoIterator<Item = Named<'a>>, dtype: DType) -> Checked {
     let mut first = None;
     for (name, buffer) in arguments {
         let (first_name, first) = *first.get_or_insert((name, buffer));
-        operand(name, buffer, first.device())?;
+        operand(name, buffer, first.device(), dtype)?;
         length(name, buffer.len(), first_name, first.len())?;
     }
     Ok(())

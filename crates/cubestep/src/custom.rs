@@ -139,8 +139,7 @@ impl Launch {
         written: bool,
     ) -> Checked<(BufferArg, PositionsLaunch)> {
         let buffer = view.buffer();
-        self.device.owns(name, buffer.allocation().handle())?;
-        check::element_type(name, buffer, T::DTYPE)?;
+        check::operand(name, buffer, &self.device, T::DTYPE)?;
         check::computes::<T>(&self.device)?;
         check::length(name, view.len(), "the kernel's argument", len)?;
         check::at_most(

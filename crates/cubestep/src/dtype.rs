@@ -3,8 +3,11 @@
 use std::fmt;
 
 use cubecl::prelude::{CubeElement, LaunchArg, Numeric};
+use cubestep_kernels::format::Format;
 
 /// The type of a [`Buffer`](crate::Buffer)'s elements.
+///
+/// cubestep's own kernels take all of them on every backend, with no help from the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DType {
@@ -12,8 +15,10 @@ pub enum DType {
     F32,
     /// `u32`.
     U32,
-    /// [`half::f16`]. Kernels can take it only where the device has it.
+    /// [`half::f16`].
     F16,
+    /// [`half::bf16`].
+    Bf16,
 }
 
 impl DType {
@@ -21,7 +26,21 @@ impl DType {
     pub fn size(self) -> usize {
         match self {
             Self::F32 | Self::U32 => 4,
-            Self::F16 => 2,
+            Self::F16 | Self::Bf16 => 2,
+        }
+    }
+
+    /// Whether `len` elements from `offset` on share a word with another, which someone else may write.
+    pub(crate) fn is_ragged(self, offset: usize, len: usize) -> bool {
+        self.size() == 2 && (offset | len) % 2 == 1
+    }
+
+    /// How cubestep's kernels move it. To them, a u32 is the bits of an f32.
+    pub(crate) fn format(self) -> Format {
+        match self {
+            Self::F32 | Self::U32 => Format::F32,
+            Self::F16 => Format::F16,
+            Self::Bf16 => Format::Bf16,
         }
     }
 }
@@ -32,6 +51,7 @@ impl fmt::Display for DType {
             Self::F32 => "f32",
             Self::U32 => "u32",
             Self::F16 => "f16",
+            Self::Bf16 => "bf16",
         })
     }
 }
@@ -54,4 +74,4 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f32 => F32, u32 => U32, half::f16 => F16);
+elements!(f32 => F32, u32 => U32, half::f16 => F16, half::bf16 => Bf16);

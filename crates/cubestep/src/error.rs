@@ -66,6 +66,9 @@ pub enum ErrorKind {
     /// Two things that must be the same differ.
     #[error("{name} is {found}, not {expected}")]
     Mismatch { name: String, found: String, expected: String },
+    /// Two choices cannot be made together.
+    #[error("{first} cannot be used with {second}")]
+    Combination { first: String, second: String },
     /// A size is past a limit of the device or of the library.
     #[error("{name} is {size}, and the limit is {limit}")]
     TooLarge { name: String, size: u64, limit: u64 },

@@ -10,7 +10,7 @@ use std::sync::PoisonError;
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use cubestep_kernels::memory::PlaceLaunch;
+use cubestep_kernels::memory::{PlaceLaunch, WordsLaunch};
 use cubestep_kernels::walk::SpanLaunch;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
@@ -44,6 +44,8 @@ enum Binding<'a> {
 pub(crate) struct Launch<'a> {
     grid: Grid,
     bindings: Vec<Binding<'a>>,
+    /// Whether the first argument is bound as atomics.
+    atomic: bool,
     variant: u64,
     enqueue: Box<dyn Fn(Call) + Send + Sync + 'a>,
 }
@@ -59,15 +61,27 @@ pub(crate) struct Call<'a> {
 }
 
 /// A launch's buffers, in the order in which they were listed.
-pub(crate) struct Args(std::vec::IntoIter<BufferArg>);
+pub(crate) struct Args {
+    list: std::vec::IntoIter<BufferArg>,
+    /// Whether the next argument is bound as atomics.
+    atomic: bool,
+}
 
 impl Args {
     pub fn buffer(&mut self) -> BufferArg {
-        self.0.next().expect("a launch lists each of its kernel's buffers")
+        self.list.next().expect("a launch lists each of its kernel's buffers")
     }
 
     pub fn slots(&mut self, count: usize) -> Vec<BufferArg> {
         (0..count).map(|_| self.buffer()).collect()
+    }
+
+    pub fn words(&mut self, count: usize) -> WordsLaunch {
+        let slots = self.slots(count);
+        match std::mem::take(&mut self.atomic) {
+            true => WordsLaunch::new(Vec::new(), slots),
+            false => WordsLaunch::new(slots, Vec::new()),
+        }
     }
 }
 
@@ -93,6 +107,23 @@ impl<'a> Launch<'a> {
         variant: impl Hash,
         enqueue: F,
     ) -> Self {
+        // SAFETY: the caller's promise is the same.
+        unsafe { Self::with_atomics(grid, 0, buffers, variant, enqueue) }
+    }
+
+    /// The same, but unless `atomics` is 0, it counts the buffers of the first argument, and
+    /// [`Args::words`] binds them as atomics.
+    ///
+    /// # Safety
+    ///
+    /// As for [`new`](Self::new).
+    pub unsafe fn with_atomics<F: Fn(Call) + Send + Sync + 'a>(
+        grid: Grid,
+        atomics: usize,
+        buffers: impl IntoIterator<Item = Option<&'a Buffer>>,
+        variant: impl Hash,
+        enqueue: F,
+    ) -> Self {
         let buffers = buffers.into_iter();
         let room = buffers.size_hint().0;
         let mut bindings = Vec::with_capacity(room);
@@ -102,7 +133,8 @@ impl<'a> Launch<'a> {
             let next = index - aliases.len();
             bindings.push(buffer.map_or(Binding::Padding, |buffer| {
                 let allocation = buffer.allocation();
-                let position = *positions.entry((allocation.id(), buffer.dtype())).or_insert(next);
+                let key = (allocation.id(), buffer.dtype(), index < atomics);
+                let position = *positions.entry(key).or_insert(next);
                 if position == next {
                     return Binding::Allocation(allocation);
                 }
@@ -110,10 +142,11 @@ impl<'a> Launch<'a> {
                 Binding::Alias(position)
             }));
         }
-        let shape = (grid.units, grid.address, bindings.len(), aliases);
+        let shape = (grid.units, grid.address, bindings.len(), aliases, atomics);
         Self {
             grid,
             bindings,
+            atomic: atomics > 0,
             variant: FxBuildHasher.hash_one((type_name::<F>(), variant, shape)),
             enqueue: Box::new(enqueue),
         }
@@ -135,7 +168,7 @@ impl<'a> Launch<'a> {
             cubes: CubeCount::Static(x, y, z),
             units: CubeDim::new_1d(self.grid.units),
             address: self.grid.address,
-            args: Args(args.collect::<Vec<_>>().into_iter()),
+            args: Args { list: args.collect::<Vec<_>>().into_iter(), atomic: self.atomic },
             rehearsal,
         });
     }

@@ -6,7 +6,8 @@
 //!   [`divide_run`] and [`divide_backward_run`].
 //! - Device operations work on [`Buffer`]s, and never wait for the device: [`adamw`], [`adam`],
 //!   [`sumsq`], [`norm`], [`clip_factor`], [`divide`] and [`divide_backward`].
-//! - An [`Optimizer`] steps a whole model in a few launches, and saves checkpoints.
+//! - An [`Optimizer`] steps a whole model in a few launches, and saves checkpoints. Its weights and
+//!   gradients can have 16 bits, and its state 16 or 8: see [`Precision`].
 //!   [`PackedAdam`] does the same for a scene of Gaussian splats.
 //!
 //! For an update of your own, implement [`Rule`] and [`Update`]. For any other kernel, see [`custom`].
@@ -38,6 +39,8 @@ pub use {cubecl, half};
 
 pub use backend::Backend;
 pub use buffer::Buffer;
+pub use checkpoint::ShareSet;
+pub use cubestep_kernels::blocks::Code;
 pub use cubestep_kernels::rule::Update;
 pub use device::Device;
 pub use dtype::{DType, Element};
@@ -46,8 +49,8 @@ pub use ops::{
     MAX_BLOCKS, Moments, Step, adam, adamw, clip_factor, divide, divide_backward, norm, sumsq,
 };
 pub use optimizer::{
-    GradientSlab, LossScale, MAX_TENSORS, Measurement, Optimizer, Options, Parameter, Part,
-    Recording, Report,
+    Footprint, GradientSlab, LossScale, MAX_TENSORS, Measurement, MomentType, Optimizer, Options,
+    Parameter, Part, Precision, Recording, Report, Rounding,
 };
 pub use packed::{PackedAdam, packed_adam_run};
 pub use rules::{Adam, AdamW, Rule, Sgd};

@@ -1,7 +1,7 @@
 //! What a device allows, and the launch shapes that follow from it. Nothing here touches a device.
 
 use cubecl::prelude::{AddressType, DeviceProperties};
-use cubestep_kernels::walk::{TILE, Team};
+use cubestep_kernels::walk::{NARROW_LANES, NARROW_UNITS, TILE, Team};
 
 /// Bindings in a launch. 256 gradients fill most of the 4 KiB that CUDA and ROCm give to a kernel's
 /// arguments, at 16 bytes each with 64-bit lengths, and the rest of a step needs a few more.
@@ -22,6 +22,8 @@ pub(crate) struct Limits {
     /// Elements in a vector.
     pub lanes: usize,
     pub vector_access: bool,
+    /// Whether these are the limits of a launch in which some array has fewer than 32 bits.
+    pub narrow: bool,
 }
 
 /// The kind of work that a team is sized for.
@@ -65,7 +67,13 @@ impl Limits {
             lanes: vector_bytes / size_of::<f32>(),
             // WGSL cannot view an array of scalars as vectors.
             vector_access: !wgsl && properties.memory.alignment >= vector_bytes as u64,
+            narrow: false,
         }
+    }
+
+    /// The limits of a launch, which is `narrow` if some array has fewer than 32 bits.
+    pub fn of_launch(&self, narrow: bool) -> Self {
+        Self { narrow, lanes: if narrow { NARROW_LANES } else { self.lanes }, ..*self }
     }
 
     /// The most f32 that one buffer holds, in whole tiles.
@@ -82,7 +90,18 @@ impl Limits {
             Work::Measure => 128,
             Work::Reduce => 1024,
         };
-        Team { units: units.min(1 << self.max_units.ilog2()), vector_access: self.vector_access }
+        Team {
+            units: units.min(1 << self.max_units.ilog2()),
+            vector_access: self.vector_access,
+            narrow: self.narrow,
+        }
+    }
+
+    /// The team of a cube that takes one tile. In a narrow launch it is as large as a row of an update,
+    /// which also keeps enough of those smaller tiles in flight.
+    pub fn tile_team(&self, work: Work) -> Team {
+        let team = self.team(work);
+        Team { units: if self.narrow { team.units.min(NARROW_UNITS) } else { team.units }, ..team }
     }
 
     /// The grid for `jobs` jobs of `team`, which cover `elements` in all.
@@ -123,6 +142,7 @@ pub(crate) mod tests {
         is_cpu: false,
         lanes: 4,
         vector_access: true,
+        narrow: false,
     };
 
     #[test]

@@ -12,6 +12,11 @@ pub(crate) fn pieces(len: usize, size: usize) -> impl Iterator<Item = Range<usiz
     (0..len).step_by(size).map(move |start| start..len.min(start + size))
 }
 
+/// What the ranges share. It begins no sooner than either, even if it is empty.
+pub(crate) fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
+    a.start.max(b.start)..a.end.min(b.end)
+}
+
 /// The host's side of [`cubestep_kernels::walk::Span`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Span {
@@ -30,15 +35,25 @@ impl Span {
             congruent &= *shift.get_or_insert(offset % limits.lanes) == offset % limits.lanes;
             farthest = farthest.max(offset);
         }
-        let vectors = congruent && limits.vector_access;
-        let start = shift.filter(|_| vectors).unwrap_or(0);
+        let adjacent_lanes = limits.vector_access || limits.narrow;
+        let start = shift.filter(|_| congruent && adjacent_lanes).unwrap_or(0);
         Self {
             start,
             end: start + len,
             // Rows that are moved as scalars need no alignment.
-            aligned: congruent || !limits.vector_access,
+            aligned: congruent || !adjacent_lanes,
             reach: farthest + len,
         }
+    }
+
+    /// The same for an update. In a narrow one, blocks and noise go by position, so a position is the
+    /// element's index.
+    pub fn of_update(
+        len: usize,
+        offsets: impl IntoIterator<Item = usize>,
+        limits: &Limits,
+    ) -> Self {
+        Self::new(len, offsets.into_iter().chain(limits.narrow.then_some(0)), limits)
     }
 
     /// The index of position 0 in an array where the segment begins at `offset`.

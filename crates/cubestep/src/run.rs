@@ -8,7 +8,7 @@ use cubestep_kernels::sumsq::Output;
 use crate::error::{Checked, Result, named};
 use crate::ops::{self, Update};
 use crate::plan::pieces;
-use crate::{Adam, AdamW, Buffer, DType, Device, Moments, Rule, Step, check};
+use crate::{Adam, AdamW, Buffer, DType, Device, Element, Moments, Rule, Step, check};
 
 /// Elements in a piece, where the device allows as many. It bounds the device memory in use.
 const MAX_PIECE: usize = 1 << 27;
@@ -70,7 +70,7 @@ fn update(
 }
 
 /// [`divide`](crate::divide) on the host's data. It returns `a / b`.
-pub fn divide_run(device: &Device, a: &[f32], b: &[f32]) -> Result<Vec<f32>> {
+pub fn divide_run<T: Element>(device: &Device, a: &[T], b: &[T]) -> Result<Vec<T>> {
     named("divide", || {
         let [y] = divide(device, &[("a", a), ("b", b)])?;
         Ok(y)
@@ -78,22 +78,25 @@ pub fn divide_run(device: &Device, a: &[f32], b: &[f32]) -> Result<Vec<f32>> {
 }
 
 /// [`divide_backward`](crate::divide_backward) on the host's data. It returns `(da, db)`.
-pub fn divide_backward_run(
+pub fn divide_backward_run<T: Element>(
     device: &Device,
-    a: &[f32],
-    b: &[f32],
-    dy: &[f32],
-) -> Result<(Vec<f32>, Vec<f32>)> {
+    a: &[T],
+    b: &[T],
+    dy: &[T],
+) -> Result<(Vec<T>, Vec<T>)> {
     named("divide_backward", || Ok(divide(device, &[("a", a), ("b", b), ("dy", dy)])?.into()))
 }
 
-fn divide<const N: usize>(device: &Device, inputs: &[(&str, &[f32])]) -> Checked<[Vec<f32>; N]> {
+fn divide<T: Element, const N: usize>(
+    device: &Device,
+    inputs: &[(&str, &[T])],
+) -> Checked<[Vec<T>; N]> {
     fn unnamed(buffers: &[Buffer]) -> Vec<check::Named<'_>> {
         buffers.iter().map(|buffer| ("a piece", buffer)).collect()
     }
     let mut outputs = [const { Vec::new() }; N];
     in_pieces(device, inputs, &mut outputs, |buffers| {
-        let results = (0..N).map(|_| Buffer::allocate(device, DType::F32, buffers[0].len()));
+        let results = (0..N).map(|_| Buffer::allocate(device, T::DTYPE, buffers[0].len()));
         let results = results.collect::<Checked<Vec<_>>>()?;
         ops::divide_into(&unnamed(&results), &unnamed(&buffers))?;
         Ok(results)
@@ -102,17 +105,18 @@ fn divide<const N: usize>(device: &Device, inputs: &[(&str, &[f32])]) -> Checked
 }
 
 /// Runs an element-wise `operation`, which returns a buffer for each of `outputs`.
-fn in_pieces(
+fn in_pieces<T: Element>(
     device: &Device,
-    inputs: &[(&str, &[f32])],
-    outputs: &mut [Vec<f32>],
+    inputs: &[(&str, &[T])],
+    outputs: &mut [Vec<T>],
     operation: impl Fn(Vec<Buffer>) -> Checked<Vec<Buffer>>,
 ) -> Checked {
     let (first, len) = (inputs[0].0, inputs[0].1.len());
     for (name, values) in inputs {
         check::length(name, values.len(), first, len)?;
     }
-    outputs.fill_with(|| vec![0.0; len]);
+    check::float_type(first, T::DTYPE)?;
+    outputs.fill_with(|| vec![bytemuck::Zeroable::zeroed(); len]);
     for piece in pieces(len, piece_len(device)) {
         let uploads =
             inputs.iter().map(|(_, values)| Buffer::upload(device, &values[piece.clone()]));
@@ -137,8 +141,9 @@ pub struct Sumsq {
 }
 
 /// [`sumsq`](crate::sumsq) and [`norm`](crate::norm) on the host's data, in `blocks` blocks.
-pub fn sumsq_run(device: &Device, x: &[f32], blocks: usize) -> Result<Sumsq> {
+pub fn sumsq_run<T: Element>(device: &Device, x: &[T], blocks: usize) -> Result<Sumsq> {
     named("sumsq", || {
+        check::float_type("x", T::DTYPE)?;
         ops::check_blocks(blocks)?;
         let (block_len, limit) = (x.len().div_ceil(blocks).max(1), piece_len(device));
         // A piece is several whole blocks, or a part of one. A block's partial sums take up to 8 f32.

@@ -7,7 +7,9 @@ use cubecl::server::Handle;
 
 use crate::error::Checked;
 use crate::plan::pieces;
-use crate::{Buffer, Element, check};
+use half::{bf16, f16};
+
+use crate::{Buffer, DType, Element, check};
 
 /// Bytes in one copy. It bounds the staging memory.
 const PIECE: usize = 64 << 20;
@@ -67,5 +69,22 @@ impl Buffer {
         let mut values = vec![bytemuck::Zeroable::zeroed(); self.len()];
         self.copy_to(&mut values)?;
         Ok(values)
+    }
+
+    pub(crate) fn to_f32(&self) -> Checked<Vec<f32>> {
+        Ok(match self.dtype() {
+            DType::F16 => self.to_vec()?.into_iter().map(f16::to_f32).collect(),
+            DType::Bf16 => self.to_vec()?.into_iter().map(bf16::to_f32).collect(),
+            _ => self.to_vec()?,
+        })
+    }
+
+    pub(crate) fn copy_from_f32(&self, values: &[f32]) -> Checked {
+        let each = values.iter().copied();
+        match self.dtype() {
+            DType::F16 => self.copy_from(&each.map(f16::from_f32).collect::<Vec<_>>()),
+            DType::Bf16 => self.copy_from(&each.map(bf16::from_f32).collect::<Vec<_>>()),
+            _ => self.copy_from(values),
+        }
     }
 }

@@ -1,28 +1,40 @@
 //! Finds overlaps among many buffers.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
-
-use rustc_hash::FxHashMap;
+use std::fmt::{self, Display};
+use std::sync::Arc;
 
 use crate::Buffer;
 use crate::error::{Checked, ErrorKind};
 
-/// Named ranges of memory, none of which overlaps another.
-#[derive(Default)]
-pub(crate) struct Written(FxHashMap<usize, BTreeMap<usize, (usize, String)>>);
+/// Named ranges of memory, none of which overlaps another: by allocation and start, the end and the name.
+pub(crate) struct Written<Name = String>(BTreeMap<(usize, usize), (usize, Name)>);
 
-impl Written {
-    pub fn insert(&mut self, name: String, buffer: &Buffer) {
+/// A tensor's name, which is put in quotes only if an error needs it.
+pub(crate) struct Quoted(pub Arc<str>);
+
+impl Display for Quoted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.0)
+    }
+}
+
+impl<Name> Default for Written<Name> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<Name: Display> Written<Name> {
+    pub fn insert(&mut self, name: Name, buffer: &Buffer) {
         let bytes = buffer.bytes();
         if !bytes.is_empty() {
-            let ranges = self.0.entry(buffer.allocation().id()).or_default();
-            ranges.insert(bytes.start, (bytes.end, name));
+            self.0.insert((buffer.allocation().id(), bytes.start), (bytes.end, name));
         }
     }
 
     /// Inserts `buffer`, which must overlap none of the ranges.
-    pub fn claim(&mut self, name: String, buffer: &Buffer) -> Checked {
+    pub fn claim(&mut self, name: Name, buffer: &Buffer) -> Checked {
         self.avoid(&name, buffer)?;
         self.insert(name, buffer);
         Ok(())
@@ -30,10 +42,12 @@ impl Written {
 
     /// `buffer` overlaps none of the ranges.
     pub fn avoid(&self, name: impl Display, buffer: &Buffer) -> Checked {
-        let (bytes, ranges) = (buffer.bytes(), self.0.get(&buffer.allocation().id()));
-        match ranges.and_then(|ranges| ranges.range(..bytes.end).next_back()) {
-            Some((_, (end, other))) if *end > bytes.start && !bytes.is_empty() => {
-                Err(ErrorKind::Overlap { name: name.to_string(), other: other.clone() })
+        let (bytes, id) = (buffer.bytes(), buffer.allocation().id());
+        match self.0.range(..(id, bytes.end)).next_back() {
+            Some((start, (end, other)))
+                if start.0 == id && *end > bytes.start && !bytes.is_empty() =>
+            {
+                Err(ErrorKind::Overlap { name: name.to_string(), other: other.to_string() })
             }
             _ => Ok(()),
         }

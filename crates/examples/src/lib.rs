@@ -1,9 +1,12 @@
 //! The demo and the examples. Each uses only cubestep's public API, and checks its own result.
 
+pub mod choice;
 mod continue_torch;
 pub mod demo;
 pub mod gated_delta;
+
 pub mod lion;
+mod precisions;
 mod resume;
 #[cfg(feature = "splat")]
 mod splat;
@@ -23,6 +26,8 @@ pub enum Example {
     /// Fit 2D Gaussians to a picture, splitting and pruning on the way
     #[cfg(feature = "splat")]
     Splat(splat::Args),
+    /// Train the demo's network in every precision, five times each
+    Precisions,
     /// An update rule of one's own
     Lion,
     /// A kernel of one's own: the gated delta rule
@@ -37,6 +42,7 @@ impl Example {
             Self::ContinueTorch(args) => continue_torch::run(device, &args),
             #[cfg(feature = "splat")]
             Self::Splat(args) => splat::run(device, &args),
+            Self::Precisions => precisions::run(device),
             Self::Lion => lion::run(device),
             Self::GatedDelta => gated_delta::run(device),
         }

@@ -15,6 +15,8 @@ enum Command {
     Demo {
         #[arg(long, default_value = "cpu")]
         backend: Backend,
+        #[command(flatten)]
+        run: cubestep_examples::demo::Run,
     },
     /// Run an example, which checks its own result
     Example {
@@ -42,7 +44,7 @@ enum Command {
 /// Whether the command passed.
 fn run(command: Command) -> Result<bool> {
     match command {
-        Command::Demo { backend } => cubestep_examples::demo::run(&Device::open(backend)?)?,
+        Command::Demo { backend, run } => run.run(&Device::open(backend)?)?,
         Command::Example { backend, example } => example.run(&Device::open(backend)?)?,
         Command::Suite(selection) => return Ok(cubestep_tests::suite::run(selection)),
         Command::Vectors { backend, paths } => {

@@ -114,8 +114,8 @@ fn empty_tensors_do_nothing(device: &Device) -> Result<()> {
 
     let stepped = adamw_run(device, &settings, &step, &[], &[], &Moments::zeros(0))?;
     equal("the step", stepped, (vec![], Moments::zeros(0)))?;
-    equal("the quotient", divide_run(device, &[], &[])?, vec![])?;
-    let sums = sumsq_run(device, &[], 2)?;
+    equal("the quotient", divide_run::<f32>(device, &[], &[])?, vec![])?;
+    let sums = sumsq_run::<f32>(device, &[], 2)?;
     same_bits(
         "the helper's sums",
         &[&[sums.total, sums.norm], &sums.blocks[..]].concat(),

@@ -8,7 +8,7 @@ use super::Fenced;
 use crate::compare::{close, equal, refused, same_bits};
 use crate::data::{for_all, lengths, uniform};
 use crate::oracle::Tensor;
-use crate::suite::{Case, list};
+use crate::suite::{Case, list, on_new_thread};
 
 pub const CASES: &[Case] = list![
     a_view_is_read_written_and_filled_alone,
@@ -107,10 +107,6 @@ fn descend(
 
 fn the_callers_kernels_run_in_order_with_ours(device: &Device) -> Result<()> {
     descend(&Device::from_client(device.client().clone())?, |work| work())
-}
-
-pub fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    std::thread::scope(|scope| scope.spawn(work).join()).expect("the thread does not panic")
 }
 
 fn buffers_work_in_order_from_other_threads(device: &Device) -> Result<()> {

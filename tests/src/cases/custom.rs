@@ -163,7 +163,6 @@ fn bad_calls_are_refused_and_the_device_stays_usable(device: &Device) -> Result<
     )?;
     // Every backend here has f16, so it is a simulated device that lacks it.
     refused(run_affine::<f16>(&idle), "custom: the device lacks the type f16")?;
-    refused(Buffer::filled(&idle, 1, f16::ONE), "the device lacks the type f16")?;
 
     let most = device.client().properties().hardware.max_units_per_cube as usize;
     let shape = |cubes, units| Launch::new(device, "custom", cubes, units);

@@ -4,17 +4,21 @@ mod adam;
 mod bad_input;
 mod buffers;
 mod checkpoints;
+mod choices;
 mod clipping;
 mod custom;
 mod densify;
 mod divide;
 mod failures;
+mod halves;
 pub(crate) mod large;
 mod model;
 mod optimizer;
 mod packed;
+mod precision;
 mod recording;
 mod refusals;
+mod rounding;
 mod rules;
 mod scene;
 mod sharding;
@@ -41,6 +45,9 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         sharding::CASES,
         refusals::CASES,
         checkpoints::CASES,
+        halves::CASES,
+        precision::CASES,
+        rounding::CASES,
         packed::CASES,
         densify::CASES,
         rules::CASES,

@@ -6,12 +6,12 @@ use cubestep::{Adam, AdamW, Buffer, Device, LossScale, Optimizer, Options, Param
 use proptest::prelude::*;
 
 use super::adam::settings;
-use super::buffers::on_new_thread;
 use super::model::{LENGTHS, Model, default_settings, name, norm, same_state, snapshot};
 use super::{Fenced, smallest};
 use crate::compare::{close, equal, expect, refused, relatively_close, same_bits};
 use crate::data::{for_all, lengths, offsets, uniform};
 use crate::oracle::{Settings, Tensor, clip_factor};
+use crate::suite::on_new_thread;
 use crate::suite::{Case, list};
 
 pub const CASES: &[Case] = list![
@@ -138,8 +138,14 @@ fn lent_weights_may_move_between_steps_and_are_not_kept(device: &Device) -> Resu
             "\"b\" overlaps \"a\"",
         )?;
         refused(optimizer.step_lent([first, second, second]), "\"c\", which is not lent")?;
-        refused(optimizer.step([Some(&grads[0]), None, None]), "its weights have 0")?;
-        refused(optimizer.step([Some(&grads[0].slice(..0)?), None, None]), "its tensor has 5000")?;
+        refused(
+            optimizer.step([Some(&grads[0]), None, None]),
+            "a buffer for the lent tensor \"a\" is missing",
+        )?;
+        refused(
+            optimizer.step([Some(&grads[0].slice(..0)?), None, None]),
+            "a buffer for the lent tensor \"a\" is missing",
+        )?;
         optimizer.step_lent([first, second, None])?;
         weights = [a.read()?, b.read()?];
         let handle = a.whole.handle().0.clone();

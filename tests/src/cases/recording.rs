@@ -3,10 +3,10 @@
 use anyhow::Result;
 use cubestep::{AdamW, Buffer, Device, LossScale, Optimizer, Options, Parameter};
 
-use super::buffers::on_new_thread;
 use super::failures::spoil;
 use super::model::{Grads, LENGTHS, Model, same_state, snapshot, spoiled};
 use crate::compare::{equal, refused, same_bits};
+use crate::suite::on_new_thread;
 use crate::suite::{Case, list};
 
 pub const CASES: &[Case] = list![

@@ -37,7 +37,9 @@ pub fn compile_all(target: Target) -> Result<()> {
     let on_launch = move |kernel: &dyn CubeKernel| {
         *seen.entry(kernel.id()).or_insert_with(|| {
             let function = function_of(kernel);
-            let compile = || (target.compile)(function, cubecl::define_kernel(kernel)?);
+            let compile = || {
+                (target.compile)(function, &kernel.id().to_string(), cubecl::define_kernel(kernel)?)
+            };
             let outcome = catch_unwind(AssertUnwindSafe(compile));
             let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("the compiler panicked")));
             let compiles = outcome.is_ok();

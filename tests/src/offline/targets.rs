@@ -23,8 +23,8 @@ const HOT: [&str; 5] = ["update_one", "update_many", "measure_one", "measure_man
 pub struct Target {
     pub name: &'static str,
     pub profile: Profile,
-    /// Compiles and checks a variant of the named function.
-    pub compile: fn(&str, KernelDefinition) -> Result<()>,
+    /// Compiles and checks a variant, given the name of its function and its identity.
+    pub compile: fn(&str, &str, KernelDefinition) -> Result<()>,
 }
 
 pub fn all() -> Vec<Target> {
@@ -39,16 +39,16 @@ pub fn all() -> Vec<Target> {
     };
     vec![
         target("ptx", llvm("cuda", 32), ptx),
-        target("gfx90a", llvm("hip", 64), |_, kernel| amd("gfx90a", kernel)),
-        target("gfx942", llvm("hip", 64), |_, kernel| amd("gfx942", kernel)),
-        target("gfx1100", llvm("hip", 32), |_, kernel| amd("gfx1100", kernel)),
+        target("gfx90a", llvm("hip", 64), |_, _, kernel| amd("gfx90a", kernel)),
+        target("gfx942", llvm("hip", 64), |_, _, kernel| amd("gfx942", kernel)),
+        target("gfx1100", llvm("hip", 32), |_, _, kernel| amd("gfx1100", kernel)),
         target("metal", wgpu("wgpu<msl>", 28, true, Some(32)), metal),
         target("spirv", wgpu("wgpu<spirv>", 1024, true, Some(32)), spirv),
         target("wgsl", wgpu("wgpu<wgsl>", 28, false, None), wgsl),
     ]
 }
 
-fn ptx(function: &str, kernel: KernelDefinition) -> Result<()> {
+fn ptx(function: &str, identity: &str, kernel: KernelDefinition) -> Result<()> {
     let options = PlironOptions {
         sm_arch: Some(SmArch::new(90, false)),
         ptx_version: PtxVersion::for_driver(12_080),
@@ -61,11 +61,14 @@ fn ptx(function: &str, kernel: KernelDefinition) -> Result<()> {
         bail!("no PTX came out");
     };
     let text = String::from_utf8_lossy(bytemuck::cast_slice(&module.ptx));
+    // Four elements: 128 bits, or 64 of a 16-bit array.
+    let narrow = identity.contains("narrow: true");
+    let wide = [".v4.f32", ".v4.b32", ".v2.b64", ".v2.b32"];
     let is_wide_load = |line: &str| {
         line.contains("ld.global")
-            && [".v4.f32", ".v4.b32", ".v2.b64"].iter().any(|ty| line.contains(ty))
+            && wide[..3 + usize::from(narrow)].iter().any(|ty| line.contains(ty))
     };
-    ensure!(!HOT.contains(&function) || text.lines().any(is_wide_load), "it has no 128-bit load");
+    ensure!(!HOT.contains(&function) || text.lines().any(is_wide_load), "it loads no vector");
     Ok(())
 }
 
@@ -78,7 +81,7 @@ fn amd(arch: &str, kernel: KernelDefinition) -> Result<()> {
     }
 }
 
-fn metal(_: &str, kernel: KernelDefinition) -> Result<()> {
+fn metal(_: &str, _: &str, kernel: KernelDefinition) -> Result<()> {
     let source =
         cubecl_cpp::MslCompiler::default().compile(kernel, &Default::default())?.to_string();
     let buffers = source.matches("[[buffer(").count();
@@ -86,7 +89,7 @@ fn metal(_: &str, kernel: KernelDefinition) -> Result<()> {
     Ok(())
 }
 
-fn spirv(_: &str, kernel: KernelDefinition) -> Result<()> {
+fn spirv(_: &str, _: &str, kernel: KernelDefinition) -> Result<()> {
     let options = WgpuCompilationOptions {
         supports_u64: true,
         supports_vulkan_compiler: true,
@@ -113,7 +116,7 @@ fn spirv(_: &str, kernel: KernelDefinition) -> Result<()> {
     Ok(())
 }
 
-fn wgsl(_: &str, kernel: KernelDefinition) -> Result<()> {
+fn wgsl(_: &str, _: &str, kernel: KernelDefinition) -> Result<()> {
     let options = WgpuCompilationOptions::default();
     let source = cubecl_wgpu::WgslCompiler.compile(kernel, &options)?.to_string();
     let module = naga::front::wgsl::parse_str(&source)

@@ -13,6 +13,8 @@ use cubestep_tests::compare::{close, equal, relatively_close, same_bits};
 use cubestep_tests::data::uniform;
 use cubestep_tests::oracle::{self, widen};
 
+use cubestep_tests::suite::on_new_thread;
+
 use super::models::{Mixed, Tied};
 use super::training::train;
 use super::{Case, list, parameters, random, values};
@@ -142,10 +144,6 @@ fn a_clone_or_a_view_never_changes(device: &Device) -> Result<()> {
         ensure!(values(&hold(&model)) != want, "the weights did not move");
     }
     Ok(())
-}
-
-fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    std::thread::scope(|scope| scope.spawn(work).join()).expect("the thread does not panic")
 }
 
 fn steps_from_other_threads_are_right(device: &Device) -> Result<()> {

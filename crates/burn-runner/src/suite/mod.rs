@@ -1,6 +1,7 @@
 //! The adapter's tests. Each one's name is the promise that it checks.
 
 mod buffers;
+mod halves;
 mod models;
 mod training;
 
@@ -21,10 +22,11 @@ macro_rules! list {
 use list;
 
 pub fn run(device: &Device, filter: Option<String>) -> Result<()> {
-    let trials = training::CASES.iter().chain(buffers::CASES).map(|&(name, case)| {
-        let device = device.clone();
-        trial(name.into(), move || case(&device))
-    });
+    let trials =
+        training::CASES.iter().chain(buffers::CASES).chain(halves::CASES).map(|&(name, case)| {
+            let device = device.clone();
+            trial(name.into(), move || case(&device))
+        });
     let conclusion = libtest_mimic::run(
         &Arguments { test_threads: Some(1), filter, ..Arguments::default() },
         trials.collect(),

@@ -1,6 +1,7 @@
 //! The checkpoint format, which `docs/checkpoints.md` describes: safetensors, with a manifest.
 
 mod read;
+mod shares;
 mod write;
 
 use std::path::Path;
@@ -8,6 +9,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use read::Reader;
+pub use shares::ShareSet;
+pub(crate) use shares::files;
 pub(crate) use write::{Array, save};
 
 use crate::error::ErrorKind;
@@ -17,10 +20,13 @@ const VERSION: u32 = 1;
 /// Keys of the safetensors metadata.
 const VERSION_KEY: &str = "cubestep.version";
 const MANIFEST_KEY: &str = "cubestep.manifest";
+const SHARE_KEY: &str = "cubestep.share";
 const USER_PREFIX: &str = "user.";
 
 /// The names of a tensor's entries beside its rule's state arrays.
 pub(crate) const WEIGHTS: &str = "weights";
+/// The master weights of a tensor whose own weights are the caller's.
+pub(crate) const MASTER: &str = "master_weights";
 pub(crate) const STEP: &str = "step";
 
 /// Elements that move between the device and the file at a time: whole rows of `row` elements.
@@ -52,7 +58,7 @@ pub(crate) struct TensorRecord {
     pub total: usize,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LossScaleRecord {
     pub scale: f32,
     pub clean_steps: u32,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
@@ -11,8 +12,8 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::Value;
 
 use super::{
-    MANIFEST_KEY, Manifest, STEP, TensorRecord, USER_PREFIX, VERSION, VERSION_KEY, io_error, key,
-    piece,
+    MANIFEST_KEY, Manifest, SHARE_KEY, STEP, TensorRecord, USER_PREFIX, VERSION, VERSION_KEY,
+    io_error, key, piece,
 };
 use crate::check;
 use crate::error::{Checked, ErrorKind};
@@ -30,7 +31,7 @@ pub(crate) struct Reader {
     manifest: Manifest,
 }
 
-fn corrupt(path: &Path, reason: impl Display) -> ErrorKind {
+pub(super) fn corrupt(path: &Path, reason: impl Display) -> ErrorKind {
     ErrorKind::Corrupt { path: path.into(), reason: reason.to_string() }
 }
 
@@ -112,6 +113,20 @@ impl Reader {
         Ok(Self { path: path.into(), file, header, data_start, manifest })
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Which share of which set the file is.
+    pub fn label(&self) -> Option<&str> {
+        self.header.metadata().as_ref()?.get(SHARE_KEY).map(String::as_str)
+    }
+
+    /// The elements in an array, if the file has it.
+    pub fn len(&self, tensor: &str, array: &str) -> Option<usize> {
+        Some(self.header.info(&key(tensor, array))?.shape.iter().product())
+    }
+
     pub fn manifest(&self) -> &Manifest {
         &self.manifest
     }
@@ -134,17 +149,17 @@ impl Reader {
         corrupt(&self.path, format!("the settings of group {group:?}: {error}"))
     }
 
-    /// The file has `tensors`, and no others.
-    pub fn expect_tensors(&self, tensors: &[TensorRecord]) -> Checked {
+    /// The file has `tensors`, and no others. It returns the first element that it has of each.
+    pub fn expect_tensors(&self, tensors: &[TensorRecord]) -> Checked<Vec<usize>> {
         let records = self.manifest.tensors.iter().map(|tensor| (&*tensor.name, tensor));
         let records = match_names("tensor", records, tensors.iter().map(|tensor| &*tensor.name))?;
-        for (theirs, ours) in records.into_iter().zip(tensors) {
+        for (theirs, ours) in records.iter().zip(tensors) {
             let name = format_args!("the file's tensor {:?}", ours.name);
             check::length(name, theirs.total, "the optimizer's", ours.total)?;
-            check::same(format_args!("the start of {name}"), theirs.start, ours.start)?;
+
             check::same(format_args!("the group of {name}"), &theirs.group, &ours.group)?;
         }
-        Ok(())
+        Ok(records.iter().map(|record| record.start).collect())
     }
 
     /// The file has `arrays`, each given by its tensor, name and length, and else only step counts.
@@ -167,45 +182,46 @@ impl Reader {
         Ok(())
     }
 
-    /// Moves to an entry that [`expect_arrays`](Self::expect_arrays) has checked, and returns its bytes.
-    fn seek(&mut self, key: &str) -> Checked<usize> {
-        let &TensorInfo { data_offsets: (start, end), .. } =
+    /// Moves `skipped` bytes into an entry that [`expect_arrays`](Self::expect_arrays) has checked.
+    fn seek(&mut self, key: &str, skipped: usize) -> Checked {
+        let &TensorInfo { data_offsets: (start, _), .. } =
             check::present(key, self.header.info(key))?;
         self.file
-            .seek(SeekFrom::Start(self.data_start + start as u64))
+            .seek(SeekFrom::Start(self.data_start + (start + skipped) as u64))
             .map_err(io_error(&self.path))?;
-        Ok(end - start)
+        Ok(())
     }
 
     pub fn step(&mut self, tensor: &str) -> Checked<u32> {
         let mut bytes = [0; 8];
-        self.seek(&key(tensor, STEP))?;
+        self.seek(&key(tensor, STEP), 0)?;
         self.file.read_exact(&mut bytes).map_err(io_error(&self.path))?;
         let step = i64::from_le_bytes(bytes);
         u32::try_from(step)
             .map_err(|_| corrupt(&self.path, format!("the step count of {tensor:?} is {step}")))
     }
 
-    /// Hands an array to `take` in multiples of `row` elements, each with the index of its first element.
+    /// Hands `range` of an array to `take` in multiples of `row` elements, each with the index of its first.
     pub fn read(
         &mut self,
         tensor: &str,
         array: &str,
+        range: Range<usize>,
         row: usize,
         mut take: impl FnMut(usize, &[f32]) -> Checked,
     ) -> Checked {
-        let len = self.seek(&key(tensor, array))? / size_of::<f32>();
-        pieces(len, piece(row)).try_for_each(|range| {
-            let mut values = vec![0.0f32; range.len()];
+        self.seek(&key(tensor, array), range.start * size_of::<f32>())?;
+        pieces(range.len(), piece(row)).try_for_each(|piece| {
+            let mut values = vec![0.0f32; piece.len()];
             self.file
                 .read_exact(bytemuck::cast_slice_mut(&mut values))
                 .map_err(io_error(&self.path))?;
-            take(range.start, &values)
+            take(range.start + piece.start, &values)
         })
     }
 
     /// The user's own metadata.
-    pub fn into_metadata(self) -> BTreeMap<String, String> {
+    pub fn user_metadata(&self) -> BTreeMap<String, String> {
         let pairs = self.header.metadata().iter().flatten();
         pairs
             .filter_map(|(key, value)| Some((key.strip_prefix(USER_PREFIX)?.into(), value.clone())))

@@ -11,9 +11,10 @@ use std::path::Path;
 use safetensors::{Dtype, SafeTensorError, View};
 
 use super::{
-    MANIFEST_KEY, Manifest, STEP, USER_PREFIX, VERSION, VERSION_KEY, io_error, key, piece,
+    MANIFEST_KEY, Manifest, SHARE_KEY, STEP, USER_PREFIX, VERSION, VERSION_KEY, io_error, key,
+    piece,
 };
-use crate::error::{Checked, ErrorKind};
+use crate::error::Checked;
 use crate::plan::pieces;
 
 /// One array of a tensor, which is read from the device only when its turn comes.
@@ -67,8 +68,10 @@ impl View for Entry<'_> {
     }
 }
 
+/// `share` is the file's label in its set, if it is in one.
 pub(crate) fn save<'a>(
     path: &Path,
+    share: Option<String>,
     manifest: &Manifest,
     steps: impl Iterator<Item = (&'a str, u32)>,
     arrays: impl Iterator<Item = Array<'a>>,
@@ -77,6 +80,7 @@ pub(crate) fn save<'a>(
     let failed = io_error(path);
     let user = metadata.iter().map(|(key, value)| (format!("{USER_PREFIX}{key}"), value.clone()));
     let mut header: HashMap<_, _> = user.collect();
+    header.extend(share.map(|label| (SHARE_KEY.into(), label)));
     header.insert(VERSION_KEY.into(), VERSION.to_string());
     header.insert(
         MANIFEST_KEY.into(),
@@ -98,7 +102,7 @@ pub(crate) fn save<'a>(
 }
 
 /// Lets `write` fill a new file beside `path`, and renames it to `path` once it is on the disk.
-fn replace(path: &Path, write: impl FnOnce(&Path) -> Checked) -> Result<(), ErrorKind> {
+pub(super) fn replace(path: &Path, write: impl FnOnce(&Path) -> Checked) -> Checked {
     let failed = io_error(path);
     // Through a symbolic link, it is the link's target that is replaced.
     let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path)).map_err(&failed)?;

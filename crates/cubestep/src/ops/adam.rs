@@ -1,8 +1,9 @@
 //! One Adam or AdamW step on one tensor.
 
 use cubestep_kernels::adam::{AdamUpdate, k};
-use cubestep_kernels::codec::F32;
-use cubestep_kernels::update::{CellLaunch, FactorsLaunch, PlacesLaunch, update_one};
+use cubestep_kernels::format::Format;
+use cubestep_kernels::state::Storage;
+use cubestep_kernels::update::{CellLaunch, FactorsLaunch, Formats, PlacesLaunch, update_one};
 
 use crate::check::{self, Named};
 use crate::error::{Checked, ErrorKind, Result, named};
@@ -10,7 +11,7 @@ use crate::launch::{self, Args, Launch};
 use crate::limits::{Work, address_for};
 use crate::plan::Span;
 use crate::rules::{self, Rule};
-use crate::{Adam, AdamW, Buffer};
+use crate::{Adam, AdamW, Buffer, DType};
 
 /// Adam's state for one tensor: [`Buffer`]s on the device, or anything like a slice on the host.
 /// It starts as zeros.
@@ -125,6 +126,9 @@ impl Step {
 
 /// One AdamW step, in place.
 ///
+/// `grad` may hold f16 or bf16. The rest is f32: for narrower weights or moments, use an
+/// [`Optimizer`](crate::Optimizer).
+///
 /// ```
 /// use cubestep::{AdamW, Buffer, Device, Moments, Step};
 /// # fn main() -> cubestep::Result<()> {
@@ -198,7 +202,10 @@ impl<'a> Update<'a> {
         let written: Vec<Named> = [("weights", weights)].into_iter().chain(state).collect();
         let (lr, grad_scale) = (self.step.device_lr.as_ref(), self.step.device_grad_scale.as_ref());
         let mut read = vec![("grad", grad)];
-        check::alike(written[..1].iter().chain(&read).chain(&written[1..]).copied())?;
+        check::operand("weights", weights, device, DType::F32)?;
+        check::floats("grad", grad, device)?;
+        check::length("grad", grad.len(), "weights", weights.len())?;
+        check::alike(written.iter().copied(), DType::F32)?;
         for (name, scalar) in [("lr", lr), ("grad_scale", grad_scale)] {
             if let Some(scalar) = scalar {
                 check::scalar(name, scalar, device)?;
@@ -210,19 +217,26 @@ impl<'a> Update<'a> {
             return Ok(());
         }
 
-        let limits = device.limits();
+        let formats = Formats {
+            weights: Format::F32,
+            grad: grad.dtype().format(),
+            state: Storage::F32,
+            master: false,
+        };
+        let limits = &device.limits().of_launch(formats.narrow());
         let buffers = || written.iter().chain(&read).map(|&(_, buffer)| buffer);
         let arrays = buffers().take(written.len() + 1);
         let span = Span::new(weights.len(), arrays.map(Buffer::offset), limits);
-        let team = limits.team(Work::Stream);
-        let reach = buffers().fold(0, |reach, buffer| reach.max(buffer.end()));
-        let grid = limits.grid(team, span.tiles(), weights.len(), address_for(reach));
+        let team = limits.tile_team(Work::Stream);
+
+        let grid =
+            limits.grid(team, span.tiles(), weights.len(), address_for(Buffer::reach(buffers())));
 
         let cell = |args: &mut Args, scalar: Option<&Buffer>| {
-            CellLaunch::new(args.slots(scalar.iter().len()), scalar.map_or(0, Buffer::offset))
+            CellLaunch::new(args.words(scalar.iter().len()), scalar.map_or(0, Buffer::offset))
         };
         let state = &written[1..];
-        let variant = (state.len(), lr.is_some());
+        let variant = (state.len(), lr.is_some(), formats);
         // SAFETY: every array has the span's length, each scalar has its element, and nothing that
         // is written overlaps another argument.
         let launch = unsafe {
@@ -230,20 +244,21 @@ impl<'a> Update<'a> {
                 let tiles = call.jobs(span.tiles());
                 let origins = state.iter().map(|(_, array)| span.origin(array.offset())).collect();
                 let k = self.coefficients.iter().map(|&value| value as f32).collect();
-                update_one::launch_unchecked::<AdamUpdate, F32, F32, F32>(
+                update_one::launch_unchecked::<AdamUpdate>(
                     call.client,
                     call.cubes,
                     call.units,
                     call.address,
                     limits.lanes,
-                    call.args.slots(1),
-                    call.args.slots(state.len()),
-                    call.args.slots(1),
+                    call.args.words(1),
+                    call.args.words(state.len()),
+                    call.args.words(1),
                     cell(&mut call.args, lr),
                     cell(&mut call.args, grad_scale),
                     PlacesLaunch::new(span.arg(), span.place(weights), span.place(grad), origins),
                     FactorsLaunch::new(self.step.grad_scale as f32, self.lr, k),
                     tiles,
+                    formats,
                     team,
                 );
             })

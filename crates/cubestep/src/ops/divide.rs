@@ -11,6 +11,7 @@ use crate::plan::Span;
 
 /// Writes `y = a / b`.
 ///
+/// All hold f32, or all f16, or all bf16. The quotient is formed in f32, and rounded to the nearest.
 /// `a` and `b` may be the same buffer. Division by zero follows IEEE 754 where the backend does.
 pub fn divide(a: &Buffer, b: &Buffer, y: &Buffer) -> Result<()> {
     named("divide", || divide_into(&[("y", y)], &[("a", a), ("b", b)]))
@@ -31,14 +32,17 @@ pub fn divide_backward(
 
 /// The forward pass for one output and two inputs, or the backward pass for two and three.
 pub(crate) fn divide_into(outputs: &[Named], inputs: &[Named]) -> Checked {
-    check::alike(inputs.iter().chain(outputs).copied())?;
+    let dtype = inputs[0].1.dtype();
+    check::float_type(inputs[0].0, dtype)?;
+    check::alike(inputs.iter().chain(outputs).copied(), dtype)?;
     check::disjoint(outputs, inputs)?;
     let (device, len) = (inputs[0].1.device(), inputs[0].1.len());
     if len == 0 {
         return Ok(());
     }
 
-    let limits = device.limits();
+    let limits = &device.limits().of_launch(dtype.size() < 4);
+    let ragged = outputs.iter().any(|(_, output)| output.is_ragged());
     let buffers = || outputs.iter().chain(inputs).map(|&(_, buffer)| buffer);
     let span = Span::new(len, buffers().map(Buffer::offset), limits);
     let team = limits.team(Work::Stream);
@@ -46,7 +50,8 @@ pub(crate) fn divide_into(outputs: &[Named], inputs: &[Named]) -> Checked {
 
     // SAFETY: every buffer has the span's length, and no output overlaps another argument.
     let launch = unsafe {
-        Launch::new(grid, buffers().map(Some), (), |mut call| {
+        let atomics = if ragged { outputs.len() } else { 0 };
+        Launch::with_atomics(grid, atomics, buffers().map(Some), dtype, |mut call| {
             let tiles = call.jobs(span.tiles());
             kernel::launch_unchecked(
                 call.client,
@@ -54,11 +59,12 @@ pub(crate) fn divide_into(outputs: &[Named], inputs: &[Named]) -> Checked {
                 call.units,
                 call.address,
                 limits.lanes,
-                call.args.slots(outputs.len()),
-                call.args.slots(inputs.len()),
+                call.args.words(outputs.len()),
+                call.args.words(inputs.len()),
                 buffers().map(|buffer| span.origin(buffer.offset())).collect(),
                 span.arg(),
                 tiles,
+                dtype.format(),
                 team,
             );
         })

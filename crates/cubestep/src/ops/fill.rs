@@ -7,33 +7,36 @@ use crate::error::Checked;
 use crate::launch::{self, Launch};
 use crate::limits::Work;
 use crate::plan::Span;
-use crate::{Buffer, Element, check};
+use crate::{Buffer, Element};
 
-/// `out` must hold `T`.
+/// Sets each element of `out` to the bits of `value`, which has as many or is 0.
 pub(crate) fn fill<T: Element>(out: &Buffer, value: T) -> Checked {
-    check::computes::<T>(out.device())?;
     if out.is_empty() {
         return Ok(());
     }
-    let limits = out.device().limits();
+    let (format, bytes) = (out.dtype().format(), bytemuck::bytes_of(&value));
+    let mut word = [0; 4];
+    word[4 - bytes.len()..].copy_from_slice(bytes);
+    let limits = &out.device().limits().of_launch(out.dtype().size() < 4);
     let span = Span::new(out.len(), [out.offset()], limits);
     let team = limits.team(Work::Stream);
     let grid = limits.grid(team, span.tiles(), out.len(), span.address());
     // SAFETY: the kernel writes only the span, which is `out`.
     let launch = unsafe {
-        Launch::new(grid, [Some(out)], (), |mut call| {
+        Launch::with_atomics(grid, out.is_ragged().into(), [Some(out)], format, |mut call| {
             let tiles = call.jobs(span.tiles());
-            kernel::launch_unchecked::<T>(
+            kernel::launch_unchecked(
                 call.client,
                 call.cubes,
                 call.units,
                 call.address,
                 limits.lanes,
-                call.args.slots(1),
+                call.args.words(1),
                 span.place(out),
                 span.arg(),
-                value,
+                u32::from_le_bytes(word),
                 tiles,
+                format,
                 team,
             );
         })

@@ -1,6 +1,5 @@
 //! Sums of squares, norms, and the clip factor that follows from a norm.
 
-use cubestep_kernels::codec::F32;
 use cubestep_kernels::squares::{DOWN, LARGE, MIDDLE, SMALL, UP};
 use cubestep_kernels::sumsq::{self as kernels, BlocksLaunch, Output};
 
@@ -8,7 +7,7 @@ use crate::error::{Checked, Result, named};
 use crate::launch::{self, Launch};
 use crate::limits::{Grid, Work, address_for};
 use crate::plan::Chunks;
-use crate::{Buffer, check};
+use crate::{Buffer, DType, check};
 
 /// The most blocks that a sum of squares can be cut into.
 pub const MAX_BLOCKS: usize = 1 << 20;
@@ -19,7 +18,8 @@ pub const MAX_BLOCKS: usize = 1 << 20;
 /// `x.len().div_ceil(out.len())` elements, and the last ones are shorter or empty. To let many tensors
 /// share one buffer, pass a [slice](Buffer::slice) of it.
 ///
-/// The order of the additions is fixed, so a device gives the same bits on every run.
+/// `x` holds f32, f16 or bf16, and `out` f32. The order of the additions is fixed, so a device gives
+/// the same bits on every run.
 pub fn sumsq(x: &Buffer, out: &Buffer) -> Result<()> {
     named("sumsq", || {
         check_blocks(out.len())?;
@@ -83,11 +83,11 @@ fn blocks_in(out: &Buffer, output: Output) -> usize {
 /// Fills `out` with a result for each run of `block_len` elements of `x`.
 pub(crate) fn block_sums(x: &Buffer, block_len: usize, out: &Buffer, output: Output) -> Checked {
     let device = x.device();
-    check::operand("x", x, device)?;
-    check::operand("out", out, device)?;
+    check::floats("x", x, device)?;
+    check::operand("out", out, device, DType::F32)?;
     check::disjoint(&[("out", out)], &[("x", x)])?;
 
-    let limits = device.limits();
+    let limits = &device.limits().of_launch(x.dtype().size() < 4);
     let blocks = blocks_in(out, output);
     let chunks = Chunks::new(blocks, block_len, limits);
     let count = blocks * chunks.in_block;
@@ -97,16 +97,16 @@ pub(crate) fn block_sums(x: &Buffer, block_len: usize, out: &Buffer, output: Out
     device.with_scratch(4 * count, |partials| {
         // SAFETY: the kernel cuts every block off at the end of `x`, and writes `count` partial sums.
         let measure = unsafe {
-            Launch::new(grid, [Some(partials), Some(x)], (), |mut call| {
+            Launch::new(grid, [Some(partials), Some(x)], x.dtype(), |mut call| {
                 let count = call.jobs(count);
-                kernels::measure_one::launch_unchecked::<F32>(
+                kernels::measure_one::launch_unchecked(
                     call.client,
                     call.cubes,
                     call.units,
                     call.address,
                     limits.lanes,
                     call.args.buffer(),
-                    call.args.slots(1),
+                    call.args.words(1),
                     BlocksLaunch::new(
                         x.offset(),
                         x.len(),
@@ -115,6 +115,7 @@ pub(crate) fn block_sums(x: &Buffer, block_len: usize, out: &Buffer, output: Out
                         chunks.tiles_each,
                     ),
                     count,
+                    x.dtype().format(),
                     team,
                 );
             })

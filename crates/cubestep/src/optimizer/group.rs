@@ -4,10 +4,11 @@ use std::any::Any;
 
 use serde_json::Value;
 
+use super::precision::{Encoding, MomentType, Precision};
 use super::schedule::Kernels;
-use crate::checkpoint::{STEP, WEIGHTS};
+use crate::checkpoint::{MASTER, STEP, WEIGHTS};
 use crate::error::{Checked, ErrorKind};
-use crate::{Rule, check, rules};
+use crate::{Code, DType, Rule, check, rules};
 
 /// The most coefficients of a rule. Each takes a register in the kernel.
 pub(super) const MAX_COEFFICIENTS: usize = 64;
@@ -17,6 +18,8 @@ pub(super) struct Group {
     pub rule: &'static str,
     pub state: &'static [&'static str],
     pub kernels: Kernels,
+    pub precision: Precision,
+    codes: Option<&'static [Code]>,
     /// The learning rate, then the coefficients.
     pub values: Vec<f32>,
     settings: Box<dyn Settings>,
@@ -45,7 +48,7 @@ impl<R: Rule> Settings for R {
 }
 
 impl Group {
-    pub fn new<R: Rule>(name: &str, rule: R) -> Checked<Self> {
+    pub fn new<R: Rule>(name: &str, rule: R, precision: Precision) -> Checked<Self> {
         check::name("a group's name", name)?;
         let (lr, coefficients) = rules::checked(&rule)?;
         let count = coefficients.len() as u64;
@@ -53,7 +56,7 @@ impl Group {
         let state = rule.state();
         // They end the keys of a checkpoint, which must all differ.
         for (index, array) in state.iter().enumerate() {
-            if [WEIGHTS, STEP].contains(array)
+            if [WEIGHTS, MASTER, STEP].contains(array)
                 || state[..index].contains(array)
                 || array.contains('/')
             {
@@ -62,14 +65,38 @@ impl Group {
                 });
             }
         }
-        Ok(Self {
+        let codes = rule.codes();
+        check::length(
+            "the rule's list of codes",
+            codes.map_or(state.len(), <[_]>::len),
+            "its state",
+            state.len(),
+        )?;
+        let mut group = Self {
             name: name.into(),
+            precision,
+            codes,
             rule: R::NAME,
             state,
             kernels: Kernels::of::<R::Update>(),
             values: [lr].iter().chain(&coefficients).map(|&value| value as f32).collect(),
             settings: Box::new(rule),
-        })
+        };
+        group.set_precision(precision).map(|()| group)
+    }
+
+    pub fn set_precision(&mut self, precision: Precision) -> Checked {
+        if precision.moments == MomentType::Block8 && self.codes.is_none() {
+            let first =
+                format!("group {:?}, whose rule has no codes for {:?},", self.name, self.state);
+            return Err(ErrorKind::Combination { first, second: "8-bit moments".into() });
+        }
+        self.precision = precision;
+        Ok(())
+    }
+
+    pub fn encoding(&self, weights: DType, total: usize) -> Encoding {
+        self.precision.encoding(weights, total, self.codes.unwrap_or_default())
     }
 
     pub fn coefficients(&self) -> usize {
@@ -88,8 +115,9 @@ impl Group {
     /// This group with other settings, which its tensors' state and kernels must still fit.
     pub fn with<R: Rule>(&self, rule: R) -> Checked<Self> {
         self.settings::<R>()?;
-        let (new, name) = (Self::new(&self.name, rule)?, &self.name);
+        let (new, name) = (Self::new(&self.name, rule, self.precision)?, &self.name);
         check::same(format_args!("the state of group {name:?}"), new.state, self.state)?;
+        check::same(format_args!("the list of codes of group {name:?}"), new.codes, self.codes)?;
         let count = format_args!("the number of coefficients of group {name:?}");
         check::same(count, new.coefficients(), self.coefficients())?;
         Ok(new)

@@ -1,17 +1,22 @@
 //! A whole model's step, in a few launches.
 
 mod bank;
+mod blocks;
+mod footprint;
 mod group;
+mod load;
 mod options;
 mod parameter;
 mod parts;
-mod persist;
+mod precision;
 mod recording;
 mod report;
+mod save;
 mod schedule;
 mod slab;
 mod state;
 mod step;
+mod stored;
 mod table;
 
 use std::collections::HashMap;
@@ -20,9 +25,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use cubestep_kernels::control::{input, verdict};
 
+pub use footprint::Footprint;
 pub use options::{LossScale, Options};
 pub use parameter::{MAX_TENSORS, Parameter};
 pub use parts::Part;
+pub use precision::{MomentType, Precision, Rounding};
 pub use recording::Recording;
 pub use report::Report;
 pub use slab::GradientSlab;
@@ -118,14 +125,14 @@ impl Optimizer {
                 measured: None,
                 has_verdict: false,
             };
-            optimizer.push_group(Group::new(Self::DEFAULT_GROUP, rule)?)?;
+            optimizer.push_group(Group::new(Self::DEFAULT_GROUP, rule, options.precision)?)?;
             Ok(optimizer)
         })
     }
 
     /// Adds a parameter group. Its rule may differ from those of the other groups.
     pub fn add_group(&mut self, name: &str, rule: impl Rule) -> Result<()> {
-        named("add_group", || self.push_group(Group::new(name, rule)?))
+        named("add_group", || self.push_group(Group::new(name, rule, self.options.precision)?))
     }
 
     fn push_group(&mut self, group: Group) -> Checked {
@@ -161,6 +168,33 @@ impl Optimizer {
     /// Sets a group's learning rate, from the next step on.
     pub fn set_lr(&mut self, group: &str, lr: f64) -> Result<()> {
         named("set_lr", || self.change_group(group, |group| group.with_lr(lr)))
+    }
+
+    /// Sets how a group that has no tensors yet will hold them, in place of [`Options::precision`].
+    pub fn set_precision(&mut self, group: &str, precision: Precision) -> Result<()> {
+        named("set_precision", || {
+            let (index, _) = self.group_place(group)?;
+            if let Some(tensor) = self.tensors.iter().find(|tensor| tensor.group == index) {
+                let name =
+                    format!("a new precision for group {group:?}, which has {:?},", tensor.name);
+                return Err(ErrorKind::Unexpected { name });
+            }
+            self.groups[index].set_precision(precision)
+        })
+    }
+
+    /// The options, and each group's rule, settings and precision, as lines of text.
+    ///
+    /// Shards that give the same lines are set up alike. The wording may change in any release.
+    pub fn describe(&self) -> Result<Vec<String>> {
+        named("describe", || {
+            let groups = self.groups.iter().map(|group| {
+                let Group { name, rule, precision, .. } = group;
+                Ok(format!("group {name:?}: {rule} {}, {precision:?}", group.to_json()?))
+            });
+            let own = [format!("{:?}", self.options), format!("grad_scale {}", self.grad_scale)];
+            own.into_iter().map(Ok).chain(groups).collect()
+        })
     }
 
     fn change_group(
@@ -208,9 +242,9 @@ impl Optimizer {
                 (tensor.holder != Holder::Caller).then_some(()),
             )?;
             let bytes = (tensor.range.len() * size_of::<f32>()) as u64;
-            let size = format_args!("the size of {name:?} in bytes");
+            let size = format_args!("the size of {name:?} in bytes, as f32,");
             check::at_most(size, bytes, self.device.max_buffer_bytes())?;
-            Ok(self.parts()[tensor.parts.start].weights())
+            Ok(self.parts_of(tensor)[0].weights())
         })
     }
 
@@ -222,9 +256,13 @@ impl Optimizer {
     /// Waits for the device. It is an error if a step failed there.
     pub fn sync(&self) -> Result<()> {
         named("sync", || {
-            let state = self.banks.iter().flat_map(|bank| bank.state.iter().chain([&bank.steps]));
+            let state = self.banks.iter().flat_map(|bank| bank.arrays.iter().chain([&bank.steps]));
             self.device.wait_for(state.chain(self.parts.allocations()).chain([&self.outcome]))
         })
+    }
+
+    fn parts_of(&self, tensor: &Tensor) -> &[Part] {
+        &self.parts()[tensor.parts.clone()]
     }
 
     fn tensor(&self, name: &str) -> Checked<&Tensor> {

@@ -1,14 +1,17 @@
 //! What applies to all of an optimizer's groups.
 
+use super::Precision;
 use crate::check;
 use crate::error::Checked;
 
-/// Clipping, skipping and the loss scale. All are off by default.
+/// Clipping, skipping and the loss scale, which are off by default, and the precision.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Options {
     pub(super) max_grad_norm: Option<f64>,
     pub(super) loss_scale: Option<LossScale>,
     skip_nonfinite: bool,
+    pub(super) precision: Precision,
+    pub(super) seed: u64,
 }
 
 /// What the loss is multiplied by before the backward pass, so that small gradients survive f16.
@@ -48,6 +51,30 @@ impl Options {
     pub fn skip_nonfinite(mut self) -> Self {
         self.skip_nonfinite = true;
         self
+    }
+
+    /// Sets how each group holds its tensors, unless it is [given its own](crate::Optimizer::set_precision).
+    #[must_use]
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.precision = precision;
+        self
+    }
+
+    /// Seeds stochastic rounding. The default is 0.
+    ///
+    /// The random bits depend only on this, the tensor's name, the element's index and the tensor's step count.
+    #[must_use]
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = seed;
+        self
+    }
+
+    /// The key of a tensor's noise: the FNV-1a hash of the seed and the name.
+    pub(super) fn key(&self, name: &str) -> u64 {
+        let bytes = self.seed.to_le_bytes().into_iter().chain(name.bytes());
+        bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+        })
     }
 
     pub(super) fn check(&self) -> Checked {

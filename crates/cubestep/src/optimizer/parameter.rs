@@ -6,11 +6,13 @@ use std::sync::Arc;
 
 use super::bank::{Bank, Fill, Seat};
 use super::parts::Part;
-use super::{Optimizer, new_layout};
+use super::precision::Encoding;
+use super::stored::Stored;
+use super::{Optimizer, new_layout, table};
 use crate::error::{Checked, ErrorKind, Result, named};
 use crate::plan::pieces;
 use crate::written::Written;
-use crate::{Buffer, TILE, check};
+use crate::{Buffer, DType, TILE, check};
 
 /// The most tensors in an optimizer.
 pub const MAX_TENSORS: usize = 100_000;
@@ -24,6 +26,7 @@ pub struct Parameter<'a> {
     name: Arc<str>,
     group: &'a str,
     source: Source<'a>,
+    dtype: DType,
     /// The first element and the length of the whole tensor.
     range_of: Option<(usize, usize)>,
 }
@@ -47,9 +50,10 @@ impl<'a> Parameter<'a> {
         Self::new(name, Source::Zeros(len))
     }
 
-    /// Weights that stay the caller's, and are updated in place. Checkpoints leave them out.
+    /// Weights that stay the caller's, and are updated in place. They may be f32, f16 or bf16.
+    /// Checkpoints leave them out, but for their master copy.
     pub fn adopted(name: &str, weights: &Buffer) -> Self {
-        Self::new(name, Source::Adopted(weights.clone()))
+        Self::new(name, Source::Adopted(weights.clone())).dtype(weights.dtype())
     }
 
     /// Weights of `len` elements that the caller lends to each [`Optimizer::step_lent`], for a framework
@@ -59,7 +63,20 @@ impl<'a> Parameter<'a> {
     }
 
     fn new(name: &str, source: Source<'a>) -> Self {
-        Self { name: name.into(), group: Optimizer::DEFAULT_GROUP, source, range_of: None }
+        Self {
+            name: name.into(),
+            group: Optimizer::DEFAULT_GROUP,
+            source,
+            dtype: DType::F32,
+            range_of: None,
+        }
+    }
+
+    /// Makes the weights f16 or bf16. The default is f32, or the type of an adopted buffer.
+    #[must_use]
+    pub fn dtype(mut self, dtype: DType) -> Self {
+        self.dtype = dtype;
+        self
     }
 
     /// Puts the tensor in this group.
@@ -130,6 +147,7 @@ pub(super) struct Tensor {
     pub range: Range<usize>,
     pub total: usize,
     pub holder: Holder,
+    pub encoding: Encoding,
     pub parts: Range<usize>,
 }
 
@@ -153,29 +171,29 @@ impl Optimizer {
             let mut tensors = self.check_parameters(&parameters)?;
             let (fills, seated) = self.lay_out(&parameters, &mut tensors);
 
-            let (mut banks, mut slabs) = (Vec::new(), Vec::new());
-            for (group, fill) in &fills {
-                banks.push(Bank::new(&self.device, &self.groups[*group], fill)?);
-                slabs.push(Buffer::of_value(&self.device, fill.owned_weights, 0.0f32)?);
-            }
+            let banks = fills
+                .iter()
+                .map(|(group, fill)| Bank::new(&self.device, &self.groups[*group], fill));
+            let banks = banks.collect::<Checked<Vec<_>>>()?;
             let mut parts = Vec::new();
             for Seated { parameter, elements, bank, seat } in seated {
                 let (tensor, parameter) = (&tensors[parameter], &parameters[parameter]);
                 let weights = match &parameter.source {
                     Source::Adopted(weights) => weights.clone(),
-                    Source::Lent(_) => slabs[bank].view(0..0),
-                    _ => slabs[bank].view(seat.weights..seat.weights + elements.len()),
+                    Source::Lent(_) => banks[bank].weights.view(0..0),
+                    _ => banks[bank].weights.view(seat.weights..seat.weights + elements.len()),
                 };
                 if let Source::Values(values) = parameter.source {
-                    weights.copy_from(&values[elements.clone()])?;
+                    let master = banks[bank].master(&seat, elements.len());
+                    Stored::weights(weights.clone(), master).write(0, &values[elements.clone()])?;
                 }
                 parts.push(Part {
                     name: tensor.name.clone(),
                     range: tensor.range.start + elements.start..tensor.range.start + elements.end,
                     weights,
                     bank: self.banks.len() + bank,
-                    index: seat.index,
-                    state_offset: seat.state,
+                    seat,
+                    key: self.options.key(&tensor.name),
                     group_offset: self.group_place(parameter.group)?.1,
                 });
             }
@@ -203,9 +221,10 @@ impl Optimizer {
             if self.tensor_indices.contains_key(name) || !names.insert(name) {
                 return Err(ErrorKind::Duplicate { name: format!("tensor {name:?}") });
             }
+            check::float_type(format_args!("{name:?}"), parameter.dtype)?;
             if let Some(weights) = parameter.adopted_weights() {
                 let name = format_args!("{name:?}");
-                check::operand(name, weights, &self.device)?;
+                check::operand(name, weights, &self.device, parameter.dtype)?;
                 let end = weights.bytes().end as u64;
                 check::at_most(
                     format_args!("the end of {name} in bytes"),
@@ -215,18 +234,26 @@ impl Optimizer {
                 self.parts.written().avoid(name, weights)?;
                 written.claim(name.to_string(), weights)?;
             }
-            if let Source::Lent(len) = parameter.source {
-                let bytes = (len as u64).saturating_mul(size_of::<f32>() as u64);
+            if parameter.holder() != Holder::Optimizer {
+                // Such weights cannot be cut, and their state or their gradient may be f32.
+                let bytes = (parameter.len() as u64).saturating_mul(size_of::<f32>() as u64);
                 check::at_most(
-                    format_args!("the size of {name:?} in bytes"),
+                    format_args!("the size of {name:?} in bytes, as f32,"),
                     bytes,
                     self.device.max_buffer_bytes(),
                 )?;
             }
-            let (range, total) = parameter.extent()?;
+            let ((range, total), (group, _)) =
+                (parameter.extent()?, self.group_place(parameter.group)?);
+            let encoding = self.groups[group].encoding(parameter.dtype, total);
+            table::check_bindings(
+                self.groups[group].state.len() + usize::from(encoding.master),
+                self.device.limits(),
+            )?;
             Ok(Tensor {
                 name: name.clone(),
-                group: self.group_place(parameter.group)?.0,
+                group,
+                encoding,
                 range,
                 total,
                 holder: parameter.holder(),
@@ -246,7 +273,7 @@ impl Optimizer {
         let (mut fills, mut open, mut seated) = (Vec::new(), HashMap::new(), Vec::new());
         for (index, (parameter, tensor)) in parameters.iter().zip(tensors).enumerate() {
             let (group, len) = (&self.groups[tensor.group], parameter.len());
-            let kind = (group.kernels.id, group.state.len(), group.coefficients());
+            let kind = (group.kernels.id, group.state.len(), group.coefficients(), tensor.encoding);
             let offset = parameter.adopted_weights().map_or(0, Buffer::offset);
             let adopted = (tensor.holder != Holder::Optimizer).then_some(offset);
             let cuts: Vec<_> = match len <= capacity {
@@ -259,7 +286,7 @@ impl Optimizer {
                 // Any part fits an empty bank, so this ends with the second try.
                 let (bank, seat) = loop {
                     let bank = *open.entry(kind).or_insert_with(|| {
-                        fills.push((tensor.group, Fill::default()));
+                        fills.push((tensor.group, Fill::new(tensor.encoding)));
                         fills.len() - 1
                     });
                     match fills[bank].1.seat(elements.len(), adopted, capacity) {

@@ -67,6 +67,7 @@ impl Optimizer {
             let routed = Routed {
                 schedule: recording.schedule.clone(),
                 grads: recording.grads.iter().collect(),
+                lent: None,
             };
             let Some(graph) = &recording.graph else {
                 return self.run_step(&routed);

@@ -3,8 +3,9 @@
 use std::any::TypeId;
 
 use cubecl::prelude::AddressType;
-use cubestep_kernels::codec::F32;
+
 use cubestep_kernels::control::advance;
+use cubestep_kernels::format::Format;
 use cubestep_kernels::rule::Update;
 use cubestep_kernels::sumsq::measure_many;
 use cubestep_kernels::table::TilesLaunch;
@@ -12,7 +13,7 @@ use cubestep_kernels::update::update_many;
 
 use super::bank::Bank;
 use super::parts::Routed;
-use super::table::{self, At, Batch, Entry, Plan, Roll};
+use super::table::{self, At, Batch, Entry, Kind, Plan, Roll};
 use crate::error::Checked;
 use crate::launch::Launch;
 use crate::limits::Work;
@@ -21,10 +22,10 @@ use crate::{Buffer, DType, Device};
 /// It names allocations by number alone, so it serves every step whose gradients lie the same way.
 pub(super) struct Schedule {
     /// Where each part's weights and gradient lie.
-    pub weights: Vec<At>,
+    pub weights: Vec<Option<At>>,
     pub grads: Vec<Option<At>>,
     pub plan: Plan,
-    table: Buffer,
+    pub table: Buffer,
     /// Each tile's partial sum of squares.
     pub partials: Buffer,
 }
@@ -33,7 +34,7 @@ impl Schedule {
     pub fn new(
         device: &Device,
         entries: Vec<Entry>,
-        weights: Vec<At>,
+        weights: Vec<Option<At>>,
         grads: Vec<Option<At>>,
     ) -> Checked<Self> {
         let (plan, words) = table::plan(entries, device.limits());
@@ -94,14 +95,15 @@ impl<'a> Routed<'a> {
         })
     }
 
-    /// The launches that carry out the plans. `banks` and `weights` are those that were routed to.
+    /// The launches that carry out the plans. `banks` and, unless others were lent, `weights` are those
+    /// that were routed to.
     pub fn updates(
         &'a self,
         banks: &'a [Bank],
         weights: &'a [Buffer],
     ) -> impl Iterator<Item = Launch<'a>> {
         self.schedule.plan.batches.iter().map(|batch| {
-            let bank = &banks[batch.bank];
+            let bank = &banks[batch.kind.bank];
             (bank.kernels.update)(self, batch, bank, weights)
         })
     }
@@ -112,26 +114,28 @@ impl<'a> Routed<'a> {
 
     fn measure_launch(&'a self, batch: &'a Batch) -> Launch<'a> {
         let Schedule { plan, table, partials, .. } = &*self.schedule;
-        let limits = table.device().limits();
-        let team = limits.team(Work::Measure);
+        let format = batch.kind.formats.grad;
+        let limits = table.device().limits().of_launch(format != Format::F32);
+        let team = limits.tile_team(Work::Measure);
         let grid = limits.grid(team, batch.tiles.len(), batch.elements, plan.address);
         let buffers =
             [Some(partials)].into_iter().chain(self.grad_slots(batch)).chain([Some(table)]);
         // SAFETY: the table was planned from the offsets and lengths that routing checked these
         // gradients for, and there is a partial sum for each of its tiles.
         unsafe {
-            Launch::new(grid, buffers, (), move |mut call| {
+            Launch::new(grid, buffers, format, move |mut call| {
                 let tiles = TilesLaunch::new(batch.tiles.start, call.jobs(batch.tiles.len()));
-                measure_many::launch_unchecked::<F32>(
+                measure_many::launch_unchecked(
                     call.client,
                     call.cubes,
                     call.units,
                     call.address,
                     limits.lanes,
                     call.args.buffer(),
-                    call.args.slots(batch.grads.len()),
+                    call.args.words(batch.grads.len()),
                     call.args.buffer(),
                     tiles,
+                    format,
                     team,
                 );
             })
@@ -183,32 +187,39 @@ fn update_launch<'a, U: Update>(
     weights: &'a [Buffer],
 ) -> Launch<'a> {
     let Schedule { plan, table, .. } = &*routed.schedule;
-    let limits = table.device().limits();
-    let team = limits.team(Work::Table);
+    let Kind { formats, ragged, .. } = batch.kind;
+    let limits = table.device().limits().of_launch(formats.narrow());
+    let team = limits.tile_team(Work::Table);
     let grid = limits.grid(team, batch.tiles.len(), batch.elements, plan.address);
-    let buffers = (batch.weights.iter().map(|slot| slot.map(|allocation| &weights[allocation])))
-        .chain(bank.state.iter().map(Some))
+    let view = |allocation: usize| {
+        routed.lent.as_ref().map_or_else(|| &weights[allocation], |lent| lent[allocation])
+    };
+    let buffers = (batch.weights.iter().map(|slot| slot.map(view)))
+        .chain(bank.arrays.iter().map(Some))
         .chain(routed.grad_slots(batch))
         .chain([Some(&bank.plans), Some(table)]);
-    let variant = (TypeId::of::<U>(), batch.weights.len(), bank.state.len(), bank.coefficients);
+    let variant =
+        (TypeId::of::<U>(), batch.weights.len(), bank.arrays.len(), bank.coefficients, formats);
+    let atomics = if ragged { batch.weights.len() } else { 0 };
     // SAFETY: the table was planned from the offsets and lengths of these weights, of their seats in
     // this bank, and of these gradients. No two parts overlap, and no gradient overlaps a part.
     unsafe {
-        Launch::new(grid, buffers, variant, move |mut call| {
+        Launch::with_atomics(grid, atomics, buffers, variant, move |mut call| {
             let tiles = TilesLaunch::new(batch.tiles.start, call.jobs(batch.tiles.len()));
-            update_many::launch_unchecked::<U, F32, F32, F32>(
+            update_many::launch_unchecked::<U>(
                 call.client,
                 call.cubes,
                 call.units,
                 call.address,
                 limits.lanes,
-                call.args.slots(batch.weights.len()),
-                call.args.slots(bank.state.len()),
-                call.args.slots(batch.grads.len()),
+                call.args.words(batch.weights.len()),
+                call.args.words(bank.arrays.len()),
+                call.args.words(batch.grads.len()),
                 call.args.buffer(),
                 call.args.buffer(),
                 tiles,
                 bank.coefficients,
+                formats,
                 team,
             );
         })

@@ -4,13 +4,14 @@ use cubestep_kernels::control::PLAN_HEAD;
 use cubestep_kernels::rule::Accumulate;
 
 use super::Optimizer;
-use super::bank::Bank;
+use super::bank::{Bank, Seat};
 use super::parts::{Part, Parts};
+use super::precision::Encoding;
 use super::schedule::Kernels;
 use crate::error::{Checked, Result, named};
-use crate::{Buffer, launch, ops};
+use crate::{Buffer, DType, launch, ops};
 
-/// A gradient for each of an optimizer's [parts](Optimizer::parts), in as few allocations as its state.
+/// An f32 gradient for each of an optimizer's [parts](Optimizer::parts), in as few allocations as its state.
 ///
 /// A step on these needs one launch however many tensors there are.
 pub struct GradientSlab {
@@ -26,22 +27,29 @@ impl Optimizer {
     pub fn gradient_slab(&self) -> Result<GradientSlab> {
         named("gradient_slab", || {
             let device = &self.device;
-            let slabs = self.banks.iter().map(|bank| Buffer::of_value(device, bank.len, 0.0f32));
+            let slabs = self.banks.iter().map(|bank| Buffer::zeroed(device, DType::F32, bank.len));
             let slabs = slabs.collect::<Checked<Vec<_>>>()?;
             let mut parts = Parts::new(device, None);
-            parts.extend(self.parts().iter().map(|part| Part {
-                weights: slabs[part.bank].view(part.state_range()),
-                bank: 0,
-                index: 0,
-                ..part.clone()
-            }));
+            parts.extend(
+                self.parts().iter().map(|part| Part {
+                    weights: slabs[part.bank]
+                        .view(part.seat.elements..part.seat.elements + part.range.len()),
+                    bank: 0,
+                    seat: Seat { index: 0, state: part.seat.elements, ..part.seat },
+                    ..part.clone()
+                }),
+            );
+            let (none, one) = (Buffer::upload::<u32>(device, &[])?, 1f32.to_bits());
+            let plan: [u32; PLAN_HEAD] = [1, one, one];
             let bank = Bank {
                 kernels: Kernels::of::<Accumulate>(),
                 coefficients: 0,
                 len: 0,
-                state: Vec::new(),
-                steps: Buffer::upload::<u32>(device, &[])?,
-                plans: Buffer::upload(device, &[1.0f32; PLAN_HEAD])?,
+                encoding: Encoding::F32,
+                weights: none.clone(),
+                arrays: Vec::new(),
+                steps: none,
+                plans: Buffer::upload(device, &plan)?,
             };
             Ok(GradientSlab {
                 views: parts.list().iter().map(|part| part.weights.clone()).collect(),
@@ -59,15 +67,15 @@ impl GradientSlab {
         &self.views
     }
 
-    /// Adds one micro-batch's gradients, which are given as to [`Optimizer::step`].
+    /// Adds one micro-batch's gradients, which are given as to [`Optimizer::step`]. They may be f16 or bf16.
     pub fn add<'a>(
         &mut self,
         grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>,
     ) -> Result<()> {
         named("add", || {
-            let routed = self.parts.route(grads, |_| 0)?;
-            let launches =
-                routed.updates(std::slice::from_ref(&self.bank), self.parts.allocations());
+            let banks = std::slice::from_ref(&self.bank);
+            let routed = self.parts.route(grads, banks)?;
+            let launches = routed.updates(banks, self.parts.allocations());
             launch::run(self.bank.plans.device(), &launches.collect::<Vec<_>>())
         })
     }

@@ -4,8 +4,11 @@ use std::ops::{Range, RangeBounds};
 
 use super::Optimizer;
 use super::parameter::{Holder, Tensor};
-use crate::checkpoint::WEIGHTS;
+use super::parts::Part;
+use super::stored::Stored;
+use crate::checkpoint::{MASTER, WEIGHTS};
 use crate::error::{Checked, Result, named};
+use crate::plan::overlap;
 use crate::{Buffer, check};
 
 impl Optimizer {
@@ -13,6 +16,7 @@ impl Optimizer {
     ///
     /// `array` is `"weights"` or the name of a state array, such as `"exp_avg"`. `range` counts from
     /// the start of the whole tensor, also in a shard, and `..` is all that this optimizer holds.
+    /// The numbers are f32 however they are held, and weights that have a master copy are read from it.
     pub fn read(
         &self,
         tensor: &str,
@@ -23,6 +27,7 @@ impl Optimizer {
     }
 
     /// Replaces elements of one of a tensor's arrays, from `start` on. See [`read`](Self::read).
+    /// An array that is not f32 takes the nearest numbers that it can hold.
     pub fn write(&mut self, tensor: &str, array: &str, start: usize, values: &[f32]) -> Result<()> {
         named("write", || self.write_array(self.tensor(tensor)?, array, start, values))
     }
@@ -30,8 +35,7 @@ impl Optimizer {
     /// Waits for the device, and returns the number of steps that a tensor has taken.
     pub fn step_count(&self, tensor: &str) -> Result<u32> {
         named("step_count", || {
-            let part = &self.parts()[self.tensor(tensor)?.parts.start];
-            Ok(self.banks[part.bank].steps.view(part.index..part.index + 1).to_vec()?[0])
+            Ok(self.steps_of(&self.parts_of(self.tensor(tensor)?)[0]).to_vec()?[0])
         })
     }
 
@@ -41,9 +45,15 @@ impl Optimizer {
     }
 
     pub(super) fn write_step_count(&self, tensor: &Tensor, count: u32) -> Checked {
-        self.parts()[tensor.parts.clone()].iter().try_for_each(|part| {
-            self.banks[part.bank].steps.view(part.index..part.index + 1).copy_from(&[count])
-        })
+        self.parts_of(tensor).iter().try_for_each(|part| self.steps_of(part).copy_from(&[count]))
+    }
+
+    fn steps_of(&self, part: &Part) -> Buffer {
+        self.banks[part.bank].steps.view(part.seat.index..part.seat.index + 1)
+    }
+
+    pub(super) fn master_of(&self, part: &Part) -> Option<Buffer> {
+        self.banks[part.bank].master(&part.seat, part.range.len())
     }
 
     pub(super) fn read_array(
@@ -52,10 +62,9 @@ impl Optimizer {
         array: &str,
         range: impl RangeBounds<usize>,
     ) -> Checked<Vec<f32>> {
-        let views = self.views(tensor, array, range)?;
-        let mut values = vec![0.0; views.last().map_or(0, |(_, place)| place.end)];
-        for (view, place) in views {
-            view.copy_to(&mut values[place])?;
+        let mut values = Vec::new();
+        for (stored, range) in self.pieces(tensor, array, range)? {
+            values.extend(stored.read(range)?);
         }
         Ok(values)
     }
@@ -65,35 +74,43 @@ impl Optimizer {
         tensor: &Tensor,
         array: &str,
         start: usize,
-        values: &[f32],
+        mut values: &[f32],
     ) -> Checked {
-        let views = self.views(tensor, array, start..start.saturating_add(values.len()))?;
-        views.into_iter().try_for_each(|(view, place)| view.copy_from(&values[place]))
+        for (stored, range) in
+            self.pieces(tensor, array, start..start.saturating_add(values.len()))?
+        {
+            stored.write(range.start, &values[..range.len()])?;
+            values = &values[range.len()..];
+        }
+        Ok(())
     }
 
-    /// The buffers that hold `range` of an array, each with its place in that range.
-    fn views(
+    /// What holds `range` of an array, in order, each with the range of it.
+    fn pieces(
         &self,
         tensor: &Tensor,
         array: &str,
         range: impl RangeBounds<usize>,
-    ) -> Checked<Vec<(Buffer, Range<usize>)>> {
-        let name = &tensor.name;
+    ) -> Checked<Vec<(Stored, Range<usize>)>> {
+        let (name, lent) = (&tensor.name, tensor.holder == Holder::Caller);
         let state = self.groups[tensor.group].state.iter().position(|&state| state == array);
-        if array != WEIGHTS || tensor.holder == Holder::Caller {
+        let are_weights =
+            array == WEIGHTS && !lent || array == MASTER && (!lent || tensor.encoding.master);
+        if !are_weights {
             check::present(format_args!("array {array:?} of {name:?}"), state)?;
         }
         let range = check::range(format_args!("{name:?}"), range, tensor.range.clone())?;
-        let views = self.parts()[tensor.parts.clone()].iter().filter_map(|part| {
-            let (start, end) = (range.start.max(part.range.start), range.end.min(part.range.end));
-            (start < end).then(|| {
-                let of_state =
-                    |index: usize| self.banks[part.bank].state[index].view(part.state_range());
-                let whole = state.map_or_else(|| part.weights.clone(), of_state);
-                let view = whole.view(start - part.range.start..end - part.range.start);
-                (view, start - range.start..end - range.start)
-            })
+        let pieces = self.parts_of(tensor).iter().filter_map(|part| {
+            let own = Some(overlap(&range, &part.range)).filter(|own| !own.is_empty())?;
+            let stored = match (state, self.master_of(part)) {
+                (Some(array), _) => {
+                    self.banks[part.bank].state(array, &part.seat, part.range.len())
+                }
+                (None, Some(master)) if lent => Stored::Plain(master),
+                (None, master) => Stored::weights(part.weights.clone(), master),
+            };
+            Some((stored, own.start - part.range.start..own.end - part.range.start))
         });
-        Ok(views.collect())
+        Ok(pieces.collect())
     }
 }

@@ -45,7 +45,7 @@ impl Optimizer {
     ///
     /// `grads` has an item for each of the [`parts`](Self::parts): a `&Buffer`, or an `Option` of one.
     /// A tensor with no gradient is untouched, decay and step count included. The buffers may differ
-    /// from step to step, and are never written.
+    /// from step to step, and are never written. Each may hold f32, f16 or bf16, whatever its weights do.
     pub fn step<'a>(
         &mut self,
         grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>,
@@ -80,12 +80,8 @@ impl Optimizer {
                     name: format!("a pair for {:?}, which is not lent,", tensor.name),
                 });
             }
-            let mut parts = self.parts.lending(&weights, &self.loss_scale)?;
-            std::mem::swap(&mut self.parts, &mut parts);
-            let outcome = self.route(grads).and_then(|routed| self.run_step(&routed));
-            std::mem::swap(&mut self.parts, &mut parts);
-            self.parts.keep_schedule(parts);
-            outcome
+            let routed = self.parts.route_lent(&weights, &grads, &self.banks)?;
+            self.run_step(&routed)
         })
     }
 
@@ -132,7 +128,7 @@ impl Optimizer {
         &mut self,
         grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>,
     ) -> Checked<Routed<'a>> {
-        self.parts.route(grads, |bank| self.banks[bank].state.len())
+        self.parts.route(grads, &self.banks)
     }
 
     pub(super) fn run_step(&mut self, routed: &Routed) -> Checked {

@@ -5,15 +5,18 @@ use std::ops::Range;
 use cubecl::prelude::AddressType;
 use cubestep_kernels::table::field;
 
-use crate::check;
+use cubestep_kernels::update::Formats;
+
+use super::bank::Seat;
 use crate::error::Checked;
 use crate::limits::{Limits, address_for};
 use crate::plan::Span;
+use crate::{DType, TILE, check};
 
 /// The bindings of an update beside weights, state and gradients: the plans and the table.
 const FIXED_BINDINGS: usize = 2;
 
-/// A rule with `states` arrays leaves room for one slot of weights and one of gradients.
+/// So many `states`, of which master weights are one, leave room for one slot of weights and one of gradients.
 pub(super) fn check_bindings(states: usize, limits: &Limits) -> Checked {
     let room = limits.max_bindings.saturating_sub(FIXED_BINDINGS + 2);
     check::at_most("the number of state arrays", states as u64, room as u64)
@@ -24,23 +27,33 @@ pub(super) fn check_bindings(states: usize, limits: &Limits) -> Checked {
 pub(super) struct At {
     pub allocation: usize,
     pub offset: usize,
+    pub dtype: DType,
+}
+
+/// What the segments of one launch have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Kind {
+    pub bank: usize,
+    pub formats: Formats,
+    /// Whether the weights may share their first or last word with another array.
+    pub ragged: bool,
 }
 
 /// A part that has a gradient.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Entry {
     /// Among all parts.
     pub id: usize,
-    pub bank: usize,
-    /// The number of its bank's state arrays.
-    pub states: usize,
-    /// Among the bank's parts.
-    pub index: usize,
+    pub kind: Kind,
+    /// The number of its bank's arrays.
+    pub arrays: usize,
+    pub seat: Seat,
     pub group_offset: usize,
-    pub len: usize,
+    pub key: u64,
+    /// Of its tensor.
+    pub elements: Range<usize>,
     pub weights: At,
     pub grad: At,
-    pub state_offset: usize,
 }
 
 /// The allocations that one argument of a launch binds.
@@ -80,9 +93,9 @@ impl Slots {
 }
 
 /// The segments of one launch.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Batch {
-    pub bank: usize,
+    pub kind: Kind,
     /// Its words of the table.
     pub tiles: Range<usize>,
     pub elements: usize,
@@ -94,8 +107,8 @@ impl Batch {
     fn has_room(&self, entry: &Entry, limits: &Limits) -> bool {
         let weights = self.weights.len_with(self.weights.find(entry.weights.allocation));
         let grads = self.grads.len_with(self.grads.find(entry.grad.allocation));
-        let bindings = FIXED_BINDINGS + entry.states + weights + grads;
-        self.bank == entry.bank && bindings <= limits.max_bindings
+        let bindings = FIXED_BINDINGS + entry.arrays + weights + grads;
+        self.kind == entry.kind && bindings <= limits.max_bindings
     }
 }
 
@@ -120,12 +133,13 @@ pub(super) struct Plan {
 }
 
 fn span_of(entry: &Entry, limits: &Limits) -> Span {
-    Span::new(entry.len, [entry.weights.offset, entry.grad.offset, entry.state_offset], limits)
+    let offsets = [entry.weights.offset, entry.grad.offset, entry.seat.state, entry.seat.elements];
+    Span::of_update(entry.elements.len(), offsets, &limits.of_launch(entry.kind.formats.narrow()))
 }
 
 /// The plan for `entries`, and its table.
 pub(super) fn plan(mut entries: Vec<Entry>, limits: &Limits) -> (Plan, Vec<usize>) {
-    entries.sort_by_key(|entry| entry.bank);
+    entries.sort_by_key(|Entry { kind, .. }| (kind.bank, kind.formats.grad as u8, kind.ragged));
     let tiles = entries.iter().map(|entry| span_of(entry, limits).tiles()).sum();
     let mut words = vec![0; tiles];
     let (mut batches, mut tiles_of_parts) = (Vec::<Batch>::new(), Vec::new());
@@ -139,35 +153,41 @@ pub(super) fn plan(mut entries: Vec<Entry>, limits: &Limits) -> (Plan, Vec<usize
             continue;
         }
         let mut batch = batches.pop_if(|batch| batch.has_room(entry, limits)).unwrap_or(Batch {
-            bank: entry.bank,
+            kind: entry.kind,
             tiles: own.clone(),
-            ..Batch::default()
+            elements: 0,
+            weights: Slots::default(),
+            grads: Slots::default(),
         });
         let mut record = [0; field::COUNT];
         record[field::START] = span.start;
         record[field::END] = span.end;
         record[field::ALIGNED] = span.aligned.into();
         record[field::FIRST_TILE] = own.start;
-        record[field::PART] = entry.index;
+        record[field::PART] = entry.seat.index;
         record[field::WEIGHTS_SLOT] = batch.weights.bind(entry.weights.allocation);
         record[field::WEIGHTS_ORIGIN] = span.origin(entry.weights.offset);
         record[field::GRAD_SLOT] = batch.grads.bind(entry.grad.allocation);
         record[field::GRAD_ORIGIN] = span.origin(entry.grad.offset);
-        record[field::STATE_ORIGIN] = span.origin(entry.state_offset);
+        record[field::STATE_ORIGIN] = span.origin(entry.seat.state);
+        record[field::MASTER_ORIGIN] = span.origin(entry.seat.elements);
+        record[field::TILES_BEFORE] = entry.elements.start / TILE;
+        record[field::KEY_LOW] = entry.key as u32 as usize;
+        record[field::KEY_HIGH] = (entry.key >> 32) as usize;
         let place = words.len();
         words[own.clone()].fill(place);
         words.extend(record);
 
         (next_tile, reach) = (own.end, reach.max(span.reach));
         batch.tiles.end = own.end;
-        batch.elements += entry.len;
+        batch.elements += entry.elements.len();
         batches.push(batch);
     }
 
     let mut rolls = Vec::new();
-    for bank in entries.chunk_by(|a, b| a.bank == b.bank) {
-        rolls.push(Roll { bank: bank[0].bank, first: words.len(), count: bank.len() });
-        words.extend(bank.iter().flat_map(|entry| [entry.index, entry.group_offset]));
+    for bank in entries.chunk_by(|a, b| a.kind.bank == b.kind.bank) {
+        rolls.push(Roll { bank: bank[0].kind.bank, first: words.len(), count: bank.len() });
+        words.extend(bank.iter().flat_map(|entry| [entry.seat.index, entry.group_offset]));
     }
     let plan = Plan {
         batches,
@@ -182,25 +202,27 @@ pub(super) fn plan(mut entries: Vec<Entry>, limits: &Limits) -> (Plan, Vec<usize
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::TILE;
     use crate::limits::tests::METAL;
+    use crate::optimizer::precision::Encoding;
 
     /// `count` tensors of `len` elements in one bank, each array in one slab or in its own allocations.
     fn model(count: usize, len: usize, weights_apart: bool, grads_apart: bool) -> Vec<Entry> {
         let at = |apart: bool, index: usize| At {
             allocation: if apart { index } else { 0 },
             offset: if apart { 0 } else { index * len },
+            dtype: DType::F32,
         };
+        let formats = Encoding::F32.formats(DType::F32.format());
         let entry = |index| Entry {
             id: index,
-            bank: 0,
-            states: 2,
-            index,
+            kind: Kind { bank: 0, formats, ragged: false },
+            arrays: 2,
+            seat: Seat { index, elements: index * len, state: index * len, weights: 0 },
             group_offset: 3,
-            len,
+            key: 0,
+            elements: 0..len,
             weights: at(weights_apart, index),
             grad: at(grads_apart, index),
-            state_offset: index * len,
         };
         (0..count).map(entry).collect()
     }

@@ -7,7 +7,7 @@ use super::MAX_COLUMNS;
 use super::host::Array;
 use super::storage::Stored;
 use crate::error::Checked;
-use crate::{Buffer, Device, check};
+use crate::{Buffer, DType, Device, check};
 
 /// How an attribute's weights lie, and its gradient too. Every layout gives the same numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,13 +141,13 @@ impl<'a> Attribute<'a> {
                 )?;
             }
             Weights::Adopted(weights) => {
-                check::operand(label, weights, device)?;
+                check::operand(label, weights, device, DType::F32)?;
                 shape.check_len(label, weights.len(), rows)?;
             }
         }
         if let Some(pairs) = &self.moments {
             let label = format_args!("the buffer of the moments of {name:?}");
-            check::operand(label, pairs, device)?;
+            check::operand(label, pairs, device, DType::F32)?;
             check::length(label, pairs.len(), "a pair for each weight", 2 * rows * count)?;
         }
         Ok(shape)

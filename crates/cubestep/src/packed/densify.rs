@@ -3,11 +3,12 @@
 use std::ops::{Range, RangeBounds};
 
 use super::host::Array;
-use super::sheet::{RowCopy, Sheet};
+use super::sheet::{RowCopy, Sheet, run_copies};
 use super::storage::Stored;
 use super::{MAX_ROWS, PackedAdam};
 use crate::error::{Checked, Result, named};
-use crate::{Buffer, DType, Device, check, launch};
+use crate::plan::overlap;
+use crate::{Buffer, DType, check};
 
 /// Some rows of the scene that [`PackedAdam::densify`] makes. A buffer holds u32 numbers of old rows, in
 /// any order and as often as needed.
@@ -39,11 +40,6 @@ impl Rows<'_> {
             Self::Zeros(_) => &[],
         }
     }
-}
-
-pub(super) fn run_copies(device: &Device, copies: &[RowCopy]) -> Checked {
-    let copies = copies.iter().filter(|copy| copy.rows * copy.width > 0);
-    launch::run(device, &copies.map(RowCopy::launch).collect::<Vec<_>>())
 }
 
 impl PackedAdam {
@@ -85,8 +81,7 @@ impl PackedAdam {
             Rows::Zeros(count) => return Ok(count),
             Rows::Keep(numbers) | Rows::Spawn(numbers) => numbers,
         };
-        self.device.owns("the list of rows", numbers.allocation().handle())?;
-        check::element_type("the list of rows", numbers, DType::U32)?;
+        check::operand("the list of rows", numbers, &self.device, DType::U32)?;
         let values = numbers.to_vec::<u32>()?;
         if let Some(index) = values.iter().position(|&number| number as usize >= self.rows) {
             let (name, expected) =
@@ -120,11 +115,6 @@ impl PackedAdam {
             run_copies(&self.device, &copies)
         })
     }
-}
-
-/// What the ranges share. It begins no sooner than either, even if it is empty.
-pub(super) fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
-    a.start.max(b.start)..a.end.min(b.end)
 }
 
 /// The copies that fill the rows `place` of `new` with `run`.

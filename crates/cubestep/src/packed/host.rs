@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use super::densify::{overlap, run_copies};
+use super::sheet::run_copies;
 use super::sheet::{RowCopy, Sheet};
 use super::storage::{Segment, Stored};
 use super::{Layout, PackedAdam};
 use crate::checkpoint::WEIGHTS;
 use crate::error::{Checked, Result, named};
+use crate::plan::overlap;
 use crate::plan::pieces;
 use crate::rules::MOMENTS;
 use crate::{Buffer, DType, check};

@@ -67,7 +67,7 @@ impl PackedAdam {
                 }
             });
             let steps = shapes.map(|shape| (&*shape.name, self.steps));
-            checkpoint::save(path.as_ref(), &manifest, steps, arrays, metadata)
+            checkpoint::save(path.as_ref(), None, &manifest, steps, arrays, metadata)
         })
     }
 
@@ -103,22 +103,28 @@ impl PackedAdam {
             let resized = resized.transpose()?;
             for (attribute, array) in saved_arrays(resized.as_ref().unwrap_or(&self.attributes)) {
                 let width = attribute.shape.width();
-                file.read(&attribute.shape.name, array.name(), width, |start, values| {
-                    attribute.write(
-                        array,
-                        start / width..(start + values.len()) / width,
-                        Layout::RowMajor,
-                        values,
-                    )?;
-                    self.device.wait_for([])
-                })?;
+                file.read(
+                    &attribute.shape.name,
+                    array.name(),
+                    0..rows * width,
+                    width,
+                    |start, values| {
+                        attribute.write(
+                            array,
+                            start / width..(start + values.len()) / width,
+                            Layout::RowMajor,
+                            values,
+                        )?;
+                        self.device.wait_for([])
+                    },
+                )?;
             }
             if let Some(attributes) = resized {
                 self.replace_scene(rows, attributes)?;
             }
             (self.shared, self.columns, self.steps) = (record.shared, columns, steps);
             self.table_is_current = false;
-            Ok(file.into_metadata())
+            Ok(file.user_metadata())
         })
     }
 

@@ -5,9 +5,10 @@ use std::ops::Range;
 use cubestep_kernels::sheet::{PicksLaunch, SheetLaunch, copy_rows};
 
 use super::Layout;
-use crate::launch::Launch;
+use crate::error::Checked;
+use crate::launch::{self, Launch};
 use crate::limits::{Work, address_for};
-use crate::{Buffer, TILE};
+use crate::{Buffer, Device, TILE};
 
 /// A table of f32. Whoever makes one sees to it that its rows and columns lie within `buffer`.
 #[derive(Clone)]
@@ -69,10 +70,10 @@ impl RowCopy {
     }
 
     /// The two sheets must not overlap, and `picks` must hold u32 for all rows.
-    pub fn launch(&self) -> Launch<'_> {
+    fn launch(&self) -> Launch<'_> {
         let (limits, elements) = (self.to.buffer.device().limits(), self.rows * self.width);
         let buffers = || [&self.to.buffer, &self.from.buffer].into_iter().chain(&self.picks);
-        let reach = buffers().fold(self.numbers.end, |reach, buffer| reach.max(buffer.end()));
+        let reach = Buffer::reach(buffers()).max(self.numbers.end);
         let team = limits.team(Work::Table);
         let grid = limits.grid(team, elements.div_ceil(TILE), elements, address_for(reach));
         let first = self.first + self.picks.as_ref().map_or(0, Buffer::offset);
@@ -102,4 +103,9 @@ impl RowCopy {
             })
         }
     }
+}
+
+pub(super) fn run_copies(device: &Device, copies: &[RowCopy]) -> Checked {
+    let copies = copies.iter().filter(|copy| copy.rows * copy.width > 0);
+    launch::run(device, &copies.map(RowCopy::launch).collect::<Vec<_>>())
 }

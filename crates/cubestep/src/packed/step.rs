@@ -81,15 +81,13 @@ impl PackedAdam {
             .flat_map(|attribute| attribute.parts.iter().map(move |part| (attribute, part)));
         for ((attribute, part), grad) in parts.zip(grads) {
             let name = format_args!("the gradient of {:?}", part.name());
-            check::operand(name, grad, &self.device)?;
+            check::operand(name, grad, &self.device, DType::F32)?;
             attribute.shape.check_len(name, grad.len(), part.rows().len())?;
             self.written.avoid(name, grad)?;
         }
         let Some(mask) = visible else { return Ok(()) };
-        self.device.owns("the mask", mask.allocation().handle())?;
-        if mask.dtype() != DType::F32 {
-            check::element_type("the mask", mask, DType::U32)?;
-        }
+        let dtype = if mask.dtype() == DType::F32 { DType::F32 } else { DType::U32 };
+        check::operand("the mask", mask, &self.device, dtype)?;
         check::length("the mask", mask.len(), "a column", self.rows)?;
         self.written.avoid("the mask", mask)
     }
@@ -122,8 +120,8 @@ fn segment_launch<'a, M: Numeric>(
             .into_iter()
             .chain(common.visible)
     };
-    let reach = buffers().fold(0, |reach, buffer| reach.max(buffer.end()));
-    let grid = limits.grid(team, jobs, rows * shape.width(), address_for(reach));
+
+    let grid = limits.grid(team, jobs, rows * shape.width(), address_for(Buffer::reach(buffers())));
     // SAFETY: the segment's sheets lie within their buffers, the gradient has the weights' layout, the
     // table has every column and the mask every row. Nothing that is written overlaps anything else.
     unsafe {

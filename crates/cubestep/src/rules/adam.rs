@@ -3,8 +3,8 @@
 use cubestep_kernels::adam::{AdamUpdate, k};
 
 use super::{Rule, settings};
-use crate::check;
 use crate::error::ErrorKind;
+use crate::{Code, check};
 
 /// The state arrays, of which the last is only for `amsgrad`.
 pub(crate) const MOMENTS: &[&str] = &["exp_avg", "exp_avg_sq", "max_exp_avg_sq"];
@@ -36,6 +36,11 @@ macro_rules! adam {
 
             fn state(&self) -> &'static [&'static str] {
                 &MOMENTS[..2 + usize::from(self.amsgrad)]
+            }
+
+            // A running maximum would keep the highest of the errors that rounding makes.
+            fn codes(&self) -> Option<&'static [Code]> {
+                (!self.amsgrad).then_some(&[Code::Signed, Code::Square])
             }
 
             fn lr_mut(&mut self) -> &mut f64 {

@@ -11,8 +11,8 @@ pub(crate) use adam::{MOMENTS, moment_coefficients};
 use cubestep_kernels::rule::Update;
 pub use sgd::Sgd;
 
-use crate::check;
 use crate::error::{Checked, ErrorKind};
+use crate::{Code, check};
 
 /// The settings of an element-wise update rule, which a parameter group holds.
 ///
@@ -26,6 +26,12 @@ pub trait Rule: Clone + Send + Sync + Serialize + DeserializeOwned + 'static {
 
     /// The names of the arrays that the rule keeps beside each tensor. They start as zeros.
     fn state(&self) -> &'static [&'static str];
+
+    /// How each of those arrays is held in [8 bits](crate::MomentType::Block8). With `None`, which is the
+    /// default, that choice is refused.
+    fn codes(&self) -> Option<&'static [Code]> {
+        None
+    }
 
     /// The learning rate, which schedules set.
     fn lr_mut(&mut self) -> &mut f64;

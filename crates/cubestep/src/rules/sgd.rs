@@ -3,8 +3,8 @@
 use cubestep_kernels::sgd::{SgdUpdate, k};
 
 use super::{Rule, settings};
-use crate::check;
 use crate::error::ErrorKind;
+use crate::{Code, check};
 
 settings! {
     /// `torch.optim.SGD`, with its defaults.
@@ -30,6 +30,10 @@ impl Rule for Sgd {
 
     fn state(&self) -> &'static [&'static str] {
         if self.momentum == 0.0 { &[] } else { &["momentum_buffer"] }
+    }
+
+    fn codes(&self) -> Option<&'static [Code]> {
+        Some(&[Code::Signed][..self.state().len()])
     }
 
     fn lr_mut(&mut self) -> &mut f64 {

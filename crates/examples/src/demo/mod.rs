@@ -1,22 +1,26 @@
 //! Trains a 64-64-10 network on handwritten digits. The passes are host code; the optimizer is cubestep.
 
-mod network;
+pub mod network;
 
 use std::f64::consts::PI;
 
 use anyhow::{Result, ensure};
-use cubestep::{AdamW, Device, Optimizer, Options, Parameter, Rule};
+use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter, Report, Rule};
 
 pub use network::Digit;
 use network::{NAMES, Weights};
 
-const STEPS: u32 = 200;
+use crate::choice::Choice;
+
+/// The length of a run.
+pub const STEPS: u32 = 200;
 const WARM_UP: u32 = 20;
 
-const BIASES: &str = "biases";
+/// The group of the matrices, and that of the biases.
+pub const GROUPS: [&str; 2] = [Optimizer::DEFAULT_GROUP, "biases"];
 
 /// The share of the peak learning rate: a linear warm-up, then half a cosine down to 0.
-fn schedule(step: u32) -> f64 {
+pub fn schedule(step: u32) -> f64 {
     if step <= WARM_UP {
         return f64::from(step) / f64::from(WARM_UP);
     }
@@ -34,49 +38,111 @@ pub fn digits() -> Result<(Vec<Digit>, Vec<Digit>)> {
     Ok((train, test))
 }
 
-fn download(optimizer: &Optimizer) -> Result<Weights> {
-    let [w1, b1, w2, b2] = NAMES.map(|name| optimizer.weights(name)?.read());
+/// The demo's options.
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    #[allow(missing_docs, reason = "it would replace the command's own help")]
+    pub choice: Choice,
+    /// Seeds the initial weights and stochastic rounding
+    #[arg(long, default_value_t = 1)]
+    pub seed: u64,
+}
+
+/// How a run ended.
+pub struct Outcome {
+    /// On the held-out digits.
+    pub accuracy: f64,
+    /// Of the last step.
+    pub loss: f32,
+}
+
+impl Outcome {
+    /// Prints the accuracy, which must be 0.95 or more.
+    pub fn conclude(&self) -> Result<()> {
+        println!("accuracy {:.4}", self.accuracy);
+        ensure!(self.accuracy >= 0.95, "the accuracy on the held-out digits is below 0.95");
+        Ok(())
+    }
+}
+
+/// The rule of the matrices, and that of the biases.
+pub fn adamw() -> [AdamW; 2] {
+    [AdamW::new().lr(0.02), AdamW::new().lr(0.02).weight_decay(0.0)]
+}
+
+/// The group of one of [`NAMES`].
+pub fn group_of(name: &str) -> &'static str {
+    GROUPS[usize::from(name.ends_with("bias"))]
+}
+
+/// The weights as a forward pass on the device would see them: in 16 bits, if that is their type.
+pub fn download(weights: &[Buffer]) -> Result<Weights> {
+    let [w1, b1, w2, b2] = std::array::from_fn(|index| weights[index].read_f32());
     Ok([w1?, b1?, w2?, b2?])
 }
 
-/// Trains with AdamW, and prints the accuracy on the held-out digits last.
-pub fn run(device: &Device) -> Result<()> {
-    train(device, AdamW::new().lr(0.02), AdamW::new().lr(0.02).weight_decay(0.0))
+/// Whether a step's [`status`] is printed.
+pub fn is_shown(step: u32) -> bool {
+    step == 1 || step.is_multiple_of(20)
 }
 
-/// `rule`'s learning rate is the schedule's peak, for the biases too.
-pub(crate) fn train<R: Rule>(device: &Device, mut rule: R, for_biases: R) -> Result<()> {
-    let peak = *rule.lr_mut();
-    let (train, test) = digits()?;
-    println!("training on {} digits, with the optimizer on {device}", train.len());
+/// A line on a step.
+pub fn status(step: u32, loss: f32, report: &Report) -> String {
+    format!("step {step:>3}  loss {loss:.4}  gradient norm {:.4}", report.norm.unwrap_or(f32::NAN))
+}
 
-    let mut optimizer = Optimizer::new(device, rule, Options::new().max_grad_norm(1.0))?;
-    optimizer.add_group(BIASES, for_biases)?;
-    let start = network::initial_weights(1);
-    optimizer.add(NAMES.iter().zip(&start).map(|(name, values)| {
-        let group = if name.ends_with("bias") { BIASES } else { Optimizer::DEFAULT_GROUP };
-        Parameter::owned(name, values).group(group)
-    }))?;
-    let slab = optimizer.gradient_slab()?;
-
-    let bar = crate::progress(STEPS)?;
-    for step in 1..=STEPS {
-        let (loss, grads) = network::backward(&download(&optimizer)?, &train);
-        slab.views().iter().zip(&grads).try_for_each(|(view, grad)| view.write(grad))?;
-        for group in [Optimizer::DEFAULT_GROUP, BIASES] {
-            optimizer.set_lr(group, peak * schedule(step))?;
-        }
-        optimizer.step(slab.views())?;
-        if step == 1 || step % 20 == 0 {
-            let norm = optimizer.report()?.norm.unwrap_or(f32::NAN);
-            bar.suspend(|| println!("step {step:>3}  loss {loss:.4}  gradient norm {norm:.4}"));
-        }
-        bar.inc(1);
+impl Run {
+    /// Trains with AdamW, and prints the accuracy on the held-out digits last.
+    pub fn run(self, device: &Device) -> Result<()> {
+        self.train(device, adamw(), true)?.conclude()
     }
-    bar.finish_and_clear();
 
-    let accuracy = network::accuracy(&download(&optimizer)?, &test);
-    println!("accuracy {accuracy:.4}");
-    ensure!(accuracy >= 0.95, "the accuracy on the held-out digits is below 0.95");
-    Ok(())
+    /// Clipping, and the chosen precision for all tensors, however small.
+    pub fn options(self) -> Options {
+        let precision = self.choice.precision().f32_below(0);
+        Options::new().max_grad_norm(1.0).precision(precision).seed(self.seed)
+    }
+
+    /// The first rule's learning rate is the schedule's peak, for the biases too.
+    pub(crate) fn train<R: Rule>(
+        self,
+        device: &Device,
+        [mut rule, for_biases]: [R; 2],
+        verbose: bool,
+    ) -> Result<Outcome> {
+        let (peak, dtype) = (*rule.lr_mut(), self.choice.dtype());
+        let (train, test) = digits()?;
+        let mut optimizer = Optimizer::new(device, rule, self.options())?;
+        optimizer.add_group(GROUPS[1], for_biases)?;
+        let start = network::initial_weights(self.seed);
+        optimizer.add(NAMES.iter().zip(&start).map(|(name, values)| {
+            Parameter::owned(name, values).dtype(dtype).group(group_of(name))
+        }))?;
+        let weights: Vec<_> = optimizer.parts().iter().map(|part| part.weights().clone()).collect();
+        if verbose {
+            let bytes = optimizer.footprint().total();
+            println!(
+                "training on {} digits, with the optimizer in {bytes} bytes on {device}",
+                train.len()
+            );
+        }
+
+        let (bar, mut loss) = (crate::progress(STEPS)?, f32::NAN);
+        for step in 1..=STEPS {
+            let grads;
+            (loss, grads) = network::backward(&download(&weights)?, &train);
+            let grads = grads.iter().map(|grad| Buffer::from_f32(device, dtype, grad));
+            GROUPS.iter().try_for_each(|group| optimizer.set_lr(group, peak * schedule(step)))?;
+            optimizer.step(&grads.collect::<Result<Vec<_>, _>>()?)?;
+            if verbose && is_shown(step) {
+                let line = status(step, loss, &optimizer.report()?);
+                bar.suspend(|| println!("{line}"));
+            }
+            bar.inc(1);
+        }
+        bar.finish_and_clear();
+
+        Ok(Outcome { accuracy: network::accuracy(&download(&weights)?, &test), loss })
+    }
 }

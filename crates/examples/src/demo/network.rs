@@ -4,6 +4,7 @@ const PIXELS: usize = 64;
 const HIDDEN: usize = 64;
 const CLASSES: usize = 10;
 
+/// The tensors.
 pub const NAMES: [&str; 4] = ["hidden.weight", "hidden.bias", "output.weight", "output.bias"];
 
 /// The tensors of [`NAMES`]. A matrix has a row for each output.

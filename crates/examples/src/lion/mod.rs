@@ -7,8 +7,11 @@ use cubestep::Device;
 
 pub use rule::Lion;
 
+use crate::demo::Run;
+
 pub(crate) fn run(device: &Device) -> Result<()> {
     // The gradients are of the whole data set, so there is no noise for a long memory to average.
     let lion = Lion { lr: 1e-2, betas: (0.9, 0.9), weight_decay: 0.1 };
-    crate::demo::train(device, lion.clone(), Lion { weight_decay: 0.0, ..lion })
+    let rules = [lion.clone(), Lion { weight_decay: 0.0, ..lion }];
+    Run { choice: Default::default(), seed: 1 }.train(device, rules, true)?.conclude()
 }

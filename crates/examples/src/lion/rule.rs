@@ -2,7 +2,7 @@
 //! `w -= lr * (sign(b1 * m + (1 - b1) * g) + decay * w)`, then `m = b2 * m + (1 - b2) * g`.
 
 use cubestep::cubecl::{self, prelude::*};
-use cubestep::{ErrorKind, Rule, Update};
+use cubestep::{Code, ErrorKind, Rule, Update};
 
 /// Lion's settings.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -19,6 +19,10 @@ impl Rule for Lion {
 
     fn state(&self) -> &'static [&'static str] {
         &["exp_avg"]
+    }
+
+    fn codes(&self) -> Option<&'static [Code]> {
+        Some(&[Code::Signed])
     }
 
     fn lr_mut(&mut self) -> &mut f64 {

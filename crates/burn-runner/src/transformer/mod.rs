@@ -1,0 +1,161 @@
+//! Trains a small transformer to predict the next byte of a text.
+
+mod model;
+mod plot;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use burn::grad_clipping::GradientClippingConfig;
+use burn::optim::AdamWConfig;
+use burn::prelude::*;
+use burn::tensor::DType;
+use cubestep_burn::{AdamW, Options};
+use cubestep_examples::choice::{Choice, Weights};
+
+use model::{Model, Size};
+use plot::Curve;
+
+/// Of a longer file, only so much is used.
+const MAX_BYTES: u64 = 1 << 30;
+/// Steps between two looks at the loss, which is when the host waits for the device.
+const STRETCH: u32 = 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The text. It is taken as bytes, so any encoding works
+    text: PathBuf,
+    /// Whose AdamW to train with: burn, cubestep, or ours in a precision such as bf16_stochastic_8bit.
+    /// Repeat it to compare them
+    #[arg(long, default_values = ["cubestep"], value_parser = whose)]
+    optimizer: Vec<Whose>,
+    #[arg(long, default_value_t = 500, value_parser = clap::value_parser!(u32).range(40..=1_000_000))]
+    steps: u32,
+    /// A model so small that a software GPU trains it
+    #[arg(long)]
+    tiny: bool,
+    /// Where to write the plot of the loss, as an SVG
+    #[arg(long, value_name = "FILE", default_value = "loss.svg")]
+    plot: PathBuf,
+}
+
+#[derive(Clone, Copy)]
+enum Whose {
+    Cubestep(Choice),
+    Burn,
+}
+
+fn whose(name: &str) -> Result<Whose, String> {
+    match name {
+        "burn" => Ok(Whose::Burn),
+        "cubestep" => Ok(Whose::Cubestep(Choice::default())),
+        choice => choice.parse().map(Whose::Cubestep),
+    }
+}
+
+impl std::fmt::Display for Whose {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Cubestep(choice) if *choice == Choice::default() => f.write_str("cubestep"),
+            Self::Cubestep(choice) => choice.fmt(f),
+            Self::Burn => f.write_str("burn"),
+        }
+    }
+}
+
+/// Returns the mean loss of each stretch of steps.
+fn train(
+    device: &Device,
+    model: Model,
+    whose: Whose,
+    text: &[u8],
+    size: Size,
+    steps: u32,
+) -> Result<Curve> {
+    let choice = if let Whose::Cubestep(choice) = whose { choice } else { Choice::default() };
+    let mut model = match choice.weights {
+        Weights::F32 => model,
+        Weights::Bf16 => model.cast(DType::BF16),
+        Weights::F16 => model.cast(DType::F16),
+    };
+    let mut ours = cubestep_burn::Config::new(AdamW::new())
+        .options(Options::new().max_grad_norm(1.0).precision(choice.precision()))
+        .init(&model)?;
+    // Burn clips each tensor's norm alone.
+    let burns = AdamWConfig::new().with_epsilon(1e-8).with_weight_decay(0.01);
+    let mut burns = burns.with_grad_clipping(Some(GradientClippingConfig::Norm(1.0))).init();
+
+    let (mut rng, bar) = (fastrand::Rng::with_seed(1), cubestep_examples::progress(steps)?);
+    let (mut curve, mut times, mut losses, mut start) =
+        (Vec::new(), Vec::new(), Vec::new(), Instant::now());
+    for step in 1..=steps {
+        let windows = (0..size.batch)
+            .flat_map(|_| &text[rng.usize(..text.len() - size.context)..][..=size.context]);
+        let windows = TensorData::new(
+            windows.map(|&byte| i32::from(byte)).collect(),
+            [size.batch, size.context + 1],
+        );
+        let (loss, grads) = model.backward(Tensor::from_data(windows, device));
+        losses.push(loss);
+        let lr =
+            2e-3 * (f64::from(step) / 20.0).min(1.0 - 0.9 * f64::from(step) / f64::from(steps));
+        model = match whose {
+            Whose::Cubestep(_) => ours.step(lr, model, grads),
+            Whose::Burn => burns.step(lr, model, grads),
+        };
+        bar.inc(1);
+        if step % STRETCH == 0 || step == steps {
+            let count = losses.len() as u32;
+            let loss: f32 = Tensor::cat(std::mem::take(&mut losses), 0).mean().into_scalar();
+            times.push(std::mem::replace(&mut start, Instant::now()).elapsed() / count);
+            bar.suspend(|| println!("step {step:>5}  loss {loss:.4}"));
+            curve.push((step, loss));
+        }
+    }
+    bar.finish_and_clear();
+    ours.report()?;
+    times.sort();
+    let last = &curve[curve.len() - curve.len().div_ceil(10)..];
+    println!(
+        "{whose}: the loss ends at {:.4}, over the last tenth. A whole step takes {:.2?}, the median",
+        last.iter().map(|(_, loss)| loss).sum::<f32>() / last.len() as f32,
+        times[(times.len() - 1) / 2]
+    );
+    ensure!(curve[curve.len() - 1].1 < curve[0].1, "the loss did not fall");
+    Ok(curve)
+}
+
+pub fn run(device: &Device, args: &Args) -> Result<()> {
+    let size = match args.tiny {
+        true => Size { width: 32, layers: 1, context: 16, batch: 8 },
+        false => Size { width: 256, layers: 6, context: 128, batch: 32 },
+    };
+    let (mut text, name) = (Vec::new(), args.text.display());
+    File::open(&args.text)
+        .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut text))
+        .with_context(|| name.to_string())?;
+    ensure!(
+        text.len() > size.context,
+        "{name} has {} bytes, and must have more than {}",
+        text.len(),
+        size.context
+    );
+    ensure!(
+        std::fs::canonicalize(&args.plot).ok() != Some(std::fs::canonicalize(&args.text)?),
+        "the plot would overwrite {name}"
+    );
+
+    let mut curves = Vec::new();
+    for &whose in &args.optimizer {
+        device.seed(1);
+        let model = Model::new(size, device);
+        println!("{} parameters, on {} bytes of text", model.num_params(), text.len());
+        curves.push((whose.to_string(), train(device, model, whose, &text, size, args.steps)?));
+    }
+    plot::draw(&args.plot, &curves).with_context(|| args.plot.display().to_string())?;
+    println!("wrote {}", args.plot.display());
+    Ok(())
+}

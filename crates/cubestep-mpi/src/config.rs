@@ -1,0 +1,163 @@
+//! What a sharded optimizer is made from. Nothing is checked until all ranks are there to hear of it.
+
+use cubestep::{
+    Buffer, Device, ErrorKind, MAX_TENSORS, Options, Parameter, Precision, Rounding, Rule, Sgd,
+};
+use mpi::traits::Communicator;
+
+use crate::Optimizer;
+use crate::error::Result;
+use crate::exchange::Exchange;
+use crate::ranks::Ranks;
+use crate::shares::Shares;
+
+/// The most elements in a bucket, whose bytes MPI counts in an `int`.
+const MAX_BUCKET_LEN: usize = 1 << 28;
+
+/// A named tensor, of which every rank has all the weights.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    name: String,
+    group: String,
+    weights: Buffer,
+}
+
+impl Tensor {
+    /// `weights` hold f32, f16 or bf16. Each step replaces them.
+    pub fn new(name: &str, weights: &Buffer) -> Self {
+        let group = cubestep::Optimizer::DEFAULT_GROUP.into();
+        Self { name: name.into(), group, weights: weights.clone() }
+    }
+
+    /// Puts the tensor in this group.
+    #[must_use]
+    pub fn group(mut self, group: &str) -> Self {
+        self.group = group.into();
+        self
+    }
+
+    fn describe(&self) -> String {
+        let Self { name, group, weights } = self;
+        format!("tensor {name:?} of {} {} in group {group:?}", weights.len(), weights.dtype())
+    }
+}
+
+type Build = Box<dyn FnOnce(&Device, Options) -> cubestep::Result<cubestep::Optimizer> + Send>;
+
+/// The rules and the options of an [`Optimizer`].
+pub struct Config {
+    build: Build,
+    options: Options,
+    bucket_len: usize,
+}
+
+impl Config {
+    /// `rule` for the default group.
+    pub fn new(rule: impl Rule) -> Self {
+        Self {
+            build: Box::new(|device, options| cubestep::Optimizer::new(device, rule, options)),
+            options: Options::new(),
+            bucket_len: 1 << 22,
+        }
+    }
+
+    /// Sets clipping, the loss scale and the precision. Skipping is always on.
+    #[must_use]
+    pub fn options(mut self, options: Options) -> Self {
+        self.options = options;
+        self
+    }
+
+    /// Adds a group.
+    #[must_use]
+    pub fn group(self, name: &str, rule: impl Rule) -> Self {
+        let name = name.to_owned();
+        self.then(move |optimizer| optimizer.add_group(&name, rule))
+    }
+
+    /// Gives a group that has been named above its own precision, in place of that in the options.
+    #[must_use]
+    pub fn precision(self, group: &str, precision: Precision) -> Self {
+        let group = group.to_owned();
+        self.then(move |optimizer| optimizer.set_precision(&group, precision))
+    }
+
+    /// Sets the elements that pass through the host at a time: up to 2^28, and 2^22 by default.
+    #[must_use]
+    pub fn bucket_len(mut self, len: usize) -> Self {
+        self.bucket_len = len;
+        self
+    }
+
+    fn then(
+        mut self,
+        change: impl FnOnce(&mut cubestep::Optimizer) -> cubestep::Result<()> + Send + 'static,
+    ) -> Self {
+        let before = self.build;
+        self.build = Box::new(|device, options| {
+            let mut optimizer = before(device, options)?;
+            change(&mut optimizer).map(|()| optimizer)
+        });
+        self
+    }
+
+    /// Makes this rank's optimizer, and gives every rank the weights of rank 0.
+    ///
+    /// All ranks of `communicator` must call it. If they differ in their tensors, in their order or in any
+    /// setting, or if one fails, all get an error. Drop the optimizer before MPI's `Universe`.
+    pub fn init(
+        self,
+        communicator: &impl Communicator,
+        device: &Device,
+        tensors: impl IntoIterator<Item = Tensor>,
+    ) -> Result<Optimizer> {
+        let (ranks, bucket_len) = (Ranks::new(communicator), self.bucket_len);
+        let tensors: Vec<_> = tensors.into_iter().take(MAX_TENSORS + 1).collect();
+        let (mut local, mut lines) = ranks.all_succeed(self.checked(device, &tensors))?;
+        lines.extend(tensors.iter().map(Tensor::describe));
+        ranks.all_agree(&lines)?;
+
+        let shares = Shares::new(tensors.iter().map(|tensor| tensor.weights.len()), ranks.count());
+        let shards = tensors.iter().enumerate().map(|(index, Tensor { name, group, weights })| {
+            let range = shares.range(ranks.own(), index);
+            let shard = Parameter::zeros(name, range.len()).range_of(range.start, weights.len());
+            shard.dtype(weights.dtype()).group(group)
+        });
+        let slab = local.add(shards).and_then(|()| local.gradient_slab());
+        let slab = ranks.all_succeed(slab.map_err(Into::into))?;
+
+        let exchange = Exchange { ranks, shares, bucket_len };
+        let weights: Vec<_> = tensors.iter().map(|tensor| tensor.weights.clone()).collect();
+        exchange.broadcast(&weights, |tensor, start, values| {
+            Ok(local.write(&tensors[tensor].name, "weights", start, values)?)
+        })?;
+        Optimizer::new(exchange, local, slab, weights)
+    }
+
+    /// An optimizer with no tensors yet, and its description, if `tensors` are fit to be written.
+    fn checked(
+        self,
+        device: &Device,
+        tensors: &[Tensor],
+    ) -> Result<(cubestep::Optimizer, Vec<String>)> {
+        if !(1..=MAX_BUCKET_LEN).contains(&self.bucket_len) {
+            let (name, expected) = ("bucket_len".into(), format!("from 1 to {MAX_BUCKET_LEN}"));
+            return Err(ErrorKind::Setting { name, value: self.bucket_len as f64, expected }.into());
+        }
+        // An optimizer with no state checks their names, types, device and overlaps, and holds next to nothing.
+        let stateless = Options::new().precision(Precision::new().rounding(Rounding::Stochastic));
+        let whole = tensors.iter().map(|tensor| Parameter::adopted(&tensor.name, &tensor.weights));
+        cubestep::Optimizer::new(device, Sgd::new(), stateless)?.add(whole)?;
+
+        let local = (self.build)(device, self.options.skip_nonfinite())?;
+        let mut lines = local.describe()?;
+        lines.push(format!("bucket_len {}", self.bucket_len));
+        Ok((local, lines))
+    }
+}
+
+impl std::fmt::Debug for Config {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Config").field("options", &self.options).finish_non_exhaustive()
+    }
+}

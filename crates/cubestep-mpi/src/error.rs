@@ -1,0 +1,31 @@
+//! What a collective call returns when it fails, which it does on every rank or on none.
+
+/// Why a call failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// cubestep refused this rank's arguments, or its device or a file failed.
+    #[error(transparent)]
+    Local(#[from] cubestep::Error),
+    /// This rank's arguments do not fit.
+    #[error(transparent)]
+    Argument(#[from] cubestep::ErrorKind),
+    /// Another rank failed.
+    #[error("rank {rank} failed: {message}")]
+    Peer {
+        /// The lowest that did.
+        rank: usize,
+        /// Its error.
+        message: String,
+    },
+    /// The ranks differ in their tensors, their settings, or the call that they make.
+    #[error("rank {rank} disagrees with rank 0: {difference}")]
+    Disagreement {
+        /// The lowest that differs from rank 0.
+        rank: usize,
+        /// The first thing that differs, as each has it.
+        difference: String,
+    },
+}
+
+pub(crate) type Result<T = (), E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,33 @@
+//! [cubestep](https://docs.rs/cubestep)'s optimizer for data-parallel training over MPI. Each rank holds
+//! and updates only its share of the state, as ZeRO does.
+//!
+//! ```no_run
+//! use cubestep::{AdamW, Buffer, Device, Options};
+//! use cubestep_mpi::{Config, Tensor, mpi};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let universe = mpi::initialize().ok_or("MPI has been started already")?;
+//! let device = Device::best()?;
+//! let (weights, grad) = (Buffer::zeros(&device, 1 << 20)?, Buffer::zeros(&device, 1 << 20)?);
+//! let mut optimizer = Config::new(AdamW::new())
+//!     .options(Options::new().max_grad_norm(1.0))
+//!     .init(&universe.world(), &device, [Tensor::new("weight", &weights)])?;
+//!
+//! // Each rank's passes read `weights`, and write `grad` for its own batch.
+//! let report = optimizer.step([&grad])?;
+//! optimizer.save("checkpoint", &Default::default())?;
+//! # Ok(()) }
+//! ```
+
+mod config;
+mod error;
+mod exchange;
+mod optimizer;
+mod ranks;
+mod shares;
+
+pub use {cubestep, mpi};
+
+pub use config::{Config, Tensor};
+pub use error::Error;
+pub use optimizer::Optimizer;

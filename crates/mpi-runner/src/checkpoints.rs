@@ -1,0 +1,137 @@
+//! Checkpoints that ranks write, and that other numbers of ranks read.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use cubestep::{DType, Device};
+use cubestep_tests::compare::{close, equal};
+use cubestep_tests::oracle::widen;
+
+use crate::Rank;
+use crate::model::{Pair, TENSORS, grads, options, plain, refused, step_plain};
+use crate::suite::{Case, Job, Launcher, list};
+
+pub const CASES: &[(&str, Case)] = list![
+    a_run_goes_on_with_any_number_of_ranks,
+    a_missing_or_stale_share_is_refused_by_name,
+    a_killed_save_leaves_the_previous_set,
+];
+
+pub const JOBS: &[(&str, Job)] = list![carry_on, load_damaged, save_until_killed];
+
+/// The metadata: for each step so far, the number of ranks that took it.
+fn history(ranks: &str) -> BTreeMap<String, String> {
+    [("ranks".into(), ranks.into())].into()
+}
+
+/// Gives `plain` the steps of `history`.
+fn replay(plain: &mut cubestep::Optimizer, history: &str) -> Result<()> {
+    (0..).zip(history.bytes()).try_for_each(|(step, ranks)| {
+        step_plain(plain, usize::from(ranks - b'0'), |rank| grads(step, rank)).map(drop)
+    })
+}
+
+/// Loads a plain optimizer's file or else the folder's set, takes two steps, and saves.
+fn carry_on(rank: &Rank, folder: &Path) -> Result<()> {
+    let (mut pair, set, file) =
+        (Pair::new(rank, options(), DType::F32)?, folder.join("set"), folder.join("plain"));
+    let mut past = String::new();
+    if let Some(path) = [&file, &set].into_iter().find(|path| path.exists()) {
+        past = pair.sharded.load(path)?["ranks"].clone();
+    }
+    replay(&mut pair.plain, &past)?;
+    pair.check(1e-5)?;
+    pair.train(past.len() as u64..past.len() as u64 + 2)?;
+    pair.check(1e-5)?;
+    Ok(pair.sharded.save(set, &history(&(past + &rank.count.to_string().repeat(2))))?)
+}
+
+/// The folder's set loads in a plain optimizer, as one that took the steps of its history.
+fn load_plainly(launcher: &Launcher) -> Result<(cubestep::Optimizer, String)> {
+    let device = Device::open(launcher.backend)?;
+    let (mut got, mut want) =
+        (plain(&device, options(), DType::F32)?, plain(&device, options(), DType::F32)?);
+    let past = got.load(launcher.folder.path().join("set"))?["ranks"].clone();
+    replay(&mut want, &past)?;
+    for (name, ..) in TENSORS {
+        for array in ["weights", "exp_avg", "exp_avg_sq"] {
+            close(array, &got.read(name, array, ..)?, &widen(&want.read(name, array, ..)?), 1e-5)?;
+        }
+        equal("the step count", got.step_count(name)? as usize, past.len())?;
+    }
+    Ok((got, past))
+}
+
+/// The files in the set's folder whose names begin with `prefix`.
+fn files(folder: &Path, prefix: &str) -> Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(folder.join("set"))?.collect::<Result<Vec<_>, _>>()?;
+    let named =
+        entries.iter().filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
+    Ok(named.map(|entry| entry.path()).collect())
+}
+
+fn a_run_goes_on_with_any_number_of_ranks(launcher: &Launcher) -> Result<()> {
+    [2, 3, 1, 2].into_iter().try_for_each(|ranks| launcher.run(ranks, "carry_on"))?;
+    let (plain, past) = load_plainly(launcher)?;
+    plain.save(launcher.folder.path().join("plain"), &history(&past))?;
+    launcher.run(3, "carry_on")?;
+    equal("the history", &*load_plainly(launcher)?.1, "2233112233")?;
+    equal("the number of shares that are kept", files(launcher.folder.path(), "share-")?.len(), 3)
+}
+
+/// Every rank refuses the set with the message in the folder, and keeps what it had.
+fn load_damaged(rank: &Rank, folder: &Path) -> Result<()> {
+    let mut pair = Pair::new(rank, options(), DType::F32)?;
+    refused(pair.sharded.load(folder.join("set")), &fs::read_to_string(folder.join("message"))?)?;
+    pair.check(0.0)
+}
+
+fn a_missing_or_stale_share_is_refused_by_name(launcher: &Launcher) -> Result<()> {
+    let folder = launcher.folder.path();
+    let share = || files(folder, "share-1.")?.pop().context("there is no share 1");
+    launcher.run(2, "carry_on")?;
+    let old = fs::read(share()?)?;
+    launcher.run(2, "carry_on")?;
+    let share = share()?;
+    let refused_with = |cause: &str| {
+        let message = format!("{share:?}{cause}");
+        refused(load_plainly(launcher), &message)?;
+        fs::write(folder.join("message"), message)?;
+        launcher.run(3, "load_damaged")
+    };
+    fs::write(&share, old)?;
+    refused_with(" is not a usable checkpoint: it is stale")?;
+    fs::remove_file(&share)?;
+    refused_with(": No such file")
+}
+
+/// The last rank dies in its second save, as soon as the first has written its own share.
+fn save_until_killed(rank: &Rank, folder: &Path) -> Result<()> {
+    carry_on(rank, folder)?;
+    let mut pair = Pair::new(rank, options(), DType::F32)?;
+    pair.train(0..1)?;
+    let mut metadata = history("2");
+    if rank.own + 1 == rank.count {
+        // A header so long that this rank is still writing then.
+        metadata.insert("ballast".into(), "\n".repeat(40 << 20));
+        let folder = folder.to_owned();
+        std::thread::spawn(move || {
+            while files(&folder, "share-0.").map_or(true, |shares| shares.len() < 2) {
+                std::thread::yield_now();
+            }
+            std::process::abort();
+        });
+    }
+    Ok(pair.sharded.save(folder.join("set"), &metadata)?)
+}
+
+fn a_killed_save_leaves_the_previous_set(launcher: &Launcher) -> Result<()> {
+    ensure!(launcher.run(2, "save_until_killed").is_err(), "the ranks were not killed");
+    let folder = launcher.folder.path();
+    equal("the shares of both sets", files(folder, "share-")?.len(), 3)?;
+    equal("the history", &*load_plainly(launcher)?.1, "22")?;
+    launcher.run(1, "carry_on")?;
+    equal("the shares after the next save", files(folder, "share-")?.len(), 1)
+}

@@ -1,0 +1,42 @@
+//! Square roots and quotients by Newton's method, within 1e-6.
+//!
+//! CubeCL gives CUDA only the exactly rounded ones, each of which branches around a slow path. With narrow
+//! state a step has no time for that, and its moments are far less exact than this.
+
+use cubecl::ir::FastMath;
+use cubecl::prelude::*;
+
+use crate::format::{bits_of, float_of};
+
+/// Whether the caller has asked for `FastMath::ReducedPrecision`.
+#[cube]
+pub fn is_allowed() -> comptime_type!(bool) {
+    intrinsic!(|scope| scope.state().modes.fp_math_mode.contains(FastMath::ReducedPrecision))
+}
+
+/// The root of `x`, which is not negative. For a subnormal number it is too small, as if that were
+/// partly flushed.
+#[cube]
+pub fn sqrt<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
+    // Halving the bits halves the exponent. The constants of the first step make its error 6.5e-4.
+    let guess = float_of(Vector::new(0x5f1f_fff9u32) - (bits_of(x) >> Vector::new(1)));
+    let factor = Vector::new(0.703_952_25) * (Vector::new(2.389_244_6) - x * guess * guess);
+    let (root, inverse) = (x * guess * factor, guess * factor);
+    root * (Vector::new(3.0) - root * inverse) * Vector::new(0.5)
+}
+
+/// `a / b`, for a positive `b`. One above 1e37 counts as that.
+#[cube]
+pub fn divide<N: Size>(a: Vector<f32, N>, b: Vector<f32, N>) -> Vector<f32, N> {
+    let b = min(b, Vector::new(1e37));
+    // Negating the bits negates the exponent. The error is 5%, and each step squares it.
+    let guess = float_of(Vector::new(0x7ef3_11c7u32) - bits_of(b));
+    let mut error = Vector::new(1.0) - b * guess;
+    let mut quotient = a * guess;
+    #[unroll]
+    for _ in 0..3 {
+        quotient += quotient * error;
+        error *= error;
+    }
+    quotient
+}

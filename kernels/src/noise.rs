@@ -1,0 +1,53 @@
+//! The random bits of stochastic rounding: a function of the tensor's key, the step and the element.
+
+use cubecl::prelude::*;
+
+/// The finaliser of MurmurHash3, in which each bit of the result depends on every bit of `x`.
+#[cube]
+fn mix(x: u32) -> u32 {
+    let x = (x ^ (x >> 16)) * 0x85eb_ca6bu32;
+    let x = (x ^ (x >> 13)) * 0xc2b2_ae35u32;
+    x ^ (x >> 16)
+}
+
+/// The noise of one tensor in one step.
+#[derive(CubeType)]
+pub struct Noise {
+    key: u32,
+    step: u32,
+}
+
+#[cube]
+impl Noise {
+    pub fn new(key_low: u32, key_high: u32, step: u32) -> Noise {
+        Noise { key: key_low, step: mix(step ^ key_high) }
+    }
+
+    /// The one hash that all the draws of block number `block` of the tensor come from.
+    pub fn of_block(&self, block: u32) -> u32 {
+        mix(mix(block ^ self.key) + self.step)
+    }
+}
+
+/// An odd number for each `index`, by SplitMix64.
+fn multiplier(index: usize) -> u32 {
+    let x = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    (x >> 32) as u32 | 1
+}
+
+/// Vector number `index` of a block's noise, of which the upper bits are to be used.
+///
+/// A hash for each lane would take more instructions than the step has time for. An odd multiple of a
+/// uniform number is uniform, and the upper bits of different multiples are all but uncorrelated.
+#[cube]
+pub fn draw<N: Size>(hash: u32, #[comptime] index: usize) -> Vector<u32, N> {
+    let lanes = N::value();
+    let mut noise = Vector::<u32, N>::zeroed();
+    #[unroll]
+    for lane in 0..lanes {
+        noise.insert(lane, hash * comptime!(multiplier(index * lanes + lane)));
+    }
+    noise
+}
