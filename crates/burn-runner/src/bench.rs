@@ -19,9 +19,23 @@ const LR: f64 = 1e-3;
 
 type Model = Vec<Param<Tensor<1>>>;
 
-pub fn run(device: &Device, json: Option<&Path>) -> Result<()> {
+/// Those of the main benchmark.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Workload { Gpt2, Lora, Tiny }
+
+impl Workload {
+fn name_and_lengths(self) -> (&'static str, Vec<usize>) {
+match self {
+Self::Gpt2 => ("gpt2", cubestep_bench::gpt2()),
+Self::Lora => ("lora", vec![65_536; 448]),
+Self::Tiny => ("tiny", vec![1024; 1000]),
+}
+}
+}
+
+pub fn run(device: &Device, workloads: &[Workload], json: Option<&Path>) -> Result<()> {
     let (mut rows, plain) = (Vec::new(), device.clone().without_autodiff());
-    for (workload, lengths) in [("gpt2", cubestep_bench::gpt2()), ("lora", vec![65_536; 448])] {
+    for (workload, lengths) in workloads.iter().map(|workload| workload.name_and_lengths()) {
         let random = |len: usize, device| {
             Tensor::<1>::random([len], Distribution::Uniform(-1.0, 1.0), device)
         };

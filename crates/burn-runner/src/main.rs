@@ -41,7 +41,10 @@ enum Command {
     },
     /// Time Burn's AdamW and ours
     Bench {
-        /// Also write the rows to this file, as JSON
+/// What to measure; it may be repeated
+#[arg(long, default_values = ["gpt2", "lora"])]
+workload: Vec<bench::Workload>,
+/// Also write the rows to this file, as JSON
         #[arg(long, value_name = "FILE")]
         json: Option<PathBuf>,
     },
@@ -70,7 +73,7 @@ fn run(args: Args) -> Result<()> {
         Command::Example(Example::BurnDigits) => digits::run(&device),
         Command::Example(Example::BurnTransformer(args)) => transformer::run(&device, &args),
         Command::Suite { filter } => suite::run(&device, filter),
-        Command::Bench { json } => bench::run(&device, json.as_deref()),
+        Command::Bench { workload, json } => bench::run(&device, &workload, json.as_deref()),
         Command::Resume { folder } => suite::resume(&device, &folder),
     }
 }

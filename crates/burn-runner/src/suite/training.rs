@@ -8,6 +8,7 @@ use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
 use burn::lr_scheduler::cosine::CosineAnnealingLrSchedulerConfig;
+use burn::module::{ModuleVisitor, Param};
 use burn::nn::LinearConfig;
 use burn::optim::{AdamWConfig, GradientsParams};
 use burn::prelude::*;
@@ -196,18 +197,32 @@ fn a_learner_trains_as_a_loop_does(device: &Device) -> Result<()> {
     all_close(&result.model.into_model(), &model, 1e-6)
 }
 
+/// Steps on gradients that are twice the weights. Unlike those of Burn's passes, whose kernels each process
+/// tunes anew, they have the same bits everywhere.
+fn shrink(optim: &mut Optimizer, model: Mixed, steps: usize) -> Mixed {
+struct Doubled(GradientsParams);
+impl ModuleVisitor for Doubled {
+fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) { self.0.register(param.id, param.val().inner() * 2.0); }
+}
+(0..steps).fold(model, |model, _| {
+let mut grads = Doubled(GradientsParams::new());
+model.visit(&mut grads);
+optim.step(0.05, model, grads.0)
+})
+}
+
 /// Loads what [`state_resumes_in_a_new_process`] saved, takes its later steps, and saves the model.
 pub fn resume(device: &Device, folder: &Path) -> Result<()> {
     let model = Mixed::new(device).try_load_file(folder.join("model.bpk"))?;
     let mut optim = Config::new(AdamW::new()).init(&model)?;
     optim.load(folder.join("optimizer.safetensors"))?;
-    Ok(train(&mut optim, model, 3..6).save_file(folder.join("resumed.bpk"))?)
+    Ok(shrink(&mut optim, model, 3).save_file(folder.join("resumed.bpk"))?)
 }
 
 fn state_resumes_in_a_new_process(device: &Device) -> Result<()> {
     let (folder, mut optim) =
         (tempfile::tempdir()?, Config::new(settings()).init(&Mixed::new(device))?);
-    let model = train(&mut optim, Mixed::new(device), 0..3);
+    let model = shrink(&mut optim, Mixed::new(device), 3);
     model.clone().save_file(folder.path().join("model.bpk"))?;
     optim.save(folder.path().join("optimizer.safetensors"))?;
 
@@ -217,12 +232,8 @@ fn state_resumes_in_a_new_process(device: &Device) -> Result<()> {
         .arg(folder.path())
         .status()?;
     ensure!(status.success(), "the new process ended with {status}");
-    // Not the same bits: Burn may tune its own kernels differently there.
-    all_close(
-        &Mixed::new(device).try_load_file(folder.path().join("resumed.bpk"))?,
-        &train(&mut optim, model, 3..6),
-        1e-6,
-    )
+    let resumed = Mixed::new(device).try_load_file(folder.path().join("resumed.bpk"))?;
+same_bits("the weights", &parameters(&resumed).concat(), &parameters(&shrink(&mut optim, model, 3)).concat())
 }
 
 fn another_backend_is_refused(_: &Device) -> Result<()> {
