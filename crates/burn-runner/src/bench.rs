@@ -21,16 +21,20 @@ type Model = Vec<Param<Tensor<1>>>;
 
 /// Those of the main benchmark.
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Workload { Gpt2, Lora, Tiny }
+pub enum Workload {
+    Gpt2,
+    Lora,
+    Tiny,
+}
 
 impl Workload {
-fn name_and_lengths(self) -> (&'static str, Vec<usize>) {
-match self {
-Self::Gpt2 => ("gpt2", cubestep_bench::gpt2()),
-Self::Lora => ("lora", vec![65_536; 448]),
-Self::Tiny => ("tiny", vec![1024; 1000]),
-}
-}
+    fn name_and_lengths(self) -> (&'static str, Vec<usize>) {
+        match self {
+            Self::Gpt2 => ("gpt2", cubestep_bench::gpt2()),
+            Self::Lora => ("lora", vec![65_536; 448]),
+            Self::Tiny => ("tiny", vec![1024; 1000]),
+        }
+    }
 }
 
 pub fn run(device: &Device, workloads: &[Workload], json: Option<&Path>) -> Result<()> {

@@ -41,10 +41,10 @@ enum Command {
     },
     /// Time Burn's AdamW and ours
     Bench {
-/// What to measure; it may be repeated
-#[arg(long, default_values = ["gpt2", "lora"])]
-workload: Vec<bench::Workload>,
-/// Also write the rows to this file, as JSON
+        /// What to measure; it may be repeated
+        #[arg(long, default_values = ["gpt2", "lora"])]
+        workload: Vec<bench::Workload>,
+        /// Also write the rows to this file, as JSON
         #[arg(long, value_name = "FILE")]
         json: Option<PathBuf>,
     },

@@ -1,6 +1,6 @@
 //! The optimizer that Burn's training loops call.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use burn::backend::{Shape, TensorMetadata};
@@ -11,6 +11,7 @@ use burn::tensor::Tensor;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{Cube, CubeDevice};
 use cubestep::Report;
+use rustc_hash::FxHashMap;
 
 use crate::bridge::Bridge;
 use crate::config::Filter;
@@ -26,7 +27,7 @@ pub struct Optimizer {
     device: CubeDevice,
     filters: Vec<Filter>,
     /// By path: the index of its part, and of its group's filter if it has one.
-    known: HashMap<String, (usize, Option<usize>)>,
+    known: FxHashMap<String, (usize, Option<usize>)>,
     /// The first failure of [`Optimizer::step`] that has not been returned yet.
     failure: Option<Error>,
 }
@@ -38,7 +39,8 @@ impl Optimizer {
         filters: Vec<Filter>,
         parameters: &[Parameter],
     ) -> Result<Self> {
-        let mut optimizer = Self { inner, device, filters, known: HashMap::new(), failure: None };
+        let mut optimizer =
+            Self { inner, device, filters, known: FxHashMap::default(), failure: None };
         optimizer.add(parameters.iter())?;
         Ok(optimizer)
     }

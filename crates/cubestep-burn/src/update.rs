@@ -1,6 +1,5 @@
 //! Makes Burn's buffers fit for an update in place: dense, on our stream, and the weights held by no one else.
 
-use burn::backend::TensorMetadata;
 use burn::backend::cubecl::dtype_to_elem_type;
 use burn_cubecl::cubecl::std::tensor::into_contiguous;
 use burn_cubecl::kernel::untile;
@@ -67,12 +66,12 @@ pub(crate) fn step(
 
     let fit = |tensor: &CubeTensor, shared: bool| {
         let unfit = shared || tensor.handle.stream != ours || !tensor.is_contiguous();
-        (unfit && !tensor.shape().contains(&0)).then(|| copy(&device, tensor))
+        (unfit && !tensor.meta.shape().contains(&0)).then(|| copy(&device, tensor))
     };
     let adopt = |tensor: &CubeTensor| -> Result<Buffer> {
         let dtype =
             dtype_of(tensor.dtype).ok_or_else(|| Error::Burn("a type has changed".into()))?;
-        let empty = tensor.shape().contains(&0);
+        let empty = tensor.meta.shape().contains(&0);
         let handle = if empty { device.client().empty(4) } else { tensor.handle.clone() };
         Ok(Buffer::adopt(&device, handle, dtype, tensor.meta.shape(), tensor.meta.strides())?)
     };

@@ -1,12 +1,13 @@
 //! Walks over a module: to list its parameters, to take their tensors out, and to put new ones in.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use burn::backend::TensorMetadata;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::{GradientCheckpointingStrategy, Tensor};
 use burn_cubecl::{Cube, CubeDevice};
+use rustc_hash::FxHashMap;
 
 use crate::Parameter;
 use crate::bridge::Primitive;
@@ -31,9 +32,30 @@ fn primitive<const D: usize>(
     }
 }
 
+/// The names from the model down to where a walk is, joined by dots.
+#[derive(Default)]
+struct Trail {
+    text: String,
+    lengths: Vec<usize>,
+}
+
+impl Trail {
+    fn enter(&mut self, name: &str) {
+        self.lengths.push(self.text.len());
+        if self.lengths.len() > 1 {
+            self.text.push('.');
+        }
+        self.text.push_str(name);
+    }
+
+    fn exit(&mut self) {
+        self.text.truncate(self.lengths.pop().unwrap_or(0));
+    }
+}
+
 #[derive(Default)]
 struct Survey {
-    path: Vec<String>,
+    path: Trail,
     seen: HashSet<ParamId>,
     /// Each parameter that requires a gradient, and its device.
     trained: Vec<Result<(Parameter, CubeDevice)>>,
@@ -42,15 +64,15 @@ struct Survey {
 
 impl ModuleVisitor for Survey {
     fn enter_module(&mut self, name: &str, _: &str) {
-        self.path.push(name.into());
+        self.path.enter(name);
     }
 
     fn exit_module(&mut self, _: &str, _: &str) {
-        self.path.pop();
+        self.path.exit();
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let (tensor, path) = (param.val(), self.path.join("."));
+        let (tensor, path) = (param.val(), self.path.text.clone());
         let (trained, shape) = (tensor.is_require_grad(), tensor.shape());
         let found =
             primitive(tensor, &path, None).map(|(primitive, dtype)| (primitive.device(), dtype));
@@ -114,13 +136,20 @@ pub(crate) struct Taken {
     pub grads: Vec<Primitive>,
     /// The first parameter that could not be taken.
     pub error: Option<Error>,
-    /// The index of each, in the lists above.
-    places: HashMap<ParamId, (usize, Tracking)>,
+    places: FxHashMap<ParamId, Place>,
+}
+
+struct Place {
+    /// In the lists of [`Taken`].
+    index: usize,
+    tracking: Tracking,
+    /// Whether the model has the parameter more than once.
+    tied: bool,
 }
 
 struct Take<'a> {
     device: &'a CubeDevice,
-    path: Vec<String>,
+    path: Trail,
     grads: GradientsParams,
     /// For each rank, a tensor that stands in the model meanwhile.
     stand_ins: GradientsParams,
@@ -129,13 +158,15 @@ struct Take<'a> {
 
 impl Take<'_> {
     fn take<const D: usize>(&mut self, id: ParamId, tensor: &Tensor<D>, grad: Tensor<D>) -> Result {
-        let (path, shape) = (self.path.join("."), tensor.shape());
+        let (path, shape) = (self.path.text.clone(), tensor.shape());
         if grad.dims() != tensor.dims() {
             return Err(Error::Shape(path, shape.to_vec(), grad.dims().to_vec()));
         }
         let (weights, dtype) = primitive(tensor.clone(), &path, Some(self.device))?;
         self.taken.grads.push(primitive(grad, &path, Some(self.device))?.0);
-        self.taken.places.insert(id, (self.taken.weights.len(), Tracking::of(tensor)));
+        let place =
+            Place { index: self.taken.weights.len(), tracking: Tracking::of(tensor), tied: false };
+        self.taken.places.insert(id, place);
         self.taken.weights.push(weights);
         self.taken.parameters.push((id, Parameter { path, shape, dtype }));
         Ok(())
@@ -153,19 +184,23 @@ impl Take<'_> {
 
 impl ModuleMapper for Take<'_> {
     fn enter_module(&mut self, name: &str, _: &str) {
-        self.path.push(name.into());
+        self.path.enter(name);
     }
 
     fn exit_module(&mut self, _: &str, _: &str) {
-        self.path.pop();
+        self.path.exit();
     }
 
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         let (id, tensor, mapper) = param.consume();
-        if let Some(Err(error)) = self.grads.remove(id).map(|grad| self.take(id, &tensor, grad)) {
+        // A tied parameter comes again, with its gradient gone.
+        if let Some(place) = self.taken.places.get_mut(&id) {
+            place.tied = true;
+        } else if let Some(Err(error)) =
+            self.grads.remove(id).map(|grad| self.take(id, &tensor, grad))
+        {
             self.taken.error.get_or_insert(error);
         }
-        // A tied parameter comes again, with its gradient gone.
         let tensor =
             if self.taken.places.contains_key(&id) { self.stand_in(&tensor) } else { tensor };
         Param::from_mapped_value(id, tensor, mapper)
@@ -176,7 +211,7 @@ impl ModuleMapper for Take<'_> {
 pub(crate) fn take<M: Module>(model: M, grads: GradientsParams, device: &CubeDevice) -> (M, Taken) {
     let mut take = Take {
         device,
-        path: Vec::new(),
+        path: Trail::default(),
         grads,
         stand_ins: GradientsParams::new(),
         taken: Taken::default(),
@@ -185,23 +220,23 @@ pub(crate) fn take<M: Module>(model: M, grads: GradientsParams, device: &CubeDev
 }
 
 struct PutBack {
-    taken: Taken,
-    /// Those that are in the model again. Tied parameters must be one node of the autodiff graph.
-    done: GradientsParams,
+    places: FxHashMap<ParamId, Place>,
+    weights: Vec<Option<Primitive>>,
+    /// The tied ones that are in the model again, since each must be one node of the autodiff graph.
+    tied: GradientsParams,
 }
 
 impl ModuleMapper for PutBack {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         let id = param.id;
-        let Some(&(index, tracking)) = self.taken.places.get(&id) else { return param };
-        let tensor = self.done.get(id).unwrap_or_else(|| {
-            let tensor = tracking.restore(
-                Tensor::<D>::from_primitive::<Cube>(self.taken.weights[index].clone()),
-                id,
-            );
-            self.done.register(id, tensor.clone());
-            tensor
-        });
+        let Some(place) = self.places.get(&id) else { return param };
+        let Some(weights) = self.weights[place.index].take() else {
+            return param.map(|stand_in| self.tied.get(id).unwrap_or(stand_in));
+        };
+        let tensor = place.tracking.restore(Tensor::<D>::from_primitive::<Cube>(weights), id);
+        if place.tied {
+            self.tied.register(id, tensor.clone());
+        }
         param.map(|_| tensor)
     }
 }
@@ -209,6 +244,7 @@ impl ModuleMapper for PutBack {
 impl Taken {
     /// Puts what `weights` now holds in the places that they were taken from.
     pub fn put_back<M: Module>(self, model: M) -> M {
-        model.map(&mut PutBack { taken: self, done: GradientsParams::new() })
+        let weights = self.weights.into_iter().map(Some).collect();
+        model.map(&mut PutBack { places: self.places, weights, tied: GradientsParams::new() })
     }
 }

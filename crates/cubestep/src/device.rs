@@ -134,8 +134,8 @@ impl Device {
 
     /// Lends `task` `len` f32 that it may use within one batch of launches.
     ///
-    /// The allocation is kept for the next call, since on wgpu a new one for each costs far more
-    /// than a kernel. It is given up if `task` fails, which may have marked it as failed.
+    /// The allocation is kept for the next call, so that a warm operation allocates nothing. It is given
+    /// up if `task` fails, which may have marked it as failed.
     pub(crate) fn with_scratch(
         &self,
         len: usize,

@@ -200,15 +200,17 @@ fn a_learner_trains_as_a_loop_does(device: &Device) -> Result<()> {
 /// Steps on gradients that are twice the weights. Unlike those of Burn's passes, whose kernels each process
 /// tunes anew, they have the same bits everywhere.
 fn shrink(optim: &mut Optimizer, model: Mixed, steps: usize) -> Mixed {
-struct Doubled(GradientsParams);
-impl ModuleVisitor for Doubled {
-fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) { self.0.register(param.id, param.val().inner() * 2.0); }
-}
-(0..steps).fold(model, |model, _| {
-let mut grads = Doubled(GradientsParams::new());
-model.visit(&mut grads);
-optim.step(0.05, model, grads.0)
-})
+    struct Doubled(GradientsParams);
+    impl ModuleVisitor for Doubled {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.register(param.id, param.val().inner() * 2.0);
+        }
+    }
+    (0..steps).fold(model, |model, _| {
+        let mut grads = Doubled(GradientsParams::new());
+        model.visit(&mut grads);
+        optim.step(0.05, model, grads.0)
+    })
 }
 
 /// Loads what [`state_resumes_in_a_new_process`] saved, takes its later steps, and saves the model.
@@ -233,7 +235,11 @@ fn state_resumes_in_a_new_process(device: &Device) -> Result<()> {
         .status()?;
     ensure!(status.success(), "the new process ended with {status}");
     let resumed = Mixed::new(device).try_load_file(folder.path().join("resumed.bpk"))?;
-same_bits("the weights", &parameters(&resumed).concat(), &parameters(&shrink(&mut optim, model, 3)).concat())
+    same_bits(
+        "the weights",
+        &parameters(&resumed).concat(),
+        &parameters(&shrink(&mut optim, model, 3)).concat(),
+    )
 }
 
 fn another_backend_is_refused(_: &Device) -> Result<()> {
