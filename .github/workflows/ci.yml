@@ -41,6 +41,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 && rustup default 1.95
+      - run: brew install mpich
       - run: cargo xtask test --backend metal
 
   # The rest need a self-hosted runner with the job's label, and are off until the repository

@@ -11,8 +11,9 @@
 use cubecl::prelude::*;
 
 use crate::format::{MAGNITUDE, SIGN, bits_of, float_of};
-use crate::memory::{Rows, Words, load_vector, store_vector};
+use crate::rows::Rows;
 use crate::walk::{NARROW_BURST, NARROW_ROWS, NARROW_UNITS, TILE};
+use crate::words::{Words, load_vector, store_vector};
 
 /// How a state array is held in 8 bits. Either code has eight numbers in each binade.
 ///

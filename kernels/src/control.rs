@@ -11,7 +11,7 @@ use crate::reduce::sum_of;
 use crate::rule::Update;
 use crate::squares::{self, Squares, is_finite};
 use crate::table::word;
-use crate::update::Factors;
+use crate::tile::Factors;
 use crate::walk::{Team, member, share};
 
 /// The place of each value that the host sets. Each group's `lr` and coefficients follow them.

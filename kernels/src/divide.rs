@@ -10,8 +10,10 @@
 use cubecl::prelude::*;
 
 use crate::format::{Format, nearest};
-use crate::memory::{Loaded, Place, Rows, Words, load, store};
+use crate::memory::{Loaded, Place, load, store};
+use crate::rows::Rows;
 use crate::walk::{Burst, Span, TILE, Team, member, share};
+use crate::words::Words;
 
 /// `a / b`.
 #[cube]

@@ -3,8 +3,10 @@
 use cubecl::prelude::*;
 
 use crate::format::Format;
-use crate::memory::{Place, Rows, Words, store};
+use crate::memory::{Place, store};
+use crate::rows::Rows;
 use crate::walk::{Burst, Span, TILE, Team, member, share};
+use crate::words::Words;
 
 /// `bits` is the value as [`store()`] takes it.
 #[cube(launch_unchecked, address_type = "dynamic")]

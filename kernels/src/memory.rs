@@ -3,93 +3,9 @@
 use cubecl::prelude::*;
 
 use crate::format::{Format, UPPER_HALF, widen};
-use crate::slots::{Slots, choose};
-use crate::walk::{Burst, Span, Team};
-
-/// The allocations of one argument, as 32-bit words. One of the two lists is empty.
-#[derive(CubeType, CubeLaunch)]
-pub struct Words {
-    plain: Slots<u32>,
-    /// For 16-bit arrays that are written, and in which a word may have two writers.
-    atomic: Slots<Atomic<u32>>,
-}
-
-#[cube]
-impl Words {
-    /// The number of allocations.
-    pub fn count(&self) -> comptime_type!(usize) {
-        comptime!(self.plain.len() + self.atomic.len())
-    }
-
-    /// `slot` must be a constant, here and below.
-    pub fn word(&self, slot: usize, index: usize) -> u32 {
-        if comptime!(self.atomic.len() == 0) {
-            self.plain.index(slot)[index]
-        } else {
-            self.atomic.index(slot)[index].load()
-        }
-    }
-
-    pub fn set_word(&mut self, slot: usize, index: usize, word: u32) {
-        if comptime!(self.atomic.len() == 0) {
-            self.plain.index_mut(slot)[index] = word;
-        } else {
-            self.atomic.index_mut(slot)[index].store(word);
-        }
-    }
-
-    /// Sets 16-bit element `index` to the upper half of `bits`. Its neighbour's bits are left alone.
-    fn set_half(&mut self, slot: usize, index: usize, bits: u32) {
-        let shift = (index % 2) as u32 * 16;
-        let old = self.word(slot, index / 2);
-        let change = (((old >> shift) ^ (bits >> 16)) & 0xffff) << shift;
-        if comptime!(self.atomic.len() == 0) {
-            self.plain.index_mut(slot)[index / 2] = old ^ change;
-        } else {
-            self.atomic.index_mut(slot)[index / 2].fetch_xor(change);
-        }
-    }
-}
-
-/// Vector number `index` of an allocation.
-#[cube]
-pub fn load_vector<N: Size>(
-    words: &Words,
-    slot: usize,
-    index: usize,
-    #[comptime] team: Team,
-) -> Vector<u32, N> {
-    let mut vector = Vector::<u32, N>::zeroed();
-    if comptime!(team.vector_access && words.atomic.len() == 0) {
-        vector = words.plain.index(slot).as_vectorized().with_vector_size::<N>()[index];
-    } else {
-        let lanes = N::value();
-        #[unroll]
-        for lane in 0..lanes {
-            vector.insert(lane, words.word(slot, index * lanes + lane));
-        }
-    }
-    vector
-}
-
-#[cube]
-pub fn store_vector<N: Size>(
-    words: &mut Words,
-    slot: usize,
-    index: usize,
-    vector: Vector<u32, N>,
-    #[comptime] team: Team,
-) {
-    if comptime!(team.vector_access && words.atomic.len() == 0) {
-        words.plain.index_mut(slot).as_vectorized_mut().with_vector_size_mut::<N>()[index] = vector;
-    } else {
-        let lanes = N::value();
-        #[unroll]
-        for lane in 0..lanes {
-            words.set_word(slot, index * lanes + lane, vector.extract(lane));
-        }
-    }
-}
+use crate::rows::Rows;
+use crate::slots::choose;
+use crate::words::{Words, load_vector, store_vector};
 
 /// Where a segment lies in one array.
 #[derive(CubeType, CubeLaunch, Clone, Copy)]
@@ -98,61 +14,6 @@ pub struct Place {
     pub slot: u32,
     /// The index of the span's position 0.
     pub origin: usize,
-}
-
-/// One unit's vectors in one burst of a segment.
-#[derive(CubeType, Clone, Copy)]
-pub struct Rows {
-    pub span: Span,
-    /// The burst's first position.
-    pub first: usize,
-    pub unit: usize,
-    #[cube(comptime)]
-    pub burst: Burst,
-    /// Whether [`Span::is_whole`] holds for the burst.
-    #[cube(comptime)]
-    pub whole: bool,
-}
-
-#[cube]
-impl Rows {
-    pub fn new(
-        span: &Span,
-        first: usize,
-        unit: usize,
-        #[comptime] burst: Burst,
-        #[comptime] whole: bool,
-    ) -> Rows {
-        let span = Span { start: span.start, end: span.end, aligned: span.aligned };
-        Rows { span, first, unit, burst, whole }
-    }
-
-    /// The position of a lane that is moved as a scalar, where `index` counts the lanes of all rows. If all
-    /// arrays are f32, neighbouring units take neighbouring elements, so that each instruction still covers
-    /// whole cache lines.
-    fn position(&self, #[comptime] lanes: usize, index: usize) -> usize {
-        let units = comptime!(self.burst.units);
-        if comptime!(self.burst.team.narrow) {
-            self.first + (index / lanes * units + self.unit) * lanes + index % lanes
-        } else {
-            self.first + index * units + self.unit
-        }
-    }
-
-    fn holds(&self, position: usize) -> bool {
-        position >= self.span.start && position < self.span.end
-    }
-
-    /// `value`, with 0 in the lanes of row number `row` that lie outside the span.
-    pub fn masked<N: Size>(&self, #[comptime] row: usize, value: Vector<f32, N>) -> Vector<f32, N> {
-        let (lanes, mut masked) = (N::value(), value);
-        #[unroll]
-        for lane in 0..comptime!(if self.whole { 0 } else { lanes }) {
-            let inside = self.holds(self.position(lanes, row * lanes + lane));
-            masked.insert(lane, select(inside, value.extract(lane), 0.0f32));
-        }
-        masked
-    }
 }
 
 /// What [`load()`] fetched. Nothing has waited for it yet, so that more loads can follow at once.
@@ -297,8 +158,7 @@ fn load_guarded<N: Size>(
         lane_numbers.insert(lane, lane as u32);
     }
     let mut index = 0usize;
-    while index < comptime!(rows.burst.rows * lanes) && rows.position(lanes, index) < rows.span.end
-    {
+    while rows.reaches(lanes, index) {
         let position = rows.position(lanes, index);
         if position >= rows.span.start {
             let element = at.origin + position;
@@ -370,8 +230,7 @@ fn store_guarded<N: Size>(
 ) {
     let (lanes, slots) = (N::value(), words.count());
     let mut index = 0usize;
-    while index < comptime!(rows.burst.rows * lanes) && rows.position(lanes, index) < rows.span.end
-    {
+    while rows.reaches(lanes, index) {
         let position = rows.position(lanes, index);
         if position >= rows.span.start {
             let mut vector = bits[0];

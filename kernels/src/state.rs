@@ -4,9 +4,11 @@ use cubecl::prelude::*;
 
 use crate::blocks::{self, Code, headers_index};
 use crate::format::{Format, bf16_moment, bits_of};
-use crate::memory::{Loaded, Place, Rows, Words, load, store};
+use crate::memory::{Loaded, Place, load, store};
 use crate::noise::draw;
+use crate::rows::Rows;
 use crate::walk::{NARROW_BURST, TILE};
+use crate::words::Words;
 
 /// How state arrays hold their numbers. Those that round do so stochastically, since the change that a
 /// slow decay makes in a step is far below their spacing.

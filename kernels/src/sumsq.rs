@@ -5,8 +5,10 @@
 use cubecl::prelude::*;
 
 use crate::format::Format;
-use crate::memory::{Place, Rows, Words, load};
+use crate::memory::{Place, load};
 use crate::reduce::{sum_of, team_sum};
+use crate::rows::Rows;
+use crate::words::Words;
 
 use crate::squares::{self, Lanes, Squares};
 use crate::table::{Segment, Tiles};

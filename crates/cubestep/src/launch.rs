@@ -10,8 +10,9 @@ use std::sync::PoisonError;
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use cubestep_kernels::memory::{PlaceLaunch, WordsLaunch};
+use cubestep_kernels::memory::PlaceLaunch;
 use cubestep_kernels::walk::SpanLaunch;
+use cubestep_kernels::words::WordsLaunch;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use crate::buffer::Allocation;

@@ -11,6 +11,8 @@ mod resume;
 #[cfg(feature = "splat")]
 mod splat;
 
+use std::process::ExitCode;
+
 use anyhow::Result;
 use cubestep::Device;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -53,4 +55,11 @@ impl Example {
 pub fn progress(steps: u32) -> Result<ProgressBar> {
     Ok(ProgressBar::new(steps.into())
         .with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len}")?))
+}
+
+/// Prints a program's error, if it has one, with its causes and no backtrace.
+pub fn exit_code(outcome: Result<()>) -> ExitCode {
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
 }

@@ -58,11 +58,7 @@ fn run(command: Command) -> Result<bool> {
 
 fn main() -> ExitCode {
     match run(Command::parse()) {
-        Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
+        outcome => cubestep_examples::exit_code(outcome.map(drop)),
     }
 }

@@ -1,7 +1,9 @@
 //! Measuring and applying apart, shards, and state by range.
 
 use anyhow::Result;
-use cubestep::{Buffer, Device, LossScale, Measurement, Optimizer, Options, Parameter, TILE};
+use cubestep::{
+    Buffer, Device, LossScale, Measurement, Optimizer, Options, Parameter, ShareSet, TILE,
+};
 
 use super::model::{LENGTHS, Model, default_settings, norm, same_state, spoiled};
 use super::smallest;
@@ -15,6 +17,7 @@ pub const CASES: &[Case] = list![
     shards_clip_and_skip_together,
     a_measurement_of_any_size_is_applied,
     state_is_read_and_written_by_range,
+    shares_load_into_other_shards_once_committed,
 ];
 
 fn measure_then_apply_is_a_step(device: &Device) -> Result<()> {
@@ -102,4 +105,41 @@ fn state_is_read_and_written_by_range(device: &Device) -> Result<()> {
     refused(optimizer.write("w", "exp_avg", usize::MAX, &[0.0]), "is not within")?;
     refused(optimizer.read("w", "momentum", ..), "array \"momentum\" of \"w\" is missing")?;
     refused(optimizer.read("v", "exp_avg", ..), "tensor \"v\" is missing")
+}
+
+fn shares_load_into_other_shards_once_committed(device: &Device) -> Result<()> {
+    let (folder, total, metadata) = (tempfile::tempdir()?, 3 * TILE + 77, Default::default());
+    let shard = |range: std::ops::Range<usize>, seed| -> Result<_> {
+        let mut optimizer = Optimizer::new(device, default_settings(), Options::new())?;
+        optimizer.add([Parameter::owned("w", &uniform(seed, total)[range.clone()])
+            .range_of(range.start, total)])?;
+        Ok(optimizer)
+    };
+    let (set, mut middle) = (ShareSet::new(folder.path(), 0xab, 2), shard(TILE..3 * TILE, 1)?);
+    shard(0..2 * TILE, 0)?.save_share(&set, 0, &metadata)?;
+    refused(set.commit(), "share-1.00000000000000ab.safetensors\": No such file")?;
+    refused(middle.load(&folder), "index.json\": No such file")?;
+    let first = folder.path().join("share-0.00000000000000ab.safetensors");
+    refused(middle.load(first), "element 8192 of the checkpoint's exp_avg of \"w\" is missing")?;
+    shard(2 * TILE..total, 0)?.save_share(&set, 1, &metadata)?;
+    set.commit()?;
+    let index = std::fs::read_to_string(folder.path().join("index.json"))?;
+    equal("the index", &*index, r#"{"version":1,"set":"00000000000000ab","shares":2}"#)?;
+    middle.load(&folder)?;
+    refused(middle.save_share(&set, 0, &metadata), "set 00000000000000ab is listed twice")?;
+
+    // Shares that overlap, and shares from different steps.
+    let mut last = shard(TILE..total, 2)?;
+    for (id, message) in [
+        (1, "element 4096 of the checkpoint's exp_avg of \"w\" is listed twice"),
+        (2, "the step count of \"w\" is 1, not 0"),
+    ] {
+        let set = ShareSet::new(folder.path(), id, 2);
+        shard(0..2 * TILE, 2)?.save_share(&set, 0, &metadata)?;
+        last.save_share(&set, 1, &metadata)?;
+        set.commit()?;
+        refused(middle.load(&folder), message)?;
+        last.set_step_count("w", 1)?;
+    }
+    same_bits("the weights", &middle.read("w", "weights", ..)?, &uniform(0, total)[TILE..3 * TILE])
 }

@@ -3,7 +3,8 @@
 use cubestep_kernels::adam::{AdamUpdate, k};
 use cubestep_kernels::format::Format;
 use cubestep_kernels::state::Storage;
-use cubestep_kernels::update::{CellLaunch, FactorsLaunch, Formats, PlacesLaunch, update_one};
+use cubestep_kernels::tile::{FactorsLaunch, Formats, PlacesLaunch};
+use cubestep_kernels::update::{CellLaunch, update_one};
 
 use crate::check::{self, Named};
 use crate::error::{Checked, ErrorKind, Result, named};

@@ -2,7 +2,7 @@
 
 use cubestep_kernels::format::Format;
 use cubestep_kernels::state::Storage;
-use cubestep_kernels::update::Formats;
+use cubestep_kernels::tile::Formats;
 
 use crate::{Code, DType};
 

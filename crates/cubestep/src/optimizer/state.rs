@@ -17,6 +17,7 @@ impl Optimizer {
     /// `array` is `"weights"` or the name of a state array, such as `"exp_avg"`. `range` counts from
     /// the start of the whole tensor, also in a shard, and `..` is all that this optimizer holds.
     /// The numbers are f32 however they are held, and weights that have a master copy are read from it.
+    /// The master copy of lent weights is `"master_weights"`.
     pub fn read(
         &self,
         tensor: &str,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use cubecl::prelude::AddressType;
 use cubestep_kernels::table::field;
 
-use cubestep_kernels::update::Formats;
+use cubestep_kernels::tile::Formats;
 
 use super::bank::Seat;
 use crate::error::Checked;
