@@ -44,7 +44,7 @@ impl<N: Size> Loaded<N> {
         }
     }
 
-    /// Makes a [copy](Self::copied) one of `other`.
+    /// Makes a copy one of `other`.
     pub fn replace(&mut self, other: &Loaded<N>) {
         #[unroll]
         for row in 0..self.rows.len() {

@@ -107,7 +107,7 @@ impl State {
         }
     }
 
-    /// Row number `row` of each array, as variables. `loaded` begins with what was [fetched](Self::fetch).
+    /// Row number `row` of each array, as variables. `loaded` begins with what was fetched.
     pub fn values<N: Size>(
         &self,
         loaded: &Sequence<Loaded<N>>,
