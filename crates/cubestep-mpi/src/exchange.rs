@@ -38,42 +38,49 @@ impl Exchange {
     pub fn reduce_scatter(&self, grads: &[Option<&Buffer>], shards: &[Buffer]) -> Result {
         let (count, mut outcome) = (self.ranks.count(), Ok(()));
         for window in self.windows() {
-            let (mut own, mut sum) =
-                (vec![0.0f32; count * window.len()], vec![0.0f32; window.len()]);
-            for (rank, mut rest) in own.chunks_mut(window.len()).enumerate() {
-                outcome = outcome.and_then(|()| {
-                    self.shares.pieces(rank, &window).try_for_each(
-                        |Piece { tensor, elements }| -> Result {
-                            let place;
-                            (place, rest) = std::mem::take(&mut rest).split_at_mut(elements.len());
-                            let values = grads[tensor].map(|grad| grad.slice(elements)?.read_f32());
-                            // Divided first, so that the sum overflows no sooner than the mean.
-                            for (place, value) in
-                                place.iter_mut().zip(values.transpose()?.unwrap_or_default())
-                            {
-                                *place = value / count as f32;
-                            }
-                            Ok(())
-                        },
-                    )
-                });
+            let (mut own, mut sum) = (vec![0.0; count * window.len()], vec![0.0; window.len()]);
+            for (rank, block) in own.chunks_mut(window.len()).enumerate() {
+                outcome = outcome.and_then(|()| self.stage(grads, rank, &window, block));
             }
             self.ranks.communicator().reduce_scatter_block_into(
                 &own[..],
                 &mut sum[..],
                 SystemOperation::sum(),
             );
-            let mut rest = &sum[..];
-            outcome = outcome.and_then(|()| {
-                self.shares.pieces(self.ranks.own(), &window).try_for_each(|piece| {
-                    let values;
-                    (values, rest) = rest.split_at(piece.elements.len());
-                    Ok(self.in_shard(shards, &piece)?.write(values)?)
-                })
-            });
-            outcome = outcome.and_then(|()| settle(shards));
+            outcome = outcome.and_then(|()| self.unstage(&sum, &window, shards));
         }
         outcome
+    }
+
+    /// Writes our term of the mean gradient, for `window` of the share of `rank`, to the start of `block`.
+    fn stage(
+        &self,
+        grads: &[Option<&Buffer>],
+        rank: usize,
+        window: &Range<usize>,
+        mut block: &mut [f32],
+    ) -> Result {
+        let count = self.ranks.count() as f32;
+        for Piece { tensor, elements } in self.shares.pieces(rank, window) {
+            let place;
+            (place, block) = block.split_at_mut(elements.len());
+            let Some(grad) = grads[tensor] else { continue };
+            // Divided first, so that the sum overflows no sooner than the mean.
+            for (place, value) in place.iter_mut().zip(grad.slice(elements)?.read_f32()?) {
+                *place = value / count;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the start of `block` to `window` of our share.
+    fn unstage(&self, mut block: &[f32], window: &Range<usize>, shards: &[Buffer]) -> Result {
+        for piece in self.shares.pieces(self.ranks.own(), window) {
+            let values;
+            (values, block) = block.split_at(piece.elements.len());
+            self.in_shard(shards, &piece)?.write(values)?;
+        }
+        settle(shards)
     }
 
     /// Writes every rank's `shards` to `weights`. They travel in their own type.
