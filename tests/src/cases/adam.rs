@@ -98,8 +98,9 @@ fn any_length_offset_and_settings_match_the_oracle(device: &Device) -> Result<()
         let [w, g, m, v] = inputs(len);
         let max = squares(5, len);
         let place = |index: usize, values| Fenced::new(device, values, offsets[index]);
-        let arrays = [place(0, &w)?, place(1, &g)?, place(2, &m)?, place(3, &v)?, place(4, &max)?];
-        let [weights, grad, exp_avg, exp_avg_sq, running] = &arrays;
+        let arrays = [place(0, &w)?, place(2, &m)?, place(3, &v)?, place(4, &max)?];
+        let [weights, exp_avg, exp_avg_sq, running] = &arrays;
+        let grad = Fenced::read_only(device, &g, offsets[1])?;
 
         let mut moments = Moments::new(exp_avg.view.clone(), exp_avg_sq.view.clone());
         moments.max_exp_avg_sq = settings.of.amsgrad.then(|| running.view.clone());

@@ -2,6 +2,8 @@
 
 use anyhow::Result;
 
+use cubecl::ir::features::AtomicUsage;
+use cubecl::ir::{ElemType, FloatKind, Type};
 use cubecl::prelude::*;
 use cubestep::custom::{Input, Launch, Output, Sums, View};
 use cubestep::half::f16;
@@ -20,7 +22,7 @@ pub const CASES: &[Case] = list![
     half_precision_views_leave_their_neighbours,
     strided_views_are_read_and_written_in_logical_order,
     accesses_past_the_end_touch_nothing,
-    atomic_sums_start_from_their_initial_value,
+    atomic_sums_add_to_their_initial_value_on_a_device_that_has_them,
     bad_calls_are_refused_and_the_device_stays_usable,
     a_kernel_that_does_not_compile_leaves_its_outputs,
     the_gated_delta_rule_matches_its_oracle,
@@ -99,7 +101,7 @@ fn run_copy(
 }
 
 fn strided_views_are_read_and_written_in_logical_order(device: &Device) -> Result<()> {
-    let source = Fenced::new(device, &[0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0], 3)?.view;
+    let source = Fenced::read_only(device, &[0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0], 3)?.view;
     let read = |shape: &[usize], strides: &[usize], want: &[f32]| {
         let out = Buffer::zeros(device, want.len())?;
         run_copy(device, want.len(), &out, View::new(&source, shape, strides)?, [want.len(); 2])?;
@@ -120,7 +122,7 @@ fn strided_views_are_read_and_written_in_logical_order(device: &Device) -> Resul
 }
 
 fn accesses_past_the_end_touch_nothing(device: &Device) -> Result<()> {
-    let (to, from) = (Fenced::new(device, &[9.0; 4], 2)?, Fenced::new(device, &[1.0; 2], 5)?);
+    let (to, from) = (Fenced::new(device, &[9.0; 4], 2)?, Fenced::read_only(device, &[1.0; 2], 5)?);
     run_copy(device, 500, &to.view, &from.view, [4, 2])?;
     same_bits("the output", &to.read()?, &[1.0, 1.0, 0.0, 0.0])
 }
@@ -130,17 +132,21 @@ fn add_halves(sum: &mut Sums<f32>) {
     sum.add(0, 0.5);
 }
 
-fn atomic_sums_start_from_their_initial_value(device: &Device) -> Result<()> {
+fn atomic_sums_add_to_their_initial_value_on_a_device_that_has_them(device: &Device) -> Result<()> {
     let sum = Buffer::filled(device, 1, 1.0f32)?;
     let units = if device.client().properties().hardware.max_units_per_cube >= 2 { 2 } else { 1 };
     let mut launch = Launch::new(device, "custom", [1000 / units, 1, 1], [units, 1, 1])?;
-    match launch.sums("sum", &sum, 1) {
-        Ok(arg) => {
-            launch.run(|client, cubes, units| add_halves::launch(client, cubes, units, arg))?
-        }
-        refusal => return refused(refusal, "custom: the device lacks atomic addition of f32"),
+    let outcome = launch.sums("sum", &sum, 1).and_then(|arg| {
+        launch.run(|client, cubes, units| add_halves::launch(client, cubes, units, arg))
+    });
+    let atomic = Type::atomic(ElemType::Float(FloatKind::F32));
+    if device.client().properties().atomic_type_usage(atomic).contains(AtomicUsage::Add) {
+        outcome?;
+        same_bits("the sum", &sum.read()?, &[501.0])
+    } else {
+        refused(outcome, "custom: the device lacks atomic addition of f32")?;
+        same_bits("the sum", &sum.read()?, &[1.0])
     }
-    same_bits("the sum", &sum.read()?, &[501.0])
 }
 
 fn bad_calls_are_refused_and_the_device_stays_usable(device: &Device) -> Result<()> {

@@ -21,7 +21,8 @@ fn any_length_and_offset_match_the_oracle(device: &Device) -> Result<()> {
         let (a, b, dy, blank) =
             (uniform(1, len), divisors(2, len), uniform(3, len), vec![9.0; len]);
         let place = |index: usize, values| Fenced::new(device, values, offsets[index]);
-        let inputs = [place(0, &a)?.view, place(1, &b)?.view, place(2, &dy)?.view];
+        let input = |index: usize, values| Fenced::read_only(device, values, offsets[index]);
+        let inputs = [input(0, &a)?.view, input(1, &b)?.view, input(2, &dy)?.view];
         let (y, da, db) = (place(3, &blank)?, place(4, &blank)?, place(5, &blank)?);
         cubestep::divide(&inputs[0], &inputs[1], &y.view)?;
         cubestep::divide_backward(&inputs[0], &inputs[1], &inputs[2], &da.view, &db.view)?;

@@ -4,6 +4,7 @@ use anyhow::Result;
 use cubestep::half::{bf16, f16};
 use cubestep::{AdamW, Buffer, DType, Device, Moments, Step};
 
+use super::{Fence, Fenced};
 use crate::compare::{close, equal, refused, relatively_close, same_bits};
 use crate::data::{divisors, for_all, lengths, offsets, uniform};
 use crate::halves::{HALVES, rounded, spacing};
@@ -18,28 +19,6 @@ pub const CASES: &[Case] = list![
     adamw_takes_a_half_gradient,
     an_allocation_may_end_within_a_word,
 ];
-
-/// A view into an allocation whose other elements are NaN, as `Fenced` is for f32.
-struct Fenced {
-    whole: Buffer,
-    view: Buffer,
-    offset: usize,
-}
-
-impl Fenced {
-    fn new(device: &Device, dtype: DType, values: &[f32], offset: usize) -> Result<Self> {
-        let all = [&vec![f32::NAN; offset], values, &[f32::NAN; 33]].concat();
-        let whole = Buffer::from_f32(device, dtype, &all)?;
-        Ok(Self { view: whole.slice(offset..offset + values.len())?, whole, offset })
-    }
-
-    fn read(&self) -> Result<Vec<f32>> {
-        let mut rest = self.whole.read_f32()?;
-        let values = rest.drain(self.offset..self.offset + self.view.len()).collect();
-        same_bits("the neighbours", &rest, &vec![f32::NAN; rest.len()])?;
-        Ok(values)
-    }
-}
 
 /// Division by a power of two is exact in f32, so this sees the conversions alone: ties, subnormal
 /// numbers and overflow among them.
@@ -67,9 +46,9 @@ fn division_at_any_offset_leaves_its_neighbours(device: &Device) -> Result<()> {
     for dtype in HALVES {
         for_all(16, (lengths(), offsets::<5>()), |(len, offsets)| {
             let x = [1, 2, 3].map(|seed| rounded(dtype, &divisors(seed, len)));
-            let [a, b, dy, da, db] =
-                std::array::from_fn(|i| Fenced::new(device, dtype, &x[i % 3], offsets[i]));
-            let (da, db) = (da?, db?);
+            let place = |i: usize, fence| Fenced::of(device, dtype, fence, &x[i % 3], offsets[i]);
+            let [a, b, dy] = [0, 1, 2].map(|i| place(i, Fence::Nan));
+            let (da, db) = (place(3, Fence::Finite)?, place(4, Fence::Finite)?);
             cubestep::divide_backward(&a?.view, &b?.view, &dy?.view, &da.view, &db.view)?;
             let want = oracle::divide_backward(&x[0], &x[1], &x[2]);
             relatively_close("da", &da.read()?, &want.0, spacing(dtype) / 2.0)?;
@@ -103,7 +82,7 @@ fn sums_of_squares_take_halves(device: &Device) -> Result<()> {
     for dtype in HALVES {
         for_all(12, (lengths(), 0..40usize), |(len, offset)| {
             let x = rounded(dtype, &uniform(1, len));
-            cubestep::sumsq(&Fenced::new(device, dtype, &x, offset)?.view, &out)?;
+            cubestep::sumsq(&Fenced::of(device, dtype, Fence::Nan, &x, offset)?.view, &out)?;
             relatively_close("the sums", &out.read()?, &oracle::block_sums(&x, 3), 2e-6)
         })?;
     }
@@ -122,10 +101,10 @@ fn adamw_takes_a_half_gradient(device: &Device) -> Result<()> {
     let (settings, step) = (AdamW::new().lr(0.1), Step::number(1));
     for_all(8, (lengths(), offsets::<2>()), |(len, [own, other])| {
         let (start, grad) = (uniform(1, len), rounded(DType::Bf16, &uniform(2, len)));
-        let (weights, zeros) = (super::Fenced::new(device, &start, own)?, || {
-            super::Fenced::new(device, &vec![0.0; len], own)
-        });
-        let (m, v, half) = (zeros()?, zeros()?, Fenced::new(device, DType::Bf16, &grad, other)?);
+        let (weights, zeros) =
+            (Fenced::new(device, &start, own)?, || Fenced::new(device, &vec![0.0; len], own));
+        let (m, v, half) =
+            (zeros()?, zeros()?, Fenced::of(device, DType::Bf16, Fence::Nan, &grad, other)?);
         let moments = Moments::new(m.view.clone(), v.view.clone());
         cubestep::adamw(&settings, &step, &weights.view, &half.view, &moments)?;
         let mut want = Tensor::new(&start);

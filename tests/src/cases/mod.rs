@@ -25,7 +25,7 @@ mod sharding;
 mod sumsq;
 
 use anyhow::Result;
-use cubestep::{Buffer, Device};
+use cubestep::{Buffer, DType, Device};
 
 use crate::compare::same_bits;
 use crate::suite::Case;
@@ -61,29 +61,68 @@ fn smallest(device: &Device) -> Result<Device> {
     Ok(device.restricted(1 << 16, 7)?)
 }
 
-/// A view into the middle of an allocation whose other elements are NaN, so that a stray read spoils
-/// a result, and a stray write is seen.
+/// A view into the middle of an allocation, whose other elements are a fence that must keep its bits.
 struct Fenced {
     whole: Buffer,
     view: Buffer,
     offset: usize,
+    fence: Fence,
 }
 
-const FENCE: f32 = f32::from_bits(0x7fc0_beef);
+/// What lies round a view.
+#[derive(Clone, Copy)]
+enum Fence {
+    /// Numbers that all differ, for an array that is written. A NaN would hide a stray lane, since
+    /// arithmetic on it gives the same bits back.
+    Finite,
+    /// NaN, for an array that is only read, so that a stray read spoils a result.
+    Nan,
+}
+
+impl Fence {
+    /// The first `len` numbers of the fence. Each is exact in f16 and in bf16.
+    fn numbers(self, len: usize) -> Vec<f32> {
+        let number = |index: usize| match self {
+            Self::Finite => f32::from_bits(16f32.to_bits() + ((index as u32) << 16)),
+            Self::Nan => f32::NAN,
+        };
+        (0..len).map(number).collect()
+    }
+}
 
 impl Fenced {
+    /// The elements of the fence that come after the view.
+    const AFTER: usize = 33;
+
+    /// An array of f32 that will be written.
     fn new(device: &Device, values: &[f32], offset: usize) -> Result<Self> {
-        let whole =
-            Buffer::from_slice(device, &[&vec![FENCE; offset], values, &[FENCE; 33]].concat())?;
+        Self::of(device, DType::F32, Fence::Finite, values, offset)
+    }
+
+    /// An array of f32 that will only be read.
+    fn read_only(device: &Device, values: &[f32], offset: usize) -> Result<Self> {
+        Self::of(device, DType::F32, Fence::Nan, values, offset)
+    }
+
+    fn of(
+        device: &Device,
+        dtype: DType,
+        fence: Fence,
+        values: &[f32],
+        offset: usize,
+    ) -> Result<Self> {
+        let numbers = fence.numbers(offset + Self::AFTER);
+        let (before, after) = numbers.split_at(offset);
+        let whole = Buffer::from_f32(device, dtype, &[before, values, after].concat())?;
         let view = whole.slice(offset..offset + values.len())?;
-        Ok(Self { whole, view, offset })
+        Ok(Self { whole, view, offset, fence })
     }
 
     /// The view's elements, if its neighbours have kept their bits.
     fn read(&self) -> Result<Vec<f32>> {
-        let mut rest = self.whole.read::<f32>()?;
+        let mut rest = self.whole.read_f32()?;
         let values = rest.drain(self.offset..self.offset + self.view.len()).collect();
-        same_bits("the neighbours", &rest, &vec![FENCE; rest.len()])?;
+        same_bits("the neighbours", &rest, &self.fence.numbers(self.offset + Self::AFTER))?;
         Ok(values)
     }
 }

@@ -84,7 +84,7 @@ fn adopted_weights_and_gradients_work_at_any_offset(device: &Device) -> Result<(
                 .iter()
                 .flatten()
                 .zip(tensors)
-                .map(|(grad, (_, at))| Fenced::new(device, grad, at[step]));
+                .map(|(grad, (_, at))| Fenced::read_only(device, grad, at[step]));
             let fenced = fenced.collect::<Result<Vec<_>>>()?;
             model.optimizer.step(fenced.iter().map(|grad| &grad.view))?;
             model.expect(&grads, clip_factor(norm(&grads), 1.0));

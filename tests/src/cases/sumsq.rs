@@ -50,7 +50,7 @@ fn blocks_are_within_1e_5_and_repeat_their_bits(device: &Device) -> Result<()> {
 fn any_length_offset_and_blocks_match_the_oracle(device: &Device) -> Result<()> {
     for_all(48, (lengths(), 0..40usize, 1..12usize), |(len, offset, blocks)| {
         let values = uniform(2, len);
-        let x = Fenced::new(device, &values, offset)?;
+        let x = Fenced::read_only(device, &values, offset)?;
         let out = Fenced::new(device, &vec![-1.0; blocks], offset / 3)?;
         cubestep::sumsq(&x.view, &out.view)?;
         relatively_close("the blocks", &out.read()?, &block_sums(&values, blocks), 2e-6)?;
