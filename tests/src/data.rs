@@ -1,5 +1,7 @@
 //! Seeded input.
 
+use std::cell::Cell;
+
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
@@ -33,6 +35,8 @@ pub(crate) fn offsets<const N: usize>() -> impl Strategy<Value = [usize; N]> {
 }
 
 /// Runs `property` on `cases` values of `strategy`, the same ones every time.
+///
+/// proptest turns a panic into an error. This makes it a panic again, which `suite --compile` fails on.
 pub(crate) fn for_all<S: Strategy>(
     cases: u32,
     strategy: S,
@@ -41,9 +45,15 @@ pub(crate) fn for_all<S: Strategy>(
     let config =
         Config { cases, failure_persistence: None, max_shrink_iters: 64, ..Config::default() };
     let rng = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
-    TestRunner::new_with_rng(config, rng)
-        .run(&strategy, |value| {
-            property(value).map_err(|error| TestCaseError::fail(format!("{error:#}")))
-        })
-        .map_err(|error| anyhow::anyhow!("{error}"))
+    let unfinished = Cell::new(0);
+    let outcome = TestRunner::new_with_rng(config, rng).run(&strategy, |value| {
+        unfinished.update(|count| count + 1);
+        let outcome = property(value);
+        unfinished.update(|count| count - 1);
+        outcome.map_err(|error| TestCaseError::fail(format!("{error:#}")))
+    });
+    match outcome {
+        Err(error) if unfinished.get() > 0 => panic!("{error}"),
+        outcome => outcome.map_err(|error| anyhow::anyhow!("{error}")),
+    }
 }

@@ -17,10 +17,16 @@ use crate::compare::COMPILE_ONLY;
 
 static KERNEL_SOURCES: Dir = include_dir!("$CARGO_MANIFEST_DIR/../kernels/src");
 
+/// The text of each file in `folder`, and in the folders below it.
+fn sources(folder: &'static Dir) -> Vec<&'static str> {
+    let own = folder.files().filter_map(|file| file.contents_utf8());
+    own.chain(folder.dirs().flat_map(sources)).collect()
+}
+
 /// The name of each function that the kernels crate can launch.
 fn entry_points() -> impl Iterator<Item = &'static str> {
-    let sources = KERNEL_SOURCES.files().filter_map(|file| file.contents_utf8());
-    sources
+    sources(&KERNEL_SOURCES)
+        .into_iter()
         .flat_map(|source| source.split("#[cube(launch").skip(1))
         .filter_map(|item| item.split_once("fn ")?.1.split(['<', '(']).next())
 }
@@ -52,9 +58,13 @@ pub fn compile_all(target: Target) -> Result<()> {
 
     let large = cases::large::CASES.iter().filter(|_| target.profile.wide);
     COMPILE_ONLY.store(true, Ordering::Relaxed);
+    let mut panicked = Vec::new();
     for case in cases::all().chain(large) {
-        // A case may well fail on this device's zeros. The check below notices a kernel that is lost.
-        let _ = catch_unwind(AssertUnwindSafe(|| (case.run)(&device)));
+        // A case may well return an error on this device's zeros, and the check below notices a kernel
+        // that is lost so. A panic is a fault of the case or of the library.
+        if catch_unwind(AssertUnwindSafe(|| (case.run)(&device))).is_err() {
+            panicked.push(case.name());
+        }
     }
     COMPILE_ONLY.store(false, Ordering::Relaxed);
     device.client().flush()?;
@@ -67,6 +77,7 @@ pub fn compile_all(target: Target) -> Result<()> {
         }
     }
     print!("{} variants ", compiled.len());
+    ensure!(panicked.is_empty(), "these cases panicked: {}", panicked.join(", "));
     ensure!(entry_points().next().is_some(), "no kernel was found in the sources");
     for function in entry_points() {
         ensure!(compiled.contains(&function), "no case launches `{function}`");
