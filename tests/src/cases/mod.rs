@@ -15,6 +15,7 @@ pub(crate) mod large;
 mod model;
 mod optimizer;
 mod packed;
+mod pinned;
 mod precision;
 mod recording;
 mod refusals;
@@ -48,6 +49,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         halves::CASES,
         precision::CASES,
         rounding::CASES,
+        pinned::CASES,
         packed::CASES,
         densify::CASES,
         rules::CASES,
