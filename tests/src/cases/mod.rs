@@ -23,6 +23,7 @@ mod rounding;
 mod rules;
 mod scene;
 mod sharding;
+mod stored;
 mod sumsq;
 
 use anyhow::Result;
@@ -46,6 +47,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         sharding::CASES,
         refusals::CASES,
         checkpoints::CASES,
+        stored::CASES,
         halves::CASES,
         precision::CASES,
         rounding::CASES,
