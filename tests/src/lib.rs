@@ -12,6 +12,11 @@ pub mod oracle;
 pub mod suite;
 pub mod vectors;
 
+#[allow(warnings, clippy::all)]
+#[rustfmt::skip]
+#[path = "../frozen/core.rs"]
+mod frozen;
+
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;

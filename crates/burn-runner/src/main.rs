@@ -6,6 +6,11 @@ mod digits;
 mod suite;
 mod transformer;
 
+#[allow(warnings, clippy::all)]
+#[rustfmt::skip]
+#[path = "../../../tests/frozen/burn.rs"]
+mod frozen;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 

@@ -7,6 +7,11 @@ mod model;
 mod steps;
 mod suite;
 
+#[allow(warnings, clippy::all)]
+#[rustfmt::skip]
+#[path = "../../../tests/frozen/mpi.rs"]
+mod frozen;
+
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
