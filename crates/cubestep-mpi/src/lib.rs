@@ -6,7 +6,9 @@
 //! use cubestep_mpi::{Config, Tensor, mpi};
 //!
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! let universe = mpi::initialize().ok_or("MPI has been started already")?;
+//! // CubeCL has threads of its own, though only this one calls MPI.
+//! let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Funneled)
+//!     .ok_or("MPI has been started already")?;
 //! let device = Device::best()?;
 //! let (weights, grad) = (Buffer::zeros(&device, 1 << 20)?, Buffer::zeros(&device, 1 << 20)?);
 //! let mut optimizer = Config::new(AdamW::new())

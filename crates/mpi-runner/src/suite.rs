@@ -7,6 +7,7 @@ use cubestep::Backend;
 use cubestep_tests::suite::trial;
 use libtest_mimic::Arguments;
 
+use crate::model::refused;
 use crate::{Rank, checkpoints, mpirun, steps};
 
 /// What each rank does, with a folder that all of them see.
@@ -31,7 +32,12 @@ pub struct Launcher {
 impl Launcher {
     /// Runs `job` on `ranks` ranks. Ranks that hang are ended after five minutes, and that is a failure.
     pub fn run(&self, ranks: u32, job: &str) -> Result<()> {
-        let mut command = mpirun(ranks)?;
+        self.start(ranks, ranks, job)
+    }
+
+    /// The same, with ranks that expect a world of `expected`.
+    fn start(&self, ranks: u32, expected: u32, job: &str) -> Result<()> {
+        let mut command = mpirun(ranks, expected)?;
         command.env("MPIEXEC_TIMEOUT", "300").args([
             "--backend",
             &self.backend.to_string(),
@@ -45,6 +51,16 @@ impl Launcher {
     }
 }
 
+const CASES: &[(&str, Case)] = list![a_world_of_another_size_is_refused];
+
+fn a_world_of_another_size_is_refused(launcher: &Launcher) -> Result<()> {
+    refused(launcher.start(1, 2, "carry_on"), "the world's size is 1, not 2")?;
+    refused(launcher.start(3, 2, "carry_on"), "the world's size is 3, not 2")?;
+    // The job would have saved a checkpoint.
+    ensure!(launcher.folder.path().read_dir()?.next().is_none(), "the job ran");
+    Ok(())
+}
+
 pub fn run(backend: Backend, filter: Option<String>) -> Result<()> {
     let jobs = steps::JOBS.iter().flat_map(|&(name, _)| {
         [1, 2, 3].map(|ranks| {
@@ -55,7 +71,10 @@ pub fn run(backend: Backend, filter: Option<String>) -> Result<()> {
             )
         })
     });
-    let cases = checkpoints::CASES.iter().map(|&(name, case)| (name.into(), Box::new(case) as _));
+    let cases = CASES
+        .iter()
+        .chain(checkpoints::CASES)
+        .map(|&(name, case)| (name.into(), Box::new(case) as _));
     let trials = jobs.chain(cases).map(|(name, case)| {
         trial(name, move || case(&Launcher { backend, folder: tempfile::tempdir()? }))
     });
