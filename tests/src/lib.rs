@@ -9,6 +9,7 @@ pub mod data;
 pub mod halves;
 pub mod offline;
 pub mod oracle;
+pub mod programs;
 pub mod suite;
 pub mod vectors;
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use cubestep::{Backend, Device};
 use libtest_mimic::{Arguments, Failed, Trial};
 
-use crate::{cases, offline, vectors};
+use crate::{cases, offline, programs, vectors};
 
 /// One promise, checked on any device.
 pub(crate) struct Case {
@@ -17,7 +17,7 @@ pub(crate) struct Case {
 
 impl Case {
     pub fn name(&self) -> &'static str {
-        self.path.trim_start_matches("cubestep_tests::cases::")
+        self.path.trim_start_matches("cubestep_tests::").trim_start_matches("cases::")
     }
 }
 
@@ -51,7 +51,8 @@ fn trials(backend: Backend, large: bool) -> Vec<Trial> {
         let device = device.clone();
         trial(format!("{backend}::{name}"), move || run(&(**device).clone()?))
     };
-    let cases = cases::all().chain(cases::large::CASES.iter().filter(|_| large));
+    let cases = cases::all().chain(programs::CASES);
+    let cases = cases.chain(cases::large::CASES.iter().filter(|_| large));
     let cases = cases.map(|case| on_device(case.name(), Box::new(case.run)));
     let vectors = vectors::built_in().map(|(name, json)| {
         on_device(&format!("vectors::{name}"), Box::new(|device| vectors::run(device, json)))

@@ -25,6 +25,8 @@ Usage: cargo xtask COMMAND
   test [--backend B]...          Run all tests; by default on cpu and wgpu
   vectors --backend B PATH...    Run conformance vectors
   suite --backend B [FILTER]     Run some of the conformance suite
+  programs --backend B [--count N] [--seed FIRST] [--seconds S] [--keep-going]
+                                 Run random programs against a model of the optimizer
   bench --backend B [--workload NAME]... [--json FILE]
                                  Run the benchmark
   chart OURS TORCH OUT --hardware NAME
@@ -57,7 +59,7 @@ fn run(args: &[OsString]) -> Result<()> {
         Some("example") if mentions(args, "burn_digits") || mentions(args, "burn_transformer") => {
             Runner::burn(&shell, args)?.run(args)?;
         }
-        Some("demo" | "vectors" | "suite" | "bench" | "chart" | "example") => {
+        Some("demo" | "vectors" | "suite" | "programs" | "bench" | "chart" | "example") => {
             Runner::core(&shell)?.run(args)?;
         }
         Some(other) => bail!("there is no command {other:?}\n\n{USAGE}"),

@@ -27,6 +27,8 @@ enum Command {
     },
     /// Run the conformance suite
     Suite(cubestep_tests::suite::Selection),
+    /// Run random programs against a model of the optimizer
+    Programs(cubestep_tests::programs::Args),
     /// Run conformance vectors
     Vectors {
         #[arg(long)]
@@ -47,6 +49,7 @@ fn run(command: Command) -> Result<bool> {
         Command::Demo { backend, run } => run.run(&Device::open(backend)?)?,
         Command::Example { backend, example } => example.run(&Device::open(backend)?)?,
         Command::Suite(selection) => return Ok(cubestep_tests::suite::run(selection)),
+        Command::Programs(args) => return cubestep_tests::programs::run(&args),
         Command::Vectors { backend, paths } => {
             return Ok(cubestep_tests::vectors::run_paths(&Device::open(backend)?, &paths));
         }

@@ -1,0 +1,79 @@
+//! Compares what the library holds and reports with what the model wants.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use cubestep::Report;
+
+use super::model::{Changes, Held, Snapshot, Verdict, Wanted, exactly, norm};
+use super::number::Number;
+use super::program::name;
+use crate::compare::equal;
+use crate::halves::rounded;
+
+/// `want` admits `got`.
+pub fn number(what: &str, got: impl Into<f64>, want: Number) -> Result<()> {
+    let got = got.into();
+    ensure!(want.admits(got), "{what} is {got:.7e}, not {want}");
+    Ok(())
+}
+
+/// Each of `want` admits its element of `got`.
+pub fn array(what: &str, got: &[f32], want: &[Number]) -> Result<()> {
+    equal(&format!("the length of {what}"), got.len(), want.len())?;
+    match got.iter().zip(want).position(|(&got, want)| !want.admits(got.into())) {
+        Some(i) => number(&format!("{what}[{i}]"), got[i], want[i]),
+        None => Ok(()),
+    }
+}
+
+/// `after` differs from `before` by `changes` alone.
+pub fn snapshot(after: &Snapshot, before: &Snapshot, changes: &Changes) -> Result<()> {
+    equal("the loss scale", after.loss_scale, changes.loss_scale.unwrap_or(before.loss_scale))?;
+    after.tensors.iter().try_for_each(|(id, held)| {
+        let outcome = match changes.tensors.get(id) {
+            Some(wanted) => tensor(held, wanted),
+            None => tensor(held, &before.tensors[id].unchanged()).context("must not change"),
+        };
+        outcome.with_context(|| name(*id))
+    })
+}
+
+fn tensor(held: &Held, wanted: &Wanted) -> Result<()> {
+    equal("the step count", held.steps, wanted.steps)?;
+    for (((name, _), got), want) in held.member.arrays.iter().zip(&held.state).zip(&wanted.state) {
+        array(name, got, want)?;
+    }
+    array("weights", &held.weights, &wanted.weights)?;
+    array(
+        "the buffer of weights",
+        &held.buffer,
+        &exactly(&rounded(held.member.dtype, &held.weights)),
+    )
+}
+
+/// The report of a step that measured its gradients. `grads` has the reporting shard's elements of each,
+/// in the order in which the tensors were added.
+pub fn report(report: &Report, verdict: &Verdict, grads: &[(usize, &[f32])]) -> Result<()> {
+    if let Some(skipped) = verdict.skipped {
+        equal("skipped", report.skipped, skipped)?;
+    }
+    let Some(got) = report.norm else { bail!("the norm is missing") };
+    number("the norm", got, verdict.norm)?;
+    if !report.skipped {
+        ensure!(!got.is_nan(), "the norm is NaN, though the step was taken");
+        number("the clip factor", report.clip_factor, verdict.clip_factor)?;
+    }
+
+    let norms = grads.iter().map(|&(id, grad)| (name(id), norm(grad, verdict.unscale).in_f32()));
+    let norms: BTreeMap<_, _> = norms.collect();
+    let measured: Vec<_> = report.tensor_norms.keys().collect();
+    equal("the list of measured tensors", measured, norms.keys().collect())?;
+    for (name, want) in norms {
+        number(&format!("the norm of {name}"), report.tensor_norms[&name], want)?;
+    }
+
+    let spoiled = grads.iter().filter(|(_, grad)| grad.iter().any(|value| !value.is_finite()));
+    let spoiled: Vec<_> = spoiled.map(|&(id, _)| name(id)).collect();
+    equal("the list of tensors that are not finite", &report.nonfinite, &spoiled)
+}

@@ -1,0 +1,262 @@
+//! What the docs promise of each call, in f64. It shares no code with the library.
+//!
+//! Each call is modelled from the state that was read before it. So the noise of stochastic rounding does
+//! not add up, and a failure names the call that caused it.
+
+use std::collections::BTreeMap;
+
+use cubestep::{DType, LossScale, MomentType, Rounding};
+
+use super::number::{MAX, Number};
+use super::program::{Form, Lending, Tensor};
+use super::rules::{Moment, Rule, Step};
+use super::storage::{blocks, round_state, round_weights};
+use crate::halves::rounded;
+
+/// The relative error of a norm, whose squares are summed in f32.
+pub const NORM_ERROR: f64 = 3e-6;
+
+/// The values of some tensors, by their ids.
+pub type Values = BTreeMap<usize, Vec<f32>>;
+
+/// Who holds a tensor's weights.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Holder {
+    Owned,
+    Adopted,
+    Lent,
+}
+
+/// A tensor as one form of optimizer holds it.
+#[derive(Clone, Copy)]
+pub struct Member {
+    pub tensor: Tensor,
+    pub holder: Holder,
+    pub dtype: DType,
+    pub has_master: bool,
+    pub moments: MomentType,
+    pub arrays: &'static [(&'static str, Moment)],
+}
+
+/// All that can be read of one tensor.
+#[derive(Clone)]
+pub struct Held {
+    pub member: Member,
+    /// The weights as the forward pass sees them.
+    pub buffer: Vec<f32>,
+    /// The weights that the next step starts from, which are the master copy where that counts.
+    pub weights: Vec<f32>,
+    /// The master copy as a checkpoint has it.
+    pub master: Option<Vec<f32>>,
+    pub state: Vec<Vec<f32>>,
+    pub steps: u32,
+}
+
+/// All that can be read of an optimizer.
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub tensors: BTreeMap<usize, Held>,
+    pub loss_scale: f32,
+}
+
+/// What one tensor must hold after a call.
+pub struct Wanted {
+    pub weights: Vec<Number>,
+    pub state: Vec<Vec<Number>>,
+    pub steps: u32,
+}
+
+/// What a call changes. All else must stay as it was.
+#[derive(Default)]
+pub struct Changes {
+    pub tensors: BTreeMap<usize, Wanted>,
+    pub loss_scale: Option<f32>,
+}
+
+/// A group's settings. `lr` replaces the one in `rule`.
+#[derive(Clone)]
+pub struct Group {
+    pub rule: Rule,
+    pub lr: f64,
+}
+
+/// What a step must make of its gradients as a whole.
+pub struct Verdict {
+    /// The magnitude of `grad_scale` over the loss scale.
+    pub unscale: f64,
+    pub norm: Number,
+    pub clip_factor: Number,
+    /// What multiplies each gradient. It need not fit f32.
+    pub factor: Number,
+    /// `None` where rounding, or what a shard cannot know, allows either.
+    pub skipped: Option<bool>,
+}
+
+impl Member {
+    pub fn new(tensor: Tensor, form: &Form, groups: &[Group]) -> Self {
+        let format = form.formats[tensor.group];
+        let dtype = if tensor.in_f32 { DType::F32 } else { format.weights };
+        let holder = match form.lending {
+            _ if tensor.owned => Holder::Owned,
+            Lending::All => Holder::Lent,
+            Lending::Odd if tensor.id % 2 == 1 => Holder::Lent,
+            _ => Holder::Adopted,
+        };
+        Self {
+            tensor,
+            holder,
+            dtype,
+            has_master: dtype != DType::F32 && format.rounding == Rounding::MasterWeights,
+            moments: if tensor.len < format.f32_below { MomentType::F32 } else { format.moments },
+            arrays: groups[tensor.group].rule.arrays(),
+        }
+    }
+
+    /// The weights after the optimizer is given `values` for them.
+    pub fn taking(&self, values: &[f32]) -> Vec<Number> {
+        if self.has_master { exactly(values) } else { exactly(&rounded(self.dtype, values)) }
+    }
+
+    /// The master copy where `buffer` is its rounding, and elsewhere what the caller has put there.
+    pub fn reconciled(&self, master: &[f32], buffer: &[f32]) -> Vec<f32> {
+        let same = |a: f32, b: f32| a.to_bits() == b.to_bits();
+        let each = master.iter().zip(rounded(self.dtype, master)).zip(buffer);
+        each.map(|((&master, nearest), &own)| if same(nearest, own) { master } else { own })
+            .collect()
+    }
+
+    /// The tensor when it has just been added with `values`.
+    pub fn fresh(&self, values: &[f32]) -> Wanted {
+        let weights = match self.holder {
+            Holder::Owned => self.taking(values),
+            _ => exactly(&rounded(self.dtype, values)),
+        };
+        let state = vec![vec![Number::exactly(0.0); values.len()]; self.arrays.len()];
+        Wanted { weights, state, steps: 0 }
+    }
+}
+
+impl Group {
+    pub fn new(rule: &Rule) -> Self {
+        Self { rule: rule.clone(), lr: rule.lr() }
+    }
+}
+
+/// Each of `values`, with no tolerance.
+pub fn exactly(values: &[f32]) -> Vec<Number> {
+    values.iter().map(|&value| Number::exactly(value)).collect()
+}
+
+/// Each of `values`, as a device's arithmetic sees it.
+pub fn inputs(values: &[f32]) -> Vec<Number> {
+    values.iter().map(|&value| Number::input(value)).collect()
+}
+
+impl Held {
+    /// The tensor as it is.
+    pub fn unchanged(&self) -> Wanted {
+        let state = self.state.iter().map(|array| exactly(array)).collect();
+        Wanted { weights: exactly(&self.weights), state, steps: self.steps }
+    }
+
+    /// The tensor after a step on `grad` times `factor`.
+    pub fn stepped(&self, group: &Group, grad: &[f32], factor: Number) -> Wanted {
+        let Member { dtype, has_master, moments, arrays, .. } = self.member;
+        let count = self.steps.saturating_add(1);
+        let step = Step { count, lr: Number::near(group.lr), narrow: moments != MomentType::F32 };
+        let grad: Vec<_> = grad.iter().map(|&g| Number::input(g) * factor).collect();
+        let mut weights = inputs(&self.weights);
+        let mut state: Vec<_> = self.state.iter().map(|array| inputs(array)).collect();
+        group.rule.step(step, &mut weights, &grad, &mut state);
+        if !has_master {
+            round_weights(dtype, &mut weights);
+        }
+        round_state(moments, arrays, &mut state);
+        Wanted { weights, state, steps: count }
+    }
+
+    /// The tensor after it has loaded a checkpoint of `saved`.
+    pub fn loaded(&self, saved: &Self) -> Wanted {
+        let member = &self.member;
+        let weights = match (member.holder, saved.member.holder, &saved.master) {
+            (Holder::Owned, ..) => member.taking(&saved.weights),
+            (Holder::Adopted, Holder::Adopted, Some(master)) => member.taking(master),
+            (.., Some(master)) if member.has_master => {
+                exactly(&member.reconciled(master, &self.buffer))
+            }
+            _ => exactly(&self.buffer),
+        };
+        let mut state: Vec<_> = saved.state.iter().map(|array| exactly(array)).collect();
+        if member.moments != saved.member.moments {
+            round_state(member.moments, member.arrays, &mut state);
+        } else if member.moments == MomentType::Block8 {
+            // The same codes come back, but for those of a block that was spoiled.
+            for block in blocks(member.tensor.len) {
+                if saved.state.iter().any(|array| block.iter().any(|&i| array[i].is_nan())) {
+                    for array in &mut state {
+                        block.iter().for_each(|&i| array[i] = Number::ANY);
+                    }
+                }
+            }
+        }
+        Wanted { weights, state, steps: saved.steps }
+    }
+}
+
+/// The norm of `values` times `scale`. It need not fit f32.
+pub fn norm<'a>(values: impl IntoIterator<Item = &'a f32>, scale: f64) -> Number {
+    let (mut normal, mut subnormal) = (0.0, 0.0);
+    for &value in values {
+        *(if value.is_subnormal() { &mut subnormal } else { &mut normal }) +=
+            f64::from(value).powi(2);
+    }
+    Number { low: normal.sqrt() * scale, high: (normal + subnormal).sqrt() * scale }
+        .within(NORM_ERROR)
+}
+
+/// Judges a step on `grads`. A step `in_halves` knows their norm, but not their largest element.
+pub fn judge(form: &Form, grads: &Values, unscale: f64, in_halves: bool) -> Verdict {
+    let all = || grads.values().flatten();
+    let norm = norm(all(), unscale.abs());
+    let clip = |norm: f64| form.max_grad_norm.map_or(1.0, |max| (max / (norm + 1e-6)).min(1.0));
+    let clip_factor = Number { low: clip(norm.high), high: clip(norm.low) };
+    let size =
+        Number { low: clip_factor.low * unscale.abs(), high: clip_factor.high * unscale.abs() };
+    let norm_overflows = in_halves && size.high > 1.0 && norm.high * clip_factor.high > MAX;
+    let size = size.within(1e-6);
+
+    let nonfinite = all().any(|value| !value.is_finite());
+    let largest = all().fold(0.0, |largest: f64, value| largest.max(value.abs().into()));
+    let skipped = if !form.judges() {
+        Some(false)
+    } else if nonfinite || largest * size.low > MAX {
+        Some(true)
+    } else {
+        (largest * size.high <= MAX && !norm_overflows).then_some(false)
+    };
+    Verdict {
+        unscale: unscale.abs(),
+        norm: norm.in_f32(),
+        clip_factor: clip_factor.in_f32(),
+        factor: if unscale < 0.0 { -size } else { size },
+        skipped,
+    }
+}
+
+/// The loss scale of a new optimizer.
+pub fn first_loss_scale(form: &Form) -> f32 {
+    match form.loss_scale {
+        None => 1.0,
+        Some(LossScale::Fixed(scale)) => scale as f32,
+        Some(_) => 65_536.0,
+    }
+}
+
+/// The loss scale after a skipped step. No program is long enough for it to grow.
+pub fn loss_scale_after_skip(form: &Form, scale: f32) -> f32 {
+    if form.loss_scale == Some(LossScale::Dynamic) {
+        (scale / 2.0).max(2f32.powi(-24))
+    } else {
+        scale
+    }
+}

@@ -1,0 +1,79 @@
+//! The choices that decide which kernels a program needs.
+//!
+//! A kernel takes as long to compile as many programs take to run. So consecutive seeds share a palette,
+//! and all that costs no new kernel is drawn afresh for each program.
+
+use cubestep::{DType, MomentType, Rounding};
+use fastrand::Rng;
+
+use super::program::Format;
+use super::rules::{FAMILIES, Family, Moment};
+
+/// One rule, and the formats and layouts that it is tried in. The other rules join it in plain f32.
+pub struct Palette {
+    pub family: Family,
+    pub formats: [Format; 2],
+    pub restricted: bool,
+    /// Whether a group has f32 gradients beside those of its format, as it does with micro-batches.
+    pub f32_gradients: bool,
+    pub twist: Twist,
+}
+
+/// Each of these doubles the number of kernels, so a palette has only one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Twist {
+    None,
+    /// A launch binds several buffers of gradients.
+    GradientsApart,
+    /// One call adds both owned tensors and the caller's, so a launch binds several buffers of weights.
+    MixedHolders,
+    /// Some weights are f32 in a group of narrow ones.
+    MixedWeights,
+    /// Short tensors keep their state in f32.
+    ShortInF32,
+}
+
+/// Any one of `choices`. List one twice to make it twice as likely.
+pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.u32(..choices.len() as u32) as usize]
+}
+
+/// True with this probability.
+pub fn chance(rng: &mut Rng, probability: f64) -> bool {
+    rng.f64() < probability
+}
+
+impl Palette {
+    /// Palette number `index`. The rules take turns, so that a short run has all of them.
+    pub fn draw(index: u64) -> Self {
+        let rng = &mut Rng::with_seed(!index);
+        let family = FAMILIES[(index % FAMILIES.len() as u64) as usize];
+        let twist = pick(
+            rng,
+            &[
+                Twist::None,
+                Twist::GradientsApart,
+                Twist::MixedHolders,
+                Twist::MixedWeights,
+                Twist::ShortInF32,
+            ],
+        );
+        let mut moments = vec![MomentType::F32, MomentType::Bf16];
+        if family(rng).arrays().iter().all(|(_, moment)| *moment != Moment::Other) {
+            moments.extend([MomentType::Block8; 2]);
+        }
+        let formats = [(); 2].map(|()| {
+            let weights = pick(rng, &[DType::F32, DType::Bf16, DType::Bf16, DType::F16]);
+            Format {
+                weights,
+                rounding: pick(rng, &[Rounding::MasterWeights, Rounding::Stochastic]),
+                grad: pick(rng, &[DType::F32, DType::F32, weights, DType::Bf16, DType::F16]),
+                moments: pick(rng, &moments),
+                f32_below: if twist == Twist::ShortInF32 { pick(rng, &[17, 4096]) } else { 0 },
+            }
+        });
+        let free = formats.iter().all(|format| format.grad == DType::F32);
+        let f32_gradients = free || twist == Twist::None || chance(rng, 0.2);
+        Self { family, formats, restricted: chance(rng, 0.2), f32_gradients, twist }
+    }
+}
