@@ -23,6 +23,14 @@ mod frozen;
 struct Readme;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/checkpoints.md")]
+struct CheckpointsPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/guide.md")]
+struct GuidePage;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/optimizer.md")]
 struct OptimizerPage;
 
