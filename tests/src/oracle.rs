@@ -155,6 +155,7 @@ impl Packed {
         let correction =
             |beta: f64| if self.bias_correction { 1.0 - beta.powf(step.into()) } else { 1.0 };
         let ([w, m, v], (b1, b2)) = (old.map(|x| clean(x, self.huge)), self.betas);
+        let w = if self.huge.is_infinite() { old[0] } else { w };
         let g = clean(grad.into(), column.grad_clip.unwrap_or(f64::INFINITY));
         let (m, v) = (
             clean(b1 * m + (1.0 - b1) * g, self.huge),

@@ -8,20 +8,28 @@ use libtest_mimic::{Arguments, Failed, Trial};
 
 use crate::{cases, offline, programs, vectors};
 
-/// One promise, checked on any device.
-pub(crate) struct Case {
+/// A named function that checks one promise. In this crate it does so on any device.
+pub struct Case<Run = fn(&Device) -> Result<()>> {
     /// The path of the function.
     pub path: &'static str,
-    pub run: fn(&Device) -> Result<()>,
+    /// The function.
+    pub run: Run,
 }
 
-impl Case {
-    pub fn name(&self) -> &'static str {
+impl<Run> Case<Run> {
+    /// The function's file and name.
+    pub(crate) fn name(&self) -> &'static str {
         self.path.trim_start_matches("cubestep_tests::").trim_start_matches("cases::")
+    }
+
+    /// The function's name alone.
+    pub fn function(&self) -> &'static str {
+        self.path.rsplit_once("::").map_or(self.path, |(_, function)| function)
     }
 }
 
-/// Lists a file's cases. One that is left out is reported as dead code.
+/// Lists a file's cases. A case that is left out is reported as dead code.
+#[macro_export]
 macro_rules! list {
     ($($case:ident),* $(,)?) => {
         &[$($crate::suite::Case {
@@ -30,7 +38,7 @@ macro_rules! list {
         }),*]
     };
 }
-pub(crate) use list;
+pub use list;
 
 /// A test that fails with `run`'s error.
 pub fn trial(name: String, run: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
@@ -87,13 +95,14 @@ pub fn run(selection: Selection) -> bool {
     if selection.compile {
         tests.extend(offline::trials());
     }
-    let arguments = Arguments {
-        // The CPU runtime's workers spin, and some cases measure the device's memory.
-        test_threads: Some(1),
-        filter: selection.filter,
-        skip: selection.skip,
-        ..Arguments::default()
-    };
+    run_trials(tests, selection.filter, selection.skip)
+}
+
+/// Runs the `tests` whose names contain `filter` and nothing of `skip`, and returns whether there were some and
+/// all passed.
+pub fn run_trials(tests: Vec<Trial>, filter: Option<String>, skip: Vec<String>) -> bool {
+    // The CPU runtime's workers spin, and some cases measure the device's memory.
+    let arguments = Arguments { test_threads: Some(1), filter, skip, ..Arguments::default() };
     let conclusion = libtest_mimic::run(&arguments, tests);
     !conclusion.has_failed() && conclusion.num_passed > 0
 }

@@ -21,11 +21,13 @@ const MAX_BYTES: u64 = 60 << 20;
 const NAME: &str = "cubestep-bundle";
 
 /// What goes in beside the runner, and its name there.
-const CONTENTS: [(&str, &str); 7] = [
+const CONTENTS: [(&str, &str); 9] = [
     ("tests/vectors", "vectors"),
     ("tests/torch_round_trip.py", ""),
+    ("tests/trainer_round_trip.py", ""),
     ("crates/bench/peers/torch_baseline.py", ""),
     ("crates/cubestep/python/cubestep_torch.py", ""),
+    ("crates/cubestep/python/_cubestep_torch", ""),
     ("crates/examples/data/README.md", "DIGITS.md"),
     ("LICENSE-MIT", ""),
     ("LICENSE-APACHE", ""),
@@ -44,7 +46,10 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
         cmd!(shell, "cp -R {source} {target}").quiet().run()?;
     }
     let stage = stage.path();
-    cmd!(shell, "tar -cJf {out} -C {stage} {NAME}").env("XZ_OPT", "-T0 -2").quiet().run()?;
+    cmd!(shell, "tar -cJf {out} --exclude __pycache__ -C {stage} {NAME}")
+        .env("XZ_OPT", "-T0 -2")
+        .quiet()
+        .run()?;
 
     let bytes = out.metadata()?.len();
     ensure!(bytes < MAX_BYTES, "{} has {bytes} bytes, and the limit is {MAX_BYTES}", out.display());

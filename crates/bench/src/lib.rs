@@ -1,9 +1,11 @@
 //! cubestep's benchmarks. `docs/benchmarks.md` has the method and the figures.
 
 pub mod chart;
+mod checkpoint;
 mod copy;
 mod flat;
 mod input;
+mod memory;
 mod model;
 mod own;
 mod precision;
@@ -44,6 +46,10 @@ enum Workload {
     Delta,
     /// Ten times the tensors of `tiny`, and ten times the elements of `lora`
     Scaling,
+    /// The memory that the device reserves beside the optimizer's footprint, in every precision
+    Memory,
+    /// Saving and loading GPT-2, beside plain writes and reads of as many bytes
+    Checkpoint,
     /// Device and host memory over 100,000 steps
     Soak,
     /// The device copy, at each vector width and cube size that is tried
@@ -59,9 +65,9 @@ pub struct Args {
     #[arg(long)]
     backend: Backend,
     /// What to measure; it may be repeated
-    #[arg(long, default_values = ["flat", "gpt2", "lora", "tiny", "splat", "narrow"])]
+    #[arg(long, default_values = ["flat", "gpt2", "lora", "tiny", "splat", "narrow", "memory"])]
     workload: Vec<Workload>,
-    /// Of `precisions`, measure only this one, such as bf16_stochastic_8bit; it may be repeated
+    /// Of `precisions` and `memory`, measure only this one, such as bf16_stochastic_8bit; it may be repeated
     #[arg(long)]
     choice: Vec<Choice>,
     /// Also write the rows to this file, as JSON
@@ -90,6 +96,8 @@ pub fn run(args: &Args) -> Result<()> {
             Workload::Precisions => precision::each(&device, &mut table, &args.choice)?,
             Workload::Rules => own::rules(&device, &mut table)?,
             Workload::Delta => own::delta_rule(&device, &mut table)?,
+            Workload::Memory => memory::measure(&device, &args.choice)?,
+            Workload::Checkpoint => checkpoint::measure(&device, &mut table)?,
             Workload::Soak => soak::measure(&device)?,
             Workload::Widths => widths::measure(&device, &mut table)?,
             Workload::Copies => copies.iter().for_each(|row| table.push(row.clone())),

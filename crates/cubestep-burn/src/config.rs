@@ -2,7 +2,7 @@
 
 use burn::backend::Shape;
 use burn::module::Module;
-use cubestep::{Device, Options, Precision, Rule};
+use cubestep::{Device, Groups, Options, Precision, Rule};
 
 use crate::error::Result;
 use crate::{Optimizer, walk};
@@ -33,13 +33,11 @@ pub(crate) struct Filter {
     pub takes: Box<dyn Fn(&Parameter) -> bool + Send + Sync>,
 }
 
-type Build = Box<dyn FnOnce(&Device, Options) -> cubestep::Result<cubestep::Optimizer> + Send>;
-
 /// What an [`Optimizer`] is made from.
 ///
 /// A rule's own `lr` is not used: each step is given one, as Burn's optimizers are.
 pub struct Config {
-    build: Build,
+    groups: Groups,
     options: Options,
     filters: Vec<Filter>,
 }
@@ -47,11 +45,7 @@ pub struct Config {
 impl Config {
     /// `rule` for every parameter that no group takes. It may be one of your own.
     pub fn new(rule: impl Rule) -> Self {
-        Self {
-            build: Box::new(|device, options| cubestep::Optimizer::new(device, rule, options)),
-            options: Options::new(),
-            filters: Vec::new(),
-        }
+        Self { groups: Groups::new(rule), options: Options::new(), filters: Vec::new() }
     }
 
     /// Sets clipping, skipping, the loss scale and the precision.
@@ -69,25 +63,15 @@ impl Config {
         rule: impl Rule,
         takes: impl Fn(&Parameter) -> bool + Send + Sync + 'static,
     ) -> Self {
-        let (before, group) = (self.build, name.to_owned());
-        self.filters.push(Filter { group: group.clone(), takes: Box::new(takes) });
-        self.build = Box::new(move |device, options| {
-            let mut optimizer = before(device, options)?;
-            optimizer.add_group(&group, rule)?;
-            Ok(optimizer)
-        });
+        self.filters.push(Filter { group: name.into(), takes: Box::new(takes) });
+        self.groups = self.groups.group(name, rule);
         self
     }
 
     /// Gives a group that has been named above its own precision, in place of that in the options.
     #[must_use]
     pub fn precision(mut self, group: &str, precision: Precision) -> Self {
-        let (before, group) = (self.build, group.to_owned());
-        self.build = Box::new(move |device, options| {
-            let mut optimizer = before(device, options)?;
-            optimizer.set_precision(&group, precision)?;
-            Ok(optimizer)
-        });
+        self.groups = self.groups.precision(group, precision);
         self
     }
 
@@ -96,7 +80,8 @@ impl Config {
     /// Call it on the thread that trains. Steps from another are right, but wait for the device.
     pub fn init(self, model: &impl Module) -> Result<Optimizer> {
         let (burn_device, parameters) = walk::survey(model)?;
-        let inner = (self.build)(&Device::from_client(burn_device.client())?, self.options)?;
+        let device = Device::from_client(burn_device.client())?;
+        let inner = cubestep::Optimizer::with_groups(&device, &self.groups, self.options)?;
         Optimizer::new(inner, burn_device, self.filters, &parameters)
     }
 }

@@ -58,6 +58,7 @@ impl Optimizer {
         }
         self.inner.add(new.iter().map(|&(Parameter { path, shape, dtype }, filter)| {
             cubestep::Parameter::lent(path, shape.iter().product())
+                .shape(shape)
                 .dtype(*dtype)
                 .group(group_name(&self.filters, filter))
         }))?;
@@ -165,9 +166,11 @@ impl Optimizer {
     }
 
     /// Saves the state, for a file beside Burn's record of the model, which has the weights.
+    ///
+    /// If an earlier [`step`](Self::step) failed, the file is still written, and then that error is returned.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<(), Error> {
-        self.failure.take().map_or(Ok(()), Err)?;
-        Ok(self.inner.save(path, &BTreeMap::new())?)
+        self.inner.save(path, &BTreeMap::new())?;
+        self.failure.take().map_or(Ok(()), Err)
     }
 
     /// Restores what [`save`](Self::save) wrote. The same parameters must require a gradient.

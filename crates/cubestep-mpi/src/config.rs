@@ -1,7 +1,8 @@
 //! What a sharded optimizer is made from. Nothing is checked until all ranks are there to hear of it.
 
 use cubestep::{
-    Buffer, Device, ErrorKind, MAX_TENSORS, Options, Parameter, Precision, Rounding, Rule, Sgd,
+    Buffer, Device, ErrorKind, Groups, MAX_TENSORS, Options, Parameter, Precision, Rounding, Rule,
+    Sgd,
 };
 use mpi::traits::Communicator;
 
@@ -19,6 +20,7 @@ const MAX_BUCKET_LEN: usize = 1 << 28;
 pub struct Tensor {
     name: String,
     group: String,
+    shape: Option<Vec<usize>>,
     weights: Buffer,
 }
 
@@ -26,7 +28,7 @@ impl Tensor {
     /// `weights` hold f32, f16 or bf16. Each step replaces them.
     pub fn new(name: &str, weights: &Buffer) -> Self {
         let group = cubestep::Optimizer::DEFAULT_GROUP.into();
-        Self { name: name.into(), group, weights: weights.clone() }
+        Self { name: name.into(), group, shape: None, weights: weights.clone() }
     }
 
     /// Puts the tensor in this group.
@@ -36,17 +38,28 @@ impl Tensor {
         self
     }
 
+    /// Gives the tensor a shape, which checkpoints store and check.
+    #[must_use]
+    pub fn shape(mut self, shape: &[usize]) -> Self {
+        self.shape = Some(shape.to_vec());
+        self
+    }
+
     fn describe(&self) -> String {
-        let Self { name, group, weights } = self;
-        format!("tensor {name:?} of {} {} in group {group:?}", weights.len(), weights.dtype())
+        let Self { name, group, shape, weights } = self;
+        let shape = shape.as_ref().map_or(String::new(), |shape| format!(" with shape {shape:?}"));
+        format!(
+            "tensor {name:?} of {} {} in group {group:?}{shape}",
+            weights.len(),
+            weights.dtype()
+        )
     }
 }
 
-type Build = Box<dyn FnOnce(&Device, Options) -> cubestep::Result<cubestep::Optimizer> + Send>;
-
 /// The rules and the options of an [`Optimizer`].
+#[derive(Clone)]
 pub struct Config {
-    build: Build,
+    groups: Groups,
     options: Options,
     bucket_len: usize,
 }
@@ -54,11 +67,7 @@ pub struct Config {
 impl Config {
     /// `rule` for the default group.
     pub fn new(rule: impl Rule) -> Self {
-        Self {
-            build: Box::new(|device, options| cubestep::Optimizer::new(device, rule, options)),
-            options: Options::new(),
-            bucket_len: 1 << 22,
-        }
+        Groups::new(rule).into()
     }
 
     /// Sets clipping, the loss scale and the precision. Skipping is always on.
@@ -71,33 +80,19 @@ impl Config {
     /// Adds a group.
     #[must_use]
     pub fn group(self, name: &str, rule: impl Rule) -> Self {
-        let name = name.to_owned();
-        self.then(move |optimizer| optimizer.add_group(&name, rule))
+        Self { groups: self.groups.group(name, rule), ..self }
     }
 
     /// Gives a group that has been named above its own precision, in place of that in the options.
     #[must_use]
     pub fn precision(self, group: &str, precision: Precision) -> Self {
-        let group = group.to_owned();
-        self.then(move |optimizer| optimizer.set_precision(&group, precision))
+        Self { groups: self.groups.precision(group, precision), ..self }
     }
 
     /// Sets the elements that pass through the host at a time: up to 2^28, and 2^22 by default.
     #[must_use]
     pub fn bucket_len(mut self, len: usize) -> Self {
         self.bucket_len = len;
-        self
-    }
-
-    fn then(
-        mut self,
-        change: impl FnOnce(&mut cubestep::Optimizer) -> cubestep::Result<()> + Send + 'static,
-    ) -> Self {
-        let before = self.build;
-        self.build = Box::new(|device, options| {
-            let mut optimizer = before(device, options)?;
-            change(&mut optimizer).map(|()| optimizer)
-        });
         self
     }
 
@@ -118,11 +113,14 @@ impl Config {
         ranks.all_agree(&lines)?;
 
         let shares = Shares::new(tensors.iter().map(|tensor| tensor.weights.len()), ranks.count());
-        let shards = tensors.iter().enumerate().map(|(index, Tensor { name, group, weights })| {
-            let range = shares.range(ranks.own(), index);
-            let shard = Parameter::zeros(name, range.len()).range_of(range.start, weights.len());
-            shard.dtype(weights.dtype()).group(group)
-        });
+        let shards =
+            tensors.iter().enumerate().map(|(index, Tensor { name, group, shape, weights })| {
+                let range = shares.range(ranks.own(), index);
+                let shard =
+                    Parameter::zeros(name, range.len()).range_of(range.start, weights.len());
+                let shard = shape.iter().fold(shard, |shard, shape| shard.shape(shape));
+                shard.dtype(weights.dtype()).group(group)
+            });
         let slab = local.add(shards).and_then(|()| local.gradient_slab());
         let slab = ranks.all_succeed(slab.map_err(Into::into))?;
 
@@ -149,10 +147,17 @@ impl Config {
         let whole = tensors.iter().map(|tensor| Parameter::adopted(&tensor.name, &tensor.weights));
         cubestep::Optimizer::new(device, Sgd::new(), stateless)?.add(whole)?;
 
-        let local = (self.build)(device, self.options.skip_nonfinite())?;
+        let local =
+            cubestep::Optimizer::with_groups(device, &self.groups, self.options.skip_nonfinite())?;
         let mut lines = local.describe()?;
         lines.push(format!("bucket_len {}", self.bucket_len));
         Ok((local, lines))
+    }
+}
+
+impl From<Groups> for Config {
+    fn from(groups: Groups) -> Self {
+        Self { groups, options: Options::new(), bucket_len: 1 << 22 }
     }
 }
 

@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 
-use cubestep::{Buffer, DType, ErrorKind, GradientSlab, Measurement, Report, Rule, ShareSet};
+use cubestep::checkpoint::Loaded;
+use cubestep::{
+    Buffer, Checkpoint, DType, ErrorKind, GradientSlab, LoadOptions, Measurement, Report, Rule,
+    SaveOptions, ShareSet,
+};
 use mpi::collective::SystemOperation;
 
 use crate::error::Result;
@@ -93,10 +97,11 @@ impl Optimizer {
     }
 
     /// All ranks make `call`, with the same settings, and have `checked` their arguments.
-    fn begin(&self, call: &str, checked: Result) -> Result {
+    fn begin<T>(&self, call: &str, checked: Result<T>) -> Result<T> {
         let ranks = &self.exchange.ranks;
-        let settings = ranks.all_succeed(checked.and_then(|()| Ok(self.local.describe()?)))?;
-        ranks.all_agree(&[vec![format!("a call of {call}")], settings].concat())
+        let (value, settings) =
+            ranks.all_succeed(checked.and_then(|value| Ok((value, self.local.describe()?))))?;
+        ranks.all_agree(&[vec![format!("a call of {call}")], settings].concat()).map(|()| value)
     }
 
     fn gather(&self) -> Result {
@@ -126,12 +131,18 @@ impl Optimizer {
     /// Saves each rank's share of the state and the weights in `folder`, which all ranks must see, with the
     /// `metadata` of rank 0. A save that fails or is killed leaves the folder loading as it did before.
     pub fn save(&self, folder: impl AsRef<Path>, metadata: &BTreeMap<String, String>) -> Result {
+        self.save_with(folder, &metadata.clone().into())
+    }
+
+    /// [`save`](Self::save), with options such as the compact form.
+    pub fn save_with(&self, folder: impl AsRef<Path>, options: &SaveOptions) -> Result {
         self.begin("save", Ok(()))?;
         let ranks = &self.exchange.ranks;
         let id = ranks.value_of(0, RandomState::new().hash_one(()));
         let set = ShareSet::new(folder.as_ref(), id, ranks.count());
-        ranks
-            .all_succeed(self.local.save_share(&set, ranks.own(), metadata).map_err(Into::into))?;
+        ranks.all_succeed(
+            self.local.save_share_with(&set, ranks.own(), options).map_err(Into::into),
+        )?;
         let committed = if ranks.own() == 0 { set.commit() } else { Ok(()) };
         ranks.all_succeed(committed.map_err(Into::into))
     }
@@ -139,10 +150,26 @@ impl Optimizer {
     /// Loads the state and the weights from the folder of any number of ranks, or from the file of a plain
     /// optimizer that owned its weights. It returns the metadata. What does not fit changes nothing.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
-        self.begin("load", self.local.check_load(&path).map_err(Into::into))?;
-        let metadata =
-            self.exchange.ranks.all_succeed(self.local.load(path).map_err(Into::into))?;
-        self.gather().map(|()| metadata)
+        Ok(self.restore(path, &LoadOptions::new())?.metadata)
+    }
+
+    /// [`load`](Self::load), with options that must be the same on all ranks. It is an error if the ranks open
+    /// different saves, as they can while another process saves to `path`.
+    pub fn restore(&mut self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Loaded> {
+        let ranks = &self.exchange.ranks;
+        let checked = Checkpoint::open(path).and_then(|mut checkpoint| {
+            let found = self.local.check_restore(&mut checkpoint, options)?;
+            Ok((checkpoint, found))
+        });
+        let (mut checkpoint, found) = self.begin("load", checked.map_err(Into::into))?;
+        ranks.all_agree(&[
+            format!("the checkpoint with fingerprint {:08x}", checkpoint.fingerprint()),
+            format!("{options:?}"),
+            format!("the missing tensors {:?}", found.missing),
+        ])?;
+        let loaded =
+            ranks.all_succeed(self.local.restore(&mut checkpoint, options).map_err(Into::into))?;
+        self.gather().map(|()| loaded)
     }
 
     /// This rank's share, to read its state, its footprint, the groups or the loss scale.

@@ -1,12 +1,6 @@
-//! The backends by name, and how each one's CubeCL client is reached.
+//! The backends by name.
 
 use std::fmt;
-use std::str::FromStr;
-
-use cubecl::client::Client;
-use cubecl::device::WgpuDeviceKind;
-
-use crate::error::{Checked, Error, ErrorKind, named};
 
 /// A way to run kernels. Each needs the cargo feature of its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,7 +25,7 @@ impl Backend {
     pub const ALL: &[Self] =
         &[Self::Cuda, Self::Rocm, Self::Metal, Self::Vulkan, Self::Wgpu, Self::Cpu];
 
-    fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Cuda => "cuda",
             Self::Rocm => "rocm",
@@ -53,35 +47,6 @@ impl Backend {
             Self::Cpu => cfg!(feature = "cpu"),
         }
     }
-
-    /// The client of the backend's default device. CubeCL panics if a driver fails to start.
-    pub(crate) fn client(self) -> Checked<Client> {
-        if !self.is_compiled() {
-            return Err(ErrorKind::NotCompiled { backend: self });
-        }
-        let absent =
-            |reason: &dyn fmt::Display| ErrorKind::NoDevice { reason: format!("{self}: {reason}") };
-        let default = WgpuDeviceKind::DefaultDevice;
-        let device = match self {
-            Self::Cuda => cubecl::Device::cuda(0),
-            Self::Rocm => cubecl::Device::rocm(0),
-            Self::Metal => cubecl::Device::metal_msl(default),
-            // Some releases of lavapipe crash the process on CubeCL's SPIR-V.
-            Self::Vulkan if !wgpu::has_gpu() => return Err(absent(&"there is no GPU")),
-            Self::Vulkan => cubecl::Device::vulkan(default),
-            Self::Wgpu => cubecl::Device::wgpu(default),
-            Self::Cpu => cubecl::Device::cpu(),
-        };
-        let client = match device.map_err(|error| absent(&error))? {
-            #[cfg(feature = "wgpu")]
-            cubecl::Device::Wgpu(device) if self == Self::Wgpu => wgpu::wgsl_client(&device),
-            device => device.client(),
-        };
-        if self != Self::Wgpu && wgpu::runs_wgsl(&client) {
-            return Err(absent(&"the driver takes only WGSL; use the wgpu backend"));
-        }
-        Ok(client)
-    }
 }
 
 impl fmt::Display for Backend {
@@ -89,53 +54,3 @@ impl fmt::Display for Backend {
         f.pad(self.name())
     }
 }
-
-impl FromStr for Backend {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self, Error> {
-        named("backend", || {
-            let mut all = Self::ALL.iter().copied();
-            all.find(|backend| backend.name().eq_ignore_ascii_case(name))
-                .ok_or_else(|| ErrorKind::UnknownBackend { name: name.into() })
-        })
-    }
-}
-
-#[cfg(feature = "wgpu")]
-pub(crate) mod wgpu {
-    use std::any::TypeId;
-
-    use cubecl::__private::Runtime;
-    use cubecl::client::Client;
-    use cubecl::wgpu::{WgpuDevice, WgpuRuntime, WgpuServer, WgslCompiler};
-
-    /// Whether wgpu has more than a software driver.
-    pub(crate) fn has_gpu() -> bool {
-        <WgpuRuntime>::is_available()
-    }
-
-    pub(super) fn wgsl_client(device: &WgpuDevice) -> Client {
-        WgpuRuntime::<WgslCompiler>::client(device)
-    }
-
-    /// A client that was forced to WGSL still has the name of the compiler that it would have had.
-    pub(crate) fn runs_wgsl(client: &Client) -> bool {
-        client.name() == super::WGSL
-            || client.service_id().service == TypeId::of::<WgpuServer<WgslCompiler>>()
-    }
-}
-
-#[cfg(not(feature = "wgpu"))]
-pub(crate) mod wgpu {
-    pub(crate) fn has_gpu() -> bool {
-        false
-    }
-
-    pub(crate) fn runs_wgsl(client: &cubecl::client::Client) -> bool {
-        client.name() == super::WGSL
-    }
-}
-
-/// CubeCL's name for a client that compiles to WGSL.
-pub(crate) const WGSL: &str = "wgpu<wgsl>";

@@ -31,11 +31,12 @@ use cubecl::prelude::*;
 pub use cubestep_kernels::custom::{Input, Output, Sums};
 use cubestep_kernels::custom::{InputLaunch, OutputLaunch, PositionsLaunch, SumsLaunch};
 
-pub use crate::view::View;
-
-use crate::device::caught;
+use crate::check;
+use crate::dtype::Element;
 use crate::error::{Checked, ErrorKind, Result, named};
-use crate::{Buffer, Device, Element, check, ops};
+pub use crate::runtime::View;
+use crate::runtime::capture::clear_failure;
+use crate::runtime::{Buffer, Device, caught, operand};
 
 /// One launch of your kernel, whose shape and arguments are checked as they are given.
 #[derive(Debug)]
@@ -139,8 +140,8 @@ impl Launch {
         written: bool,
     ) -> Checked<(BufferArg, PositionsLaunch)> {
         let buffer = view.buffer();
-        check::operand(name, buffer, &self.device, T::DTYPE)?;
-        check::computes::<T>(&self.device)?;
+        operand::typed(name, buffer, &self.device, T::DTYPE)?;
+        operand::computes::<T>(&self.device)?;
         check::length(name, view.len(), "the kernel's argument", len)?;
         check::at_most(
             format_args!("the last index of {name}"),
@@ -165,12 +166,7 @@ impl Launch {
         );
         // SAFETY: the kernel's types reach the allocation only at `positions`, which lie in the view.
         Ok((
-            unsafe {
-                BufferArg::from_raw_parts_binding(
-                    buffer.allocation().binding().clone(),
-                    buffer.end(),
-                )
-            },
+            unsafe { BufferArg::from_raw_parts(buffer.handle().0.clone(), buffer.end()) },
             positions,
         ))
     }
@@ -193,7 +189,7 @@ impl Launch {
                 });
                 // An input may share its allocation with an output.
                 for argument in self.arguments.iter().filter(|_| outcome.is_err()) {
-                    ops::clear_failure(&argument.buffer);
+                    clear_failure(client, argument.buffer.handle().0.clone().binding());
                 }
                 outcome
             })

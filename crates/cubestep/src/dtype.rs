@@ -3,7 +3,7 @@
 use std::fmt;
 
 use cubecl::prelude::{CubeElement, LaunchArg, Numeric};
-use cubestep_kernels::format::Format;
+use cubestep_kernels::number::format::Format;
 
 /// The type of a [`Buffer`](crate::Buffer)'s elements.
 ///

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use cubecl::server::ServerError;
 
-use crate::{Backend, DType};
+use crate::backend::Backend;
+use crate::dtype::DType;
 
 /// The result of any call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -12,8 +13,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// An operation that was refused or that failed. A refused call has changed nothing.
 ///
 /// It prints as `adamw: grad has 8 elements, weights have 4`.
-#[derive(Debug, thiserror::Error)]
-#[error("{operation}: {kind}")]
+#[derive(Debug)]
 pub struct Error {
     operation: &'static str,
     kind: Box<ErrorKind>,
@@ -28,6 +28,26 @@ impl Error {
     /// What was wrong.
     pub fn kind(&self) -> &ErrorKind {
         &self.kind
+    }
+}
+
+impl std::fmt::Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}: {}", self.operation, self.kind)
+    }
+}
+
+/// The source is the system's own error, when a file could not be read or written.
+///
+/// ```
+/// use std::error::Error;
+/// let error = cubestep::Checkpoint::open("no such file").unwrap_err();
+/// let source = error.source().and_then(|source| source.downcast_ref::<std::io::Error>());
+/// assert_eq!(source.map(std::io::Error::kind), Some(std::io::ErrorKind::NotFound));
+/// ```
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.kind.source()
     }
 }
 
@@ -96,7 +116,8 @@ pub enum ErrorKind {
     /// A kernel did not compile or launch, or an argument is the result of one that did not.
     #[error("the device reported: {reason}")]
     Device { reason: String },
-    /// The recording is of another optimizer, or tensors or groups were added since it was made.
+    /// The recording is of another optimizer, or since it was made, tensors or groups were added or skipping
+    /// was turned on or off.
     #[error("the recording is not of this optimizer's present tensors and groups; record again")]
     StaleRecording,
     /// A file is not a whole checkpoint.
@@ -107,7 +128,11 @@ pub enum ErrorKind {
     NewerVersion { path: PathBuf, found: u32, supported: u32 },
     /// A file could not be read or written.
     #[error("{path:?}: {error}")]
-    Io { path: PathBuf, error: std::io::Error },
+    Io {
+        path: PathBuf,
+        #[source]
+        error: std::io::Error,
+    },
 }
 
 fn has(subject: &str) -> &'static str {

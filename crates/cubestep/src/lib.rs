@@ -15,46 +15,50 @@
 //! Every check runs before the first write, so a call that returns an [`Error`] for bad input has
 //! changed nothing.
 
+// The modules are layers. Each imports only from those above it, which `.ci/check_layers.py` enforces.
 mod backend;
-mod buffer;
-mod check;
-mod checkpoint;
-pub mod custom;
-mod device;
 mod dtype;
+
 mod error;
-mod launch;
-mod limits;
-mod ops;
-mod optimizer;
-pub mod packed;
+
+mod check;
+
 mod plan;
+
+mod runtime;
+
 mod rules;
-mod run;
-mod transfer;
-mod view;
-mod written;
+
+pub mod checkpoint;
+
+mod ops;
+
+mod optimizer;
+
+pub mod packed;
+
+pub mod custom;
 
 pub use {cubecl, half};
 
 pub use backend::Backend;
-pub use buffer::Buffer;
-pub use checkpoint::ShareSet;
-pub use cubestep_kernels::blocks::Code;
-pub use cubestep_kernels::rule::Update;
-pub use device::Device;
+pub use checkpoint::{Checkpoint, LoadOptions, SaveOptions, ShareSet};
+pub use cubestep_kernels::number::blocks::Code;
+pub use cubestep_kernels::rules::Update;
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use ops::{
-    MAX_BLOCKS, Moments, Step, adam, adamw, clip_factor, divide, divide_backward, norm, sumsq,
+    MAX_BLOCKS, Moments, Step, Sumsq, adam, adam_run, adamw, adamw_run, clip_factor, divide,
+    divide_backward, divide_backward_run, divide_run, norm, sumsq, sumsq_run,
 };
 pub use optimizer::{
-    Footprint, GradientSlab, LossScale, MAX_TENSORS, Measurement, MomentType, Optimizer, Options,
-    Parameter, Part, Precision, Recording, Report, Rounding,
+    DynamicScale, Footprint, GradientSlab, Gradients, IntoGradients, LossScale, MAX_TENSORS,
+    Measurement, Optimizer, Options, Parameter, Part, Recording, Report, TensorId, TensorKey,
 };
 pub use packed::{PackedAdam, packed_adam_run};
-pub use rules::{Adam, AdamW, Rule, Sgd};
-pub use run::{Sumsq, adam_run, adamw_run, divide_backward_run, divide_run, sumsq_run};
+pub use rules::{Adam, AdamW, Groups, MomentType, Precision, Rounding, Rule, Sgd};
+pub use runtime::{Buffer, Device};
 
-/// Elements in a tile, the unit in which tensors are cut. A [shard](Parameter::range_of) is whole tiles.
-pub const TILE: usize = cubestep_kernels::walk::TILE;
+/// The elements in a tile, which is the unit in which kernels walk a tensor.
+/// A [shard](Parameter::range_of) is made of whole tiles.
+pub const TILE: usize = cubestep_kernels::tile::walk::TILE;

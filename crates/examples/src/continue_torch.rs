@@ -1,46 +1,103 @@
 //! Continues a PyTorch run: one step from a converted checkpoint, with gradients that PyTorch computed.
-//! `tests/torch_round_trip.py` calls it in a loop.
+//! The optimizer is built from the checkpoint's own list of groups and tensors. The converter's tests and the
+//! round trips in `tests` call it in a loop.
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter};
+use anyhow::{Context, Result, bail, ensure};
+use cubestep::{
+    Adam, AdamW, Buffer, Checkpoint, Device, LoadOptions, LossScale, Optimizer, Options, Parameter,
+    Rule, Sgd,
+};
 use safetensors::{Dtype, SafeTensors};
-
-/// PyTorch's second parameter group, which the script gives this name.
-const NO_DECAY: &str = "no_decay";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The checkpoint, which is replaced by the one after the step
     checkpoint: PathBuf,
-    /// A safetensors file with each parameter's gradient. Those of one axis have no weight decay
+    /// A safetensors file with the f32 gradient of each parameter that is not frozen
     grads: PathBuf,
-    /// The names and lengths of frozen parameters, which have state but no gradient
-    #[arg(long, num_args = 2, value_names = ["NAME", "LENGTH"])]
+    /// The learning rate that every group is saved with, for the step after this one
+    #[arg(long)]
+    next_lr: Option<f64>,
+    /// The gradients are multiplied by the checkpoint's dynamic loss scale
+    #[arg(long)]
+    scaled: bool,
+    /// Accepted for older scripts. Every tensor with no gradient is frozen
+    #[arg(long, num_args = 2, hide = true)]
     frozen: Vec<String>,
 }
 
+/// Adds a group, and makes the optimizer if there is none yet. The default group must come first.
+fn add_group(
+    optimizer: &mut Option<Optimizer>,
+    (device, options): (&Device, Options),
+    name: &str,
+    rule: impl Rule,
+) -> Result<()> {
+    if name == Optimizer::DEFAULT_GROUP {
+        *optimizer = Some(Optimizer::new(device, rule, options)?);
+        return Ok(());
+    }
+    let optimizer = match optimizer {
+        Some(optimizer) => optimizer,
+        None => optimizer.insert(Optimizer::new(device, AdamW::new(), options)?),
+    };
+    Ok(optimizer.add_group(name, rule)?)
+}
+
+/// An optimizer with the groups and the tensors of `checkpoint`. A load brings their settings and values.
+fn optimizer_for(device: &Device, checkpoint: &Checkpoint, options: Options) -> Result<Optimizer> {
+    let mut groups: Vec<_> = checkpoint.groups().iter().collect();
+    groups.sort_by_key(|group| group.name != Optimizer::DEFAULT_GROUP);
+    let mut optimizer = None;
+    for group in groups {
+        let (name, tensors) = (group.name.as_str(), checkpoint.tensors());
+        let Some(member) = tensors.iter().find(|tensor| tensor.group == name) else { continue };
+        // A load cannot change which arrays a rule has, so the settings that decide that are given here.
+        let has = |array: &str| member.arrays.iter().any(|own| own == array);
+        let amsgrad = has("max_exp_avg_sq");
+        let momentum = if has("momentum_buffer") { 0.9 } else { 0.0 };
+        let (target, setup) = (&mut optimizer, (device, options));
+        match group.rule.as_str() {
+            "adamw" => add_group(target, setup, name, AdamW::new().amsgrad(amsgrad))?,
+            "adam" => add_group(target, setup, name, Adam::new().amsgrad(amsgrad))?,
+            "sgd" => add_group(target, setup, name, Sgd::new().momentum(momentum))?,
+            rule => bail!("group {name:?} has the rule {rule:?}, which the converter never writes"),
+        }
+    }
+    let mut optimizer = optimizer.context("the checkpoint has no tensors")?;
+    optimizer.add(checkpoint.tensors().iter().map(|tensor| {
+        let parameter = Parameter::zeros(&tensor.name, tensor.len).group(&tensor.group);
+        match &tensor.shape {
+            Some(shape) => parameter.shape(shape),
+            None => parameter,
+        }
+    }))?;
+    Ok(optimizer)
+}
+
 pub fn run(device: &Device, args: &Args) -> Result<()> {
+    let mut checkpoint = Checkpoint::open(&args.checkpoint)?;
+    let options =
+        if args.scaled { Options::new().loss_scale(LossScale::Dynamic) } else { Options::new() };
+    let mut optimizer = optimizer_for(device, &checkpoint, options)?;
+    let metadata = optimizer.restore(&mut checkpoint, &LoadOptions::new())?.metadata;
+
     let bytes = std::fs::read(&args.grads).with_context(|| args.grads.display().to_string())?;
-    let (mut parameters, mut grads) = (Vec::new(), Vec::new());
+    let mut grads: Vec<Option<Buffer>> = vec![None; checkpoint.tensors().len()];
     for (name, tensor) in SafeTensors::deserialize(&bytes)?.iter() {
         ensure!(tensor.dtype() == Dtype::F32, "the gradient of {name:?} is not f32");
+        let index = checkpoint.tensors().iter().position(|own| own.name == name);
+        let index = index.with_context(|| format!("the checkpoint has no tensor {name:?}"))?;
         let values: Vec<f32> = bytemuck::pod_collect_to_vec(tensor.data());
-        let group = if tensor.shape().len() == 1 { NO_DECAY } else { Optimizer::DEFAULT_GROUP };
-        parameters.push(Parameter::zeros(name, values.len()).group(group));
-        grads.push(Some(Buffer::from_slice(device, &values)?));
+        grads[index] = Some(Buffer::from_slice(device, &values)?);
     }
-    for frozen in args.frozen.chunks(2) {
-        parameters.push(Parameter::zeros(&frozen[0], frozen[1].parse()?));
-        grads.push(None);
-    }
-
-    // The settings, like the weights and the moments, come from the file.
-    let mut optimizer = Optimizer::new(device, AdamW::new(), Options::new())?;
-    optimizer.add_group(NO_DECAY, AdamW::new())?;
-    optimizer.add(parameters)?;
-    let metadata = optimizer.load(&args.checkpoint)?;
     optimizer.step(&grads)?;
+
+    if let Some(lr) = args.next_lr {
+        let groups: Vec<String> = optimizer.groups().map(String::from).collect();
+        groups.iter().try_for_each(|group| optimizer.set_lr(group, lr))?;
+    }
     Ok(optimizer.save(&args.checkpoint, &metadata)?)
 }

@@ -5,21 +5,23 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use cubestep::{DType, Device};
+use cubestep::{DType, Device, LoadOptions, SaveOptions};
 use cubestep_tests::compare::{close, equal};
 use cubestep_tests::oracle::widen;
 
 use crate::Rank;
 use crate::model::{Pair, TENSORS, grads, options, plain, refused, step_plain};
-use crate::suite::{Case, Job, Launcher, list};
+use crate::suite::{Case, Job, Launcher};
+use cubestep_tests::suite::list;
 
-pub const CASES: &[(&str, Case)] = list![
+pub const CASES: &[Case] = list![
     a_run_goes_on_with_any_number_of_ranks,
     a_missing_or_stale_share_is_refused_by_name,
     a_killed_save_leaves_the_previous_set,
+    ranks_load_one_compact_save_or_none,
 ];
 
-pub const JOBS: &[(&str, Job)] = list![carry_on, load_damaged, save_until_killed];
+pub const JOBS: &[Job] = list![carry_on, load_damaged, save_until_killed, load_one_save];
 
 /// The metadata: for each step so far, the number of ranks that took it.
 fn history(ranks: &str) -> BTreeMap<String, String> {
@@ -105,6 +107,26 @@ fn a_missing_or_stale_share_is_refused_by_name(launcher: &Launcher) -> Result<()
     refused_with(" is not a usable checkpoint: it is stale")?;
     fs::remove_file(&share)?;
     refused_with(": No such file")
+}
+
+fn load_one_save(rank: &Rank, folder: &Path) -> Result<()> {
+    let (mut pair, saves) = (
+        Pair::new(rank, options(), DType::F32)?,
+        ["first", "second"].map(|name| folder.join(name)),
+    );
+    pair.sharded.save_with(&saves[0], &SaveOptions::new().compact())?;
+    pair.train(0..1)?;
+    pair.sharded.save_with(&saves[1], &SaveOptions::new().compact())?;
+    refused(pair.sharded.load(&saves[rank.own % 2]), "the checkpoint with fingerprint")?;
+    pair.check(1e-5)?;
+    pair.sharded.load(&saves[0])?;
+    equal("the step count", pair.sharded.local().step_count(TENSORS[0].0)?, 0)?;
+    pair.sharded.restore(&saves[1], &LoadOptions::new().keep_settings())?;
+    pair.check(1e-5)
+}
+
+fn ranks_load_one_compact_save_or_none(launcher: &Launcher) -> Result<()> {
+    launcher.run(2, "load_one_save")
 }
 
 /// The last rank dies in its second save, as soon as the first has written its own share.

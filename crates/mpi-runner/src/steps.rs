@@ -10,9 +10,10 @@ use cubestep_tests::oracle::widen;
 
 use crate::Rank;
 use crate::model::{Pair, RULE, config, first_weights, grads, options, refused, tensors, upload};
-use crate::suite::{Job, list};
+use crate::suite::Job;
+use cubestep_tests::suite::list;
 
-pub const JOBS: &[(&str, Job)] = list![
+pub const JOBS: &[Job] = list![
     twenty_clipped_steps_match_a_plain_optimizer,
     one_ranks_nonfinite_gradient_makes_all_skip,
     a_gradient_may_be_missing_on_some_ranks_or_on_all,

@@ -4,24 +4,21 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use cubestep::Backend;
-use cubestep_tests::suite::trial;
-use libtest_mimic::Arguments;
+use cubestep_tests::suite::{self, list, run_trials, trial};
 
 use crate::model::refused;
 use crate::{Rank, checkpoints, mpirun, steps};
 
 /// What each rank does, with a folder that all of them see.
-pub type Job = fn(&Rank, &Path) -> Result<()>;
-pub type Case = fn(&Launcher) -> Result<()>;
+pub type Job = suite::Case<fn(&Rank, &Path) -> Result<()>>;
+pub type Case = suite::Case<fn(&Launcher) -> Result<()>>;
 
-macro_rules! list {
-    ($($item:ident),* $(,)?) => { &[$((stringify!($item), $item)),*] };
-}
-pub(crate) use list;
-
-pub fn job(name: &str) -> Result<Job> {
+pub fn job(name: &str) -> Result<fn(&Rank, &Path) -> Result<()>> {
     let mut jobs = steps::JOBS.iter().chain(checkpoints::JOBS);
-    Ok(jobs.find(|job| job.0 == name).with_context(|| format!("there is no job {name:?}"))?.1)
+    Ok(jobs
+        .find(|job| job.function() == name)
+        .with_context(|| format!("there is no job {name:?}"))?
+        .run)
 }
 
 pub struct Launcher {
@@ -51,7 +48,7 @@ impl Launcher {
     }
 }
 
-const CASES: &[(&str, Case)] = list![a_world_of_another_size_is_refused];
+const CASES: &[Case] = list![a_world_of_another_size_is_refused];
 
 fn a_world_of_another_size_is_refused(launcher: &Launcher) -> Result<()> {
     refused(launcher.start(1, 2, "carry_on"), "the world's size is 1, not 2")?;
@@ -62,24 +59,13 @@ fn a_world_of_another_size_is_refused(launcher: &Launcher) -> Result<()> {
 }
 
 pub fn run(backend: Backend, filter: Option<String>) -> Result<()> {
-    let jobs = steps::JOBS.iter().flat_map(|&(name, _)| {
-        [1, 2, 3].map(|ranks| {
-            (
-                format!("{name}::{ranks}"),
-                Box::new(move |launcher: &Launcher| launcher.run(ranks, name))
-                    as Box<dyn FnOnce(&Launcher) -> Result<()> + Send>,
-            )
-        })
+    let launcher = move || anyhow::Ok(Launcher { backend, folder: tempfile::tempdir()? });
+    let jobs = steps::JOBS.iter().map(Job::function).flat_map(|name| {
+        [1, 2, 3]
+            .map(|ranks| trial(format!("{name}::{ranks}"), move || launcher()?.run(ranks, name)))
     });
-    let cases = CASES
-        .iter()
-        .chain(checkpoints::CASES)
-        .map(|&(name, case)| (name.into(), Box::new(case) as _));
-    let trials = jobs.chain(cases).map(|(name, case)| {
-        trial(name, move || case(&Launcher { backend, folder: tempfile::tempdir()? }))
-    });
-    let arguments = Arguments { test_threads: Some(1), filter, ..Arguments::default() };
-    let conclusion = libtest_mimic::run(&arguments, trials.collect());
-    ensure!(!conclusion.has_failed() && conclusion.num_passed > 0, "not all tests passed");
+    let cases = CASES.iter().chain(checkpoints::CASES);
+    let cases = cases.map(|case| trial(case.function().into(), move || (case.run)(&launcher()?)));
+    ensure!(run_trials(jobs.chain(cases).collect(), filter, Vec::new()), "not all tests passed");
     Ok(())
 }

@@ -149,7 +149,7 @@ fn a_file_that_does_not_fit_changes_nothing(device: &Device) -> Result<()> {
 }
 
 /// `bytes` with `old` replaced by `new` in the header.
-fn edited(bytes: &[u8], old: &str, new: &str) -> Result<Vec<u8>> {
+pub fn edited(bytes: &[u8], old: &str, new: &str) -> Result<Vec<u8>> {
     let (length, _) = SafeTensors::read_metadata(bytes)?;
     let header = str::from_utf8(&bytes[8..8 + length])?;
     anyhow::ensure!(header.contains(old), "the header has no {old}");
@@ -174,8 +174,8 @@ fn a_damaged_file_changes_nothing(device: &Device) -> Result<()> {
             "does not begin as a safetensors file",
         ),
         (
-            edited(&bytes, r#"version":"1""#, r#"version":"2""#)?,
-            "has format version 2, and this release reads up to 1",
+            edited(&bytes, r#"version":"1""#, r#"version":"3""#)?,
+            "has format version 3, and this release reads up to 2",
         ),
         (edited(&bytes, "cubestep.version", "format")?, "its metadata has no \"cubestep.version\""),
         (
@@ -186,7 +186,7 @@ fn a_damaged_file_changes_nothing(device: &Device) -> Result<()> {
         (edited(&bytes, r#"lr\":"#, r#"lr\":-"#)?, "lr is -0.01"),
         (
             edited(&bytes, "betas", "gammas")?,
-            "the settings of group \"default\": missing field `betas`",
+            "the settings of group \"default\": unknown field `gammas`",
         ),
         (edited(&bytes, r#"{\"scale\":"#, r#"{\"scale\":-"#)?, "the file's loss scale"),
         (negative_step, "the step count of \"t1\" is -"),

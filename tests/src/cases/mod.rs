@@ -9,7 +9,10 @@ mod clipping;
 mod custom;
 mod densify;
 mod divide;
+mod extremes;
 mod failures;
+mod formats;
+mod gradients;
 mod halves;
 pub(crate) mod large;
 mod model;
@@ -19,11 +22,15 @@ mod pinned;
 mod precision;
 mod recording;
 mod refusals;
+mod resources;
 mod rounding;
 mod rules;
+mod saved_state;
 mod scene;
+mod settings;
 mod sharding;
 mod stored;
+mod stored_compact;
 mod sumsq;
 
 use anyhow::Result;
@@ -48,6 +55,13 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         refusals::CASES,
         checkpoints::CASES,
         stored::CASES,
+        stored_compact::CASES,
+        saved_state::CASES,
+        formats::CASES,
+        extremes::CASES,
+        gradients::CASES,
+        settings::CASES,
+        resources::CASES,
         halves::CASES,
         precision::CASES,
         rounding::CASES,

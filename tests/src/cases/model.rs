@@ -19,6 +19,17 @@ pub struct Model {
     pub want: Vec<(Settings, Tensor)>,
 }
 
+/// AdamW with no decay, on `tensors`.
+pub fn adamw_on<'a>(
+    device: &Device,
+    options: Options,
+    tensors: impl IntoIterator<Item = Parameter<'a>>,
+) -> Result<Optimizer> {
+    let mut optimizer = Optimizer::new(device, AdamW::new().weight_decay(0.0), options)?;
+    optimizer.add(tensors)?;
+    Ok(optimizer)
+}
+
 pub fn name(index: usize) -> String {
     format!("t{index}")
 }

@@ -1,6 +1,9 @@
 //! The bits of the rounding noise and of the 8-bit codes, as release 0.1.0 gave them.
 //!
 //! A resumed run depends on both, so a digest here changes only where a fault cannot be mended otherwise.
+//! The two digests of `exp_avg_sq with zeros`, and that of `exp_avg with zeros`, are not the release's: some of
+//! their zeros lie beside a spike, which puts a block on the coarse grid.
+//!
 //! Every product in these steps is exact in f32. So it does not matter whether a backend fuses a product
 //! with a sum, and all backends have the same digests.
 
@@ -286,8 +289,8 @@ fn the_kernel_keeps_its_codes_for_zeros_and_below_the_window(device: &Device) ->
     run.step(&with_zeros(in_windows(4, 28)))?;
     digests.add("momentum_buffer a step later", &run.read("momentum_buffer")?);
     digests.are(&[
-        0x3efc_da99_e947_dc09,
-        0xae04_f6ef_98e1_125c,
+        0xf9ad_5904_d504_7639,
+        0x0881_85ae_0987_ad23,
         0x036c_f0de_57e6_564b,
         0x23f3_5fe9_61f8_af6a,
         0x123e_c907_3ea0_2d9e,
@@ -317,7 +320,7 @@ fn the_host_keeps_its_codes(device: &Device) -> Result<()> {
     }
     digests.are(&[
         0xba9b_28cf_4d57_830f,
-        0xe0a9_d859_cc87_dd00,
+        0x9c53_5a1c_066d_d6b5,
         0xbfb8_e867_c5f0_fe87,
         0x84e9_1910_f9d5_8078,
         0x5f3a_faca_fcbc_8a07,

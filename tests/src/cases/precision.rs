@@ -207,6 +207,13 @@ fn the_master_of_the_callers_weights_is_saved(device: &Device) -> Result<()> {
     second.step_lent([Some((&weights, &grads[0]))])?;
     second.save(&file, &BTreeMap::new())?;
     (0..2).try_for_each(|_| unbroken.step(&grads))?;
+    // The caller restores weights that were lent, and their master copy then gives them their low bits.
+    let mut resumed = MASTER.empty(device, Options::new())?;
+    resumed.add([Parameter::adopted("t0", &weights)])?;
+    resumed.load(&file)?;
+    same_state(&resumed, &unbroken)?;
+    // The master copy of adopted weights replaces them.
+    unbroken.save(&file, &BTreeMap::new())?;
     for dtype in [DType::Bf16, DType::F32] {
         let mut resumed = adopted(dtype)?;
         resumed.load(&file)?;

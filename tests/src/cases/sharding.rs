@@ -137,8 +137,8 @@ fn shares_load_into_other_shards_once_committed(device: &Device) -> Result<()> {
         let set = ShareSet::new(folder.path(), id, 2);
         shard(0..2 * TILE, 2)?.save_share(&set, 0, &metadata)?;
         last.save_share(&set, 1, &metadata)?;
-        set.commit()?;
-        refused(middle.load(&folder), message)?;
+        refused(set.commit(), message)?;
+        middle.load(&folder)?;
         last.set_step_count("w", 1)?;
     }
     same_bits("the weights", &middle.read("w", "weights", ..)?, &uniform(0, total)[TILE..3 * TILE])

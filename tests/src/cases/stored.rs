@@ -4,12 +4,13 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use cubestep::{AdamW, Buffer, DType, Device, LossScale, Optimizer, Options, Parameter, Sgd, TILE};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use super::choices::LEAST;
 use super::pinned::{Digests, numbers};
@@ -31,8 +32,9 @@ macro_rules! stored {
         ($path, include_bytes!(concat!("../../checkpoints/", $path)))
     };
 }
+pub(super) use stored;
 
-type File = (&'static str, &'static [u8]);
+pub type File = (&'static str, &'static [u8]);
 
 const MASTERS: File = stored!("masters-v1.safetensors");
 const BLOCKS: File = stored!("blocks-v1.safetensors");
@@ -44,8 +46,8 @@ const SHARES: [File; 3] = [
     stored!("shares-v1/share-2.0123456789abcdef.safetensors"),
 ];
 
-/// Loads one file, or several as a folder, and checks the metadata that all of them were saved with.
-fn load(optimizer: &mut Optimizer, files: &[File]) -> Result<()> {
+/// Writes `files` to a new folder. The path is that of a single file, or else of the folder.
+pub fn on_disk(files: &[File]) -> Result<(TempDir, PathBuf)> {
     let folder = tempfile::tempdir()?;
     let mut path = folder.path().to_owned();
     for (name, bytes) in files {
@@ -55,11 +57,17 @@ fn load(optimizer: &mut Optimizer, files: &[File]) -> Result<()> {
             path = copy;
         }
     }
+    Ok((folder, path))
+}
+
+/// Loads `files`, and checks the metadata that all of them were saved with.
+fn load(optimizer: &mut Optimizer, files: &[File]) -> Result<()> {
+    let (_folder, path) = on_disk(files)?;
     equal("the metadata", optimizer.load(path)?, [("release".into(), "0.1.0".into())].into())
 }
 
 /// The F32 entry `key` of each of `files`, end to end.
-fn entry(files: &[File], key: &str) -> Result<Vec<f32>> {
+pub fn entry(files: &[File], key: &str) -> Result<Vec<f32>> {
     let mut values = Vec::new();
     for (name, bytes) in files {
         let file = SafeTensors::deserialize(bytes)?;
@@ -70,7 +78,7 @@ fn entry(files: &[File], key: &str) -> Result<Vec<f32>> {
 }
 
 /// The optimizer has these step counts, and its own elements of every array in `files`.
-fn holds(optimizer: &Optimizer, files: &[File], steps: &[(&str, u32)]) -> Result<()> {
+pub fn holds(optimizer: &Optimizer, files: &[File], steps: &[(&str, u32)]) -> Result<()> {
     for key in SafeTensors::deserialize(files[0].1)?.names() {
         let (tensor, array) = key.rsplit_once('/').context("a key has no slash")?;
         if array == "step" {

@@ -22,6 +22,23 @@ pub(crate) fn idle_device(capacity: u64) -> Result<Device> {
     open(profile, Box::new(|_| true))
 }
 
+/// A device that does nothing, and tells `watch` the identity of each kernel that is launched on it.
+pub(crate) fn watched_device(watch: impl Fn(String) + Send + 'static) -> Result<Device> {
+    let on_launch = move |kernel: &dyn cubecl::CubeKernel| {
+        watch(format!("{} {:?}", kernel.name(), kernel.id()));
+        true
+    };
+    open(Profile::default(), Box::new(on_launch))
+}
+
+/// What becomes of a client that compiles to SPIR-V for a driver with no card.
+pub(crate) fn software_spirv_device() -> cubestep::Result<Device> {
+    Device::from_client(server::client(
+        Profile { runtime: "wgpu<spirv>", has_card: false, ..Profile::default() },
+        Box::new(|_| true),
+    ))
+}
+
 #[cfg(feature = "offline")]
 pub(crate) fn trials() -> Vec<Trial> {
     let trial = |target: targets::Target| {

@@ -39,6 +39,8 @@ pub struct Profile {
     /// The width of a plane, if it has plane operations and float atomics.
     pub plane: Option<u32>,
     pub has_f16: bool,
+    /// Whether there is a card behind the driver.
+    pub has_card: bool,
     /// The size above which an allocation fails.
     pub capacity: u64,
 }
@@ -51,6 +53,7 @@ impl Default for Profile {
             wide: true,
             plane: Some(32),
             has_f16: true,
+            has_card: true,
             capacity: u64::MAX,
         }
     }
@@ -79,7 +82,7 @@ impl Profile {
         let identity = DeviceIdentity {
             name: "no hardware".into(),
             fingerprint: self.runtime.into(),
-            physical: None,
+            physical: self.has_card.then(Default::default),
         };
         let memory = MemoryDeviceProperties::new(1 << 35, 256);
         let mut properties = DeviceProperties::new(
@@ -118,6 +121,10 @@ impl Profile {
 type OnLaunch = Box<dyn FnMut(&dyn CubeKernel) -> bool + Send>;
 
 pub fn open(profile: Profile, on_launch: OnLaunch) -> Result<Device> {
+    Ok(Device::from_client(client(profile, on_launch))?)
+}
+
+pub fn client(profile: Profile, on_launch: OnLaunch) -> Client {
     // A type of device that no runtime has, so that this one gets a thread of its own.
     const TYPE: u16 = 0x7000;
     static NEXT: AtomicU16 = AtomicU16::new(0);
@@ -137,7 +144,7 @@ pub fn open(profile: Profile, on_launch: OnLaunch) -> Result<Device> {
         unreported: false,
         on_launch,
     };
-    Ok(Device::from_client(Client::init(id, server))?)
+    Client::init(id, server)
 }
 
 struct Offline {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cubestep::Report;
 
 use super::model::{Changes, Held, Snapshot, Verdict, Wanted, exactly, norm};
-use super::number::Number;
+use super::number::{MAX, Number};
 use super::program::name;
 use crate::compare::equal;
 use crate::halves::rounded;
@@ -73,7 +73,22 @@ pub fn report(report: &Report, verdict: &Verdict, grads: &[(usize, &[f32])]) -> 
         number(&format!("the norm of {name}"), report.tensor_norms[&name], want)?;
     }
 
-    let spoiled = grads.iter().filter(|(_, grad)| grad.iter().any(|value| !value.is_finite()));
-    let spoiled: Vec<_> = spoiled.map(|&(id, _)| name(id)).collect();
-    equal("the list of tensors that are not finite", &report.nonfinite, &spoiled)
+    for (id, grad) in grads {
+        let largest = grad.iter().fold(0.0, |largest: f64, value| largest.max(value.abs().into()));
+        let is_spoiled = grad.iter().any(|value| !value.is_finite());
+        // A finite gradient is named only if it overflowed when it was scaled.
+        let may_overflow = report.skipped && largest * verdict.unscale * (1.0 + 1e-6) > MAX;
+        let is_named = report.nonfinite.contains(&name(*id));
+        ensure!(
+            is_named == is_spoiled || is_named && may_overflow,
+            "nonfinite is {:?}",
+            report.nonfinite
+        );
+    }
+    let in_order =
+        grads.iter().map(|&(id, _)| name(id)).filter(|name| report.nonfinite.contains(name));
+    equal("the list of tensors that are not finite", &report.nonfinite, &in_order.collect())?;
+    let is_explained = !report.skipped || !report.nonfinite.is_empty() || !got.is_finite();
+    ensure!(is_explained, "the step was skipped, though its norm is {got}");
+    Ok(())
 }

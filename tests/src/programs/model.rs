@@ -171,7 +171,7 @@ impl Held {
         if !has_master {
             round_weights(dtype, &mut weights);
         }
-        round_state(moments, arrays, &mut state);
+        round_state(moments, arrays, &mut state, true);
         Wanted { weights, state, steps: count }
     }
 
@@ -188,7 +188,7 @@ impl Held {
         };
         let mut state: Vec<_> = saved.state.iter().map(|array| exactly(array)).collect();
         if member.moments != saved.member.moments {
-            round_state(member.moments, member.arrays, &mut state);
+            round_state(member.moments, member.arrays, &mut state, false);
         } else if member.moments == MomentType::Block8 {
             // The same codes come back, but for those of a block that was spoiled.
             for block in blocks(member.tensor.len) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
-use cubestep::{Buffer, DType, GradientSlab, Measurement, Optimizer, Recording};
+use cubestep::{Buffer, DType, Measurement, Optimizer, Recording};
 
 use super::arena::{Arena, Item};
 use super::check;
@@ -30,11 +30,6 @@ pub struct Recorded {
     grads: Uploaded,
     /// Whether tensors have been added since, or the optimizer has been replaced.
     pub is_stale: bool,
-}
-
-/// The views of the parts that have been added to since `zero`, which `given` marks.
-fn added<'a>(slab: &'a GradientSlab, given: &[bool]) -> Vec<Option<&'a Buffer>> {
-    slab.views().iter().zip(given).map(|(view, given)| given.then_some(view)).collect()
 }
 
 impl Run<'_> {
@@ -123,8 +118,7 @@ impl Run<'_> {
             let given =
                 |part: usize| batches.iter().any(|batch| batch.views[shard][part].is_some());
             let given: Vec<_> = (0..parts.len()).map(given).collect();
-            let own: Vec<_> =
-                added(slab, &given).into_iter().map(Option::<&Buffer>::cloned).collect();
+            let own: Vec<_> = slab.added().into_iter().map(Option::<&Buffer>::cloned).collect();
             equal("the list of added parts", own.iter().map(Option::is_some).collect(), given)?;
             views.push(own);
 

@@ -16,9 +16,11 @@ struct Grid {
 const F16: Grid = Grid { fraction_bits: 10, least_normal: 1.0 / 16_384.0, largest: 65_504.0 };
 const BF16: Grid =
     Grid { fraction_bits: 7, least_normal: TINY, largest: f32::from_bits(0x7f7f_0000) as f64 };
-/// The 8-bit codes, and those of a block whose numbers lie far apart.
+/// The 8-bit codes, and those of the first and second moments of a block whose numbers lie far apart.
 const EIGHTHS: Grid =
     Grid { fraction_bits: 3, least_normal: TINY, largest: f32::from_bits(0x7f70_0000) as f64 };
+const HALVES: Grid =
+    Grid { fraction_bits: 1, least_normal: TINY, largest: f32::from_bits(0x7f40_0000) as f64 };
 const POWERS: Grid =
     Grid { fraction_bits: 0, least_normal: TINY, largest: f32::from_bits(0x7f00_0000) as f64 };
 
@@ -58,15 +60,21 @@ pub fn round_weights(dtype: DType, weights: &mut [Number]) {
     weights.iter_mut().for_each(|weight| *weight = grid.neighbours(*weight));
 }
 
-/// Widens a tensor's new state to what `moments` may hold of it.
-pub fn round_state(moments: MomentType, arrays: &[(&str, Moment)], state: &mut [Vec<Number>]) {
+/// Widens a tensor's new state to what `moments` may hold of it. A step codes a block's arrays `together`, and a
+/// load codes each alone.
+pub fn round_state(
+    moments: MomentType,
+    arrays: &[(&str, Moment)],
+    state: &mut [Vec<Number>],
+    together: bool,
+) {
     match moments {
         MomentType::Bf16 => {
             state.iter_mut().flatten().for_each(|number| *number = BF16.neighbours(*number));
         }
         MomentType::Block8 => {
             let len = state.first().map_or(0, Vec::len);
-            blocks(len).for_each(|block| round_block(&block, arrays, state));
+            blocks(len).for_each(|block| round_block(&block, arrays, state, together));
         }
         _ => {}
     }
@@ -85,7 +93,12 @@ fn largest(block: &[usize], array: &[Number]) -> Number {
     Number { low: of(Number::least).min(MAX), high: of(Number::most).min(MAX) }
 }
 
-fn round_block(block: &[usize], arrays: &[(&str, Moment)], state: &mut [Vec<Number>]) {
+fn round_block(
+    block: &[usize],
+    arrays: &[(&str, Moment)],
+    state: &mut [Vec<Number>],
+    together: bool,
+) {
     // A gradient that is not finite spoils its block. One whose square overflows must not.
     let spoils = |moment, number: Number| match moment {
         Moment::Second => number.low.is_nan(),
@@ -99,31 +112,42 @@ fn round_block(block: &[usize], arrays: &[(&str, Moment)], state: &mut [Vec<Numb
         return;
     }
 
-    // A block is held as powers of two once its second moments span about 2^35.
+    // A block is held on the coarse grid once its second moments span about 2^35.
     let (mut may_be_wide, mut must_be_wide) = (false, false);
     for (_, array) in
         arrays.iter().zip(&*state).filter(|((_, moment), _)| *moment == Moment::Second)
     {
         let largest = largest(block, array);
         for number in block.iter().map(|&i| array[i]) {
-            may_be_wide |= number.high > 0.0 && number.low < largest.high * 2f64.powi(-33);
-            must_be_wide |= number.low > 2.0 * TINY && number.high < largest.low * 2f64.powi(-37);
+            // A zero counts only beside a spike.
+            let counts = number.high > 0.0 || largest.high >= 1024.0;
+            may_be_wide |= counts && number.low < largest.high * 2f64.powi(-33);
+            let counts = number.low > 2.0 * TINY || largest.low >= 1024.0;
+            must_be_wide |= counts && number.high < largest.low * 2f64.powi(-37);
         }
     }
-    let grid = if may_be_wide { POWERS } else { EIGHTHS };
+    // A first moment may be dropped where its second moment has overflowed.
+    let second = arrays.iter().position(|(_, moment)| *moment == Moment::Second);
+    let dropped: Vec<_> =
+        block.iter().filter(|&&i| second.is_some_and(|at| !state[at][i].is_finite())).collect();
 
     for ((_, moment), array) in arrays.iter().zip(state) {
+        let grid = match (moment, may_be_wide) {
+            (_, false) => EIGHTHS,
+            (Moment::Second, true) => POWERS,
+            (_, true) => HALVES,
+        };
         let binades = match (moment, must_be_wide) {
             (Moment::Second, false) => 30,
             (Moment::Second, true) => 200,
-            (_, false) => 14,
-            (_, true) => 100,
+            (_, true) if together => 46,
+            _ => 14,
         };
         let bottom = (largest(block, array).high * 2f64.powi(-binades)).max(4.0 * TINY);
         for &i in block {
             let (number, held) = (array[i], grid.neighbours(array[i]));
             array[i] = match moment {
-                _ if !number.is_finite() => Number::ANY,
+                _ if !number.is_finite() || dropped.contains(&&i) => Number::ANY,
                 // The top of the range saturates lower for powers of two than for eighths.
                 _ if number.most() > POWERS.largest => held
                     .including(EIGHTHS.neighbours(number).low)

@@ -9,29 +9,18 @@ use anyhow::{Result, ensure};
 use burn::module::{ModuleVisitor, Param};
 use burn::prelude::*;
 use cubestep_tests::data::uniform;
-use cubestep_tests::suite::trial;
-use libtest_mimic::Arguments;
+use cubestep_tests::suite::{self, list, run_trials, trial};
 
 pub use training::resume;
 
-type Case = (&'static str, fn(&Device) -> Result<()>);
-
-macro_rules! list {
-    ($($case:ident),* $(,)?) => { &[$((stringify!($case), $case)),*] };
-}
-use list;
+type Case = suite::Case<fn(&Device) -> Result<()>>;
 
 pub fn run(device: &Device, filter: Option<String>) -> Result<()> {
-    let trials =
-        training::CASES.iter().chain(buffers::CASES).chain(halves::CASES).map(|&(name, case)| {
-            let device = device.clone();
-            trial(name.into(), move || case(&device))
-        });
-    let conclusion = libtest_mimic::run(
-        &Arguments { test_threads: Some(1), filter, ..Arguments::default() },
-        trials.collect(),
-    );
-    ensure!(!conclusion.has_failed() && conclusion.num_passed > 0, "not all tests passed");
+    let trials = training::CASES.iter().chain(buffers::CASES).chain(halves::CASES).map(|case| {
+        let device = device.clone();
+        trial(case.function().into(), move || (case.run)(&device))
+    });
+    ensure!(run_trials(trials.collect(), filter, Vec::new()), "not all tests passed");
     Ok(())
 }
 

@@ -1,18 +1,19 @@
 //! One Adam or AdamW step on one tensor.
 
-use cubestep_kernels::adam::{AdamUpdate, k};
-use cubestep_kernels::format::Format;
-use cubestep_kernels::state::Storage;
-use cubestep_kernels::tile::{FactorsLaunch, Formats, PlacesLaunch};
-use cubestep_kernels::update::{CellLaunch, update_one};
+use cubestep_kernels::rules::adam::{AdamUpdate, k};
+use cubestep_kernels::step::update::{CellLaunch, update_one};
+use cubestep_kernels::step::update_tile::{FactorsLaunch, OriginsLaunch};
 
-use crate::check::{self, Named};
+use crate::check;
+use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
-use crate::launch::{self, Args, Launch};
-use crate::limits::{Work, address_for};
-use crate::plan::Span;
-use crate::rules::{self, Rule};
-use crate::{Adam, AdamW, Buffer, DType};
+use crate::plan::limits::Work;
+use crate::plan::span::Span;
+use crate::plan::state::TensorFormat;
+use crate::rules::{self, Adam, AdamW, Rule};
+use crate::runtime::launch::{self, Argument, Binding, Launch};
+use crate::runtime::operand::{self, Named};
+use crate::runtime::{Buffer, check_disjoint};
 
 /// Adam's state for one tensor: [`Buffer`]s on the device, or anything like a slice on the host.
 /// It starts as zeros.
@@ -34,6 +35,7 @@ impl<T> Moments<T> {
     }
 
     /// Adds the array that `amsgrad` needs.
+    #[must_use]
     pub fn max_exp_avg_sq(mut self, array: T) -> Self {
         self.max_exp_avg_sq = Some(array);
         self
@@ -84,18 +86,21 @@ impl Step {
     }
 
     /// Multiplies the gradient as it is read. The default is 1.
+    #[must_use]
     pub fn grad_scale(mut self, grad_scale: f64) -> Self {
         self.grad_scale = grad_scale;
         self
     }
 
     /// Multiplies the gradient by the one f32 in `scalar` too, as it is when the kernel runs.
+    #[must_use]
     pub fn grad_scale_from(mut self, scalar: &Buffer) -> Self {
         self.device_grad_scale = Some(scalar.clone());
         self
     }
 
     /// Takes the learning rate from the one f32 in `scalar`, as it is when the kernel runs.
+    #[must_use]
     pub fn lr_from(mut self, scalar: &Buffer) -> Self {
         self.device_lr = Some(scalar.clone());
         self
@@ -155,7 +160,9 @@ pub fn adamw(
     grad: &Buffer,
     moments: &Moments<Buffer>,
 ) -> Result<()> {
-    named("adamw", || Update::new(settings, step, moments)?.run(weights, grad, moments.arrays()))
+    named("adamw", || {
+        CheckedStep::new(settings, step, moments)?.run(weights, grad, moments.arrays())
+    })
 }
 
 /// One Adam step, in place. It is called as [`adamw`] is.
@@ -166,17 +173,19 @@ pub fn adam(
     grad: &Buffer,
     moments: &Moments<Buffer>,
 ) -> Result<()> {
-    named("adam", || Update::new(settings, step, moments)?.run(weights, grad, moments.arrays()))
+    named("adam", || {
+        CheckedStep::new(settings, step, moments)?.run(weights, grad, moments.arrays())
+    })
 }
 
 /// A step whose settings have been checked.
-pub(crate) struct Update<'a> {
+pub(crate) struct CheckedStep<'a> {
     step: &'a Step,
     lr: f32,
     coefficients: Vec<f64>,
 }
 
-impl<'a> Update<'a> {
+impl<'a> CheckedStep<'a> {
     pub fn new<T>(
         settings: &impl Rule<Update = AdamUpdate>,
         step: &'a Step,
@@ -185,8 +194,8 @@ impl<'a> Update<'a> {
         let (lr, mut coefficients) = rules::checked(settings)?;
         step.correct(&mut coefficients)?;
         check::finite("grad_scale", step.grad_scale)?;
-        let name = "max_exp_avg_sq".into();
-        match (settings.state().len() == 3, moments.max_exp_avg_sq.is_some()) {
+        let name = String::from("max_exp_avg_sq");
+        match (settings.state().contains(&&*name), moments.max_exp_avg_sq.is_some()) {
             (true, false) => Err(ErrorKind::Missing { name }),
             (false, true) => Err(ErrorKind::Unexpected { name }),
             _ => Ok(Self { step, lr: lr as f32, coefficients }),
@@ -203,66 +212,78 @@ impl<'a> Update<'a> {
         let written: Vec<Named> = [("weights", weights)].into_iter().chain(state).collect();
         let (lr, grad_scale) = (self.step.device_lr.as_ref(), self.step.device_grad_scale.as_ref());
         let mut read = vec![("grad", grad)];
-        check::operand("weights", weights, device, DType::F32)?;
-        check::floats("grad", grad, device)?;
+        operand::typed("weights", weights, device, DType::F32)?;
+        operand::floats("grad", grad, device)?;
         check::length("grad", grad.len(), "weights", weights.len())?;
-        check::alike(written.iter().copied(), DType::F32)?;
+        operand::alike(written.iter().copied(), DType::F32)?;
         for (name, scalar) in [("lr", lr), ("grad_scale", grad_scale)] {
             if let Some(scalar) = scalar {
-                check::scalar(name, scalar, device)?;
+                operand::scalar(name, scalar, device)?;
                 read.push((name, scalar));
             }
         }
-        check::disjoint(&written, &read)?;
+        check_disjoint(&written, &read)?;
         if weights.is_empty() {
             return Ok(());
         }
 
-        let formats = Formats {
-            weights: Format::F32,
-            grad: grad.dtype().format(),
-            state: Storage::F32,
-            master: false,
+        let (formats, state) = (TensorFormat::F32.with_grad(grad.dtype()), &written[1..]);
+        let offsets = written.iter().map(|(_, array)| array.offset()).chain([grad.offset()]);
+        let span = Span::new(weights.len(), offsets, device.limits().vectors(formats.narrow()));
+        let shape = span.shape(
+            device.limits(),
+            Work::UpdateOne,
+            Buffer::reach(lr.into_iter().chain(grad_scale)),
+        );
+        let bindings = [
+            Binding::updates([weights]),
+            Binding::updates(state.iter().map(|&(_, array)| array)),
+            Binding::updates(None),
+            Binding::reads([grad]),
+            Binding::reads(lr),
+            Binding::reads(grad_scale),
+        ];
+        let cell = |argument: Argument, scalar: Option<&Buffer>| {
+            CellLaunch::new(argument.words(), scalar.map_or(0, Buffer::offset))
         };
-        let limits = &device.limits().of_launch(formats.narrow());
-        let buffers = || written.iter().chain(&read).map(|&(_, buffer)| buffer);
-        let arrays = buffers().take(written.len() + 1);
-        let span = Span::new(weights.len(), arrays.map(Buffer::offset), limits);
-        let team = limits.tile_team(Work::Stream);
-
-        let grid =
-            limits.grid(team, span.tiles(), weights.len(), address_for(Buffer::reach(buffers())));
-
-        let cell = |args: &mut Args, scalar: Option<&Buffer>| {
-            CellLaunch::new(args.words(scalar.iter().len()), scalar.map_or(0, Buffer::offset))
-        };
-        let state = &written[1..];
-        let variant = (state.len(), lr.is_some(), formats);
         // SAFETY: every array has the span's length, each scalar has its element, and nothing that
         // is written overlaps another argument.
         let launch = unsafe {
-            Launch::new(grid, buffers().map(Some), variant, |mut call| {
-                let tiles = call.jobs(span.tiles());
-                let origins = state.iter().map(|(_, array)| span.origin(array.offset())).collect();
-                let k = self.coefficients.iter().map(|&value| value as f32).collect();
-                update_one::launch_unchecked::<AdamUpdate>(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
-                    limits.lanes,
-                    call.args.words(1),
-                    call.args.words(state.len()),
-                    call.args.words(1),
-                    cell(&mut call.args, lr),
-                    cell(&mut call.args, grad_scale),
-                    PlacesLaunch::new(span.arg(), span.place(weights), span.place(grad), origins),
-                    FactorsLaunch::new(self.step.grad_scale as f32, self.lr, k),
-                    tiles,
-                    formats,
-                    team,
-                );
-            })
+            Launch::new(
+                shape,
+                bindings,
+                formats,
+                |call, [w, moments, master, g, rate, scale], formats| {
+                    let tiles = call.jobs(span.tiles());
+                    let origins =
+                        state.iter().map(|(_, array)| span.origin(array.offset())).collect();
+                    let k = self.coefficients.iter().map(|&value| value as f32).collect();
+                    update_one::launch_unchecked::<AdamUpdate>(
+                        call.client,
+                        call.cubes,
+                        call.units,
+                        call.address,
+                        call.lanes,
+                        w.words(),
+                        moments.words(),
+                        master.words(),
+                        g.words(),
+                        cell(rate, lr),
+                        cell(scale, grad_scale),
+                        OriginsLaunch::new(
+                            span.arg(),
+                            span.origin_of(weights),
+                            span.origin_of(grad),
+                            origins,
+                            0,
+                        ),
+                        FactorsLaunch::new(self.step.grad_scale as f32, 1.0, self.lr, k),
+                        tiles,
+                        formats,
+                        call.team,
+                    );
+                },
+            )
         };
         launch::run(device, &[launch])
     }

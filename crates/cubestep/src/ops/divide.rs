@@ -1,13 +1,14 @@
 //! Division and its backward pass.
 
-use cubestep_kernels::divide::divide as kernel;
+use cubestep_kernels::ops::divide::divide as kernel;
 
-use crate::Buffer;
-use crate::check::{self, Named};
+use crate::check;
 use crate::error::{Checked, Result, named};
-use crate::launch::{self, Launch};
-use crate::limits::Work;
-use crate::plan::Span;
+use crate::plan::limits::Work;
+use crate::plan::span::Span;
+use crate::runtime::launch::{self, Binding, Launch};
+use crate::runtime::operand::{self, Named};
+use crate::runtime::{Buffer, check_disjoint};
 
 /// Writes `y = a / b`.
 ///
@@ -34,38 +35,39 @@ pub fn divide_backward(
 pub(crate) fn divide_into(outputs: &[Named], inputs: &[Named]) -> Checked {
     let dtype = inputs[0].1.dtype();
     check::float_type(inputs[0].0, dtype)?;
-    check::alike(inputs.iter().chain(outputs).copied(), dtype)?;
-    check::disjoint(outputs, inputs)?;
+    operand::alike(inputs.iter().chain(outputs).copied(), dtype)?;
+    check_disjoint(outputs, inputs)?;
     let (device, len) = (inputs[0].1.device(), inputs[0].1.len());
     if len == 0 {
         return Ok(());
     }
 
-    let limits = &device.limits().of_launch(dtype.size() < 4);
     let ragged = outputs.iter().any(|(_, output)| output.is_ragged());
     let buffers = || outputs.iter().chain(inputs).map(|&(_, buffer)| buffer);
-    let span = Span::new(len, buffers().map(Buffer::offset), limits);
-    let team = limits.team(Work::Stream);
-    let grid = limits.grid(team, span.tiles(), len, span.address());
-
+    let span =
+        Span::new(len, buffers().map(Buffer::offset), device.limits().vectors(dtype.size() < 4));
+    let shape = span.shape(device.limits(), Work::Stream, 0);
+    let bindings = [
+        Binding::writes(buffers().take(outputs.len())).atomic(ragged),
+        Binding::reads(buffers().skip(outputs.len())),
+    ];
     // SAFETY: every buffer has the span's length, and no output overlaps another argument.
     let launch = unsafe {
-        let atomics = if ragged { outputs.len() } else { 0 };
-        Launch::with_atomics(grid, atomics, buffers().map(Some), dtype, |mut call| {
+        Launch::new(shape, bindings, dtype.format(), |call, [outputs, inputs], format| {
             let tiles = call.jobs(span.tiles());
             kernel::launch_unchecked(
                 call.client,
                 call.cubes,
                 call.units,
                 call.address,
-                limits.lanes,
-                call.args.words(outputs.len()),
-                call.args.words(inputs.len()),
+                call.lanes,
+                outputs.words(),
+                inputs.words(),
                 buffers().map(|buffer| span.origin(buffer.offset())).collect(),
                 span.arg(),
                 tiles,
-                dtype.format(),
-                team,
+                format,
+                call.team,
             );
         })
     };

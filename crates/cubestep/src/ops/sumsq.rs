@@ -1,13 +1,16 @@
 //! Sums of squares, norms, and the clip factor that follows from a norm.
 
-use cubestep_kernels::squares::{DOWN, LARGE, MIDDLE, SMALL, UP};
-use cubestep_kernels::sumsq::{self as kernels, BlocksLaunch, Output};
+use cubestep_kernels::ops::clip::clip;
+use cubestep_kernels::ops::sumsq::{self as kernels, RunsLaunch, Sum};
+use cubestep_kernels::reduce::squares::{DOWN, LARGE, MIDDLE, SMALL, UP};
 
+use crate::check;
+use crate::dtype::DType;
 use crate::error::{Checked, Result, named};
-use crate::launch::{self, Launch};
-use crate::limits::{Grid, Work, address_for};
-use crate::plan::Chunks;
-use crate::{Buffer, DType, check};
+use crate::plan::limits::{Work, address_for};
+use crate::plan::span::Chunks;
+use crate::runtime::launch::{self, Binding, Launch};
+use crate::runtime::{Buffer, check_disjoint, operand};
 
 /// The most blocks that a sum of squares can be cut into.
 pub const MAX_BLOCKS: usize = 1 << 20;
@@ -23,7 +26,7 @@ pub const MAX_BLOCKS: usize = 1 << 20;
 pub fn sumsq(x: &Buffer, out: &Buffer) -> Result<()> {
     named("sumsq", || {
         check_blocks(out.len())?;
-        block_sums(x, x.len().div_ceil(out.len()), out, Output::Total)
+        block_sums(x, x.len().div_ceil(out.len()), out, Sum::Total)
     })
 }
 
@@ -33,8 +36,8 @@ pub fn sumsq(x: &Buffer, out: &Buffer) -> Result<()> {
 /// many tensors is the norm of a buffer that holds their norms.
 pub fn norm(x: &Buffer, out: &Buffer) -> Result<()> {
     named("norm", || {
-        check::scalar("out", out, x.device())?;
-        block_sums(x, x.len(), out, Output::Norm)
+        operand::scalar("out", out, x.device())?;
+        block_sums(x, x.len(), out, Sum::Norm)
     })
 }
 
@@ -44,22 +47,24 @@ pub fn norm(x: &Buffer, out: &Buffer) -> Result<()> {
 pub fn clip_factor(norm: &Buffer, max_norm: f64, out: &Buffer) -> Result<()> {
     named("clip_factor", || {
         let max_norm = check::limit("max_norm", max_norm)? as f32;
-        check::scalar("norm", norm, norm.device())?;
-        check::scalar("out", out, norm.device())?;
-        check::disjoint(&[("out", out)], &[("norm", norm)])?;
-        let grid =
-            Grid { cubes: [1; 3], units: 1, address: address_for(norm.offset().max(out.offset())) };
+        operand::scalar("norm", norm, norm.device())?;
+        operand::scalar("out", out, norm.device())?;
+        check_disjoint(&[("out", out)], &[("norm", norm)])?;
+        let (limits, address) =
+            (norm.device().limits(), address_for(norm.offset().max(out.offset())));
+        let shape = limits.shape(limits.vectors(false), Work::Scalar, 1, 1, address);
+        let bindings = [Binding::writes([out]), Binding::reads([norm])];
         // SAFETY: the kernel reads the one element of `norm`, and writes the one of `out`.
         let launch = unsafe {
-            Launch::new(grid, [Some(out), Some(norm)], (), |mut call| {
+            Launch::new(shape, bindings, (), |call, [factor, given], ()| {
                 let count = call.jobs(1);
-                cubestep_kernels::clip::clip::launch_unchecked(
+                clip::launch_unchecked(
                     call.client,
                     call.cubes,
                     call.units,
                     call.address,
-                    call.args.buffer(),
-                    call.args.buffer(),
+                    factor.slice(),
+                    given.slice(),
                     out.offset(),
                     norm.offset(),
                     max_norm,
@@ -76,78 +81,80 @@ pub(crate) fn check_blocks(blocks: usize) -> Checked {
     check::at_most("the number of blocks", blocks as u64, MAX_BLOCKS as u64)
 }
 
-fn blocks_in(out: &Buffer, output: Output) -> usize {
-    if output == Output::Lanes { out.len() / 4 } else { out.len() }
+fn blocks_in(out: &Buffer, kind: Sum) -> usize {
+    if kind == Sum::Lanes { out.len() / 4 } else { out.len() }
 }
 
 /// Fills `out` with a result for each run of `block_len` elements of `x`.
-pub(crate) fn block_sums(x: &Buffer, block_len: usize, out: &Buffer, output: Output) -> Checked {
+pub(crate) fn block_sums(x: &Buffer, block_len: usize, out: &Buffer, kind: Sum) -> Checked {
     let device = x.device();
-    check::floats("x", x, device)?;
-    check::operand("out", out, device, DType::F32)?;
-    check::disjoint(&[("out", out)], &[("x", x)])?;
+    operand::floats("x", x, device)?;
+    operand::typed("out", out, device, DType::F32)?;
+    check_disjoint(&[("out", out)], &[("x", x)])?;
 
-    let limits = &device.limits().of_launch(x.dtype().size() < 4);
-    let blocks = blocks_in(out, output);
-    let chunks = Chunks::new(blocks, block_len, limits);
-    let count = blocks * chunks.in_block;
-    let team = limits.team(Work::Measure);
-    let grid = limits.grid(team, count, x.len(), address_for(x.end()));
+    let (limits, blocks) = (device.limits(), blocks_in(out, kind));
+    let vectors = limits.vectors(x.dtype().size() < 4);
+    let chunks = Chunks::new(blocks, block_len, vectors);
+    let count = blocks * chunks.in_run;
+    let shape = limits.shape(vectors, Work::Measure, count, x.len(), address_for(x.end()));
 
     device.with_scratch(4 * count, |partials| {
+        let bindings = [Binding::updates([partials]), Binding::reads([x])];
         // SAFETY: the kernel cuts every block off at the end of `x`, and writes `count` partial sums.
         let measure = unsafe {
-            Launch::new(grid, [Some(partials), Some(x)], x.dtype(), |mut call| {
+            Launch::new(shape, bindings, x.dtype().format(), |call, [partials, input], format| {
                 let count = call.jobs(count);
                 kernels::measure_one::launch_unchecked(
                     call.client,
                     call.cubes,
                     call.units,
                     call.address,
-                    limits.lanes,
-                    call.args.buffer(),
-                    call.args.words(1),
-                    BlocksLaunch::new(
+                    call.lanes,
+                    partials.slice(),
+                    input.words(),
+                    RunsLaunch::new(
                         x.offset(),
                         x.len(),
                         block_len,
-                        chunks.in_block,
+                        chunks.in_run,
                         chunks.tiles_each,
                     ),
                     count,
-                    x.dtype().format(),
-                    team,
+                    format,
+                    call.team,
                 );
             })
         };
-        launch::run(device, &[measure, finish(partials, out, output)])
+        launch::run(device, &[measure, finish(partials, out, kind)])
     })
 }
 
 /// The launch that fills `out`, with each block's result from an equal share of `partials`.
-pub(crate) fn finish<'a>(partials: &'a Buffer, out: &'a Buffer, output: Output) -> Launch<'a> {
+pub(crate) fn finish<'a>(partials: &'a Buffer, out: &'a Buffer, kind: Sum) -> Launch<'a> {
     assert!(partials.offset() == 0 && !out.overlaps(partials));
     let limits = out.device().limits();
-    let blocks = blocks_in(out, output);
+    let blocks = blocks_in(out, kind);
     let in_block = partials.len() / 4 / blocks;
-    let team = limits.team(if blocks == 1 { Work::Reduce } else { Work::Measure });
-    let grid = limits.grid(team, blocks, partials.len(), address_for(out.end()));
+    let work = if blocks == 1 { Work::Reduce } else { Work::Measure };
+    let shape =
+        limits.shape(limits.vectors(false), work, blocks, partials.len(), address_for(out.end()));
+    let bindings = [Binding::writes([out]), Binding::reads([partials])];
     // SAFETY: the blocks' shares lie within `partials`, and their results fill `out`.
     unsafe {
-        Launch::new(grid, [Some(out), Some(partials)], (output, team), move |mut call| {
+        Launch::new(shape, bindings, kind, move |call, [results, partials], kind| {
             let blocks = call.jobs(blocks);
             kernels::finish::launch_unchecked(
                 call.client,
                 call.cubes,
                 call.units,
                 call.address,
-                call.args.buffer(),
-                call.args.buffer(),
+                results.slice(),
+                partials.slice(),
                 out.offset(),
                 in_block,
                 blocks,
-                output,
-                team,
+                kind,
+                call.team,
             );
         })
     }

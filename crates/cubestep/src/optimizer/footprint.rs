@@ -1,7 +1,8 @@
 //! The device memory that an optimizer holds.
 
 use super::Optimizer;
-use crate::Buffer;
+use crate::plan::state::Role;
+use crate::runtime::Buffer;
 
 /// Bytes of device memory, from [`Optimizer::footprint`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,19 +30,16 @@ fn bytes<'a>(buffers: impl IntoIterator<Item = &'a Buffer>) -> u64 {
 }
 
 impl Optimizer {
-    /// The bytes that the optimizer holds, padding included. A slab or a recording holds its own.
+    /// The bytes that the optimizer holds, padding included. A gradient slab or a recording holds its own.
     pub fn footprint(&self) -> Footprint {
-        let schedule =
-            self.parts.schedule().into_iter().flat_map(|last| [&last.table, &last.partials]);
-        let other = bytes(schedule.chain([&self.inputs, &self.outcome, &self.loss_scale]));
-        self.banks.iter().fold(Footprint { other, ..Footprint::default() }, |sum, bank| {
-            let (state, master) = bank.state_and_master();
-            Footprint {
-                weights: sum.weights + bytes([&bank.weights]),
-                master_weights: sum.master_weights + bytes(master),
-                state: sum.state + bytes(state),
-                other: sum.other + bytes([&bank.steps, &bank.plans]),
-            }
+        let plan = self.plans.0.iter().flat_map(|last| [&last.table, &last.partials]);
+        let controls = [&self.controls.values, &self.controls.decision, &self.controls.loss_scale];
+        let first = Footprint { other: bytes(plan.chain(controls)), ..Footprint::default() };
+        self.store.parts.slabs.iter().fold(first, |sum, slab| Footprint {
+            weights: sum.weights + bytes(slab.arrays_with(Role::Weights)),
+            master_weights: sum.master_weights + bytes(slab.arrays_with(Role::Master)),
+            state: sum.state + bytes(slab.arrays_with(Role::Rule)),
+            other: sum.other + bytes([&slab.steps, &slab.factors]),
         })
     }
 }

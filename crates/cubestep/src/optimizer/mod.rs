@@ -1,47 +1,40 @@
 //! A whole model's step, in a few launches.
+//!
+//! The folders are layers: `settings`, then `store`, then `step`. The files beside this one are the public calls.
 
-mod bank;
-mod blocks;
+mod settings;
+
+mod store;
+
+mod step;
+
+mod configure;
 mod footprint;
-mod group;
-mod load;
-mod options;
-mod parameter;
-mod parts;
-mod precision;
+mod gradient_slab;
+mod persist;
 mod recording;
 mod report;
-mod save;
-mod schedule;
-mod slab;
 mod state;
-mod step;
-mod stored;
-mod table;
+mod stepping;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use cubestep_kernels::control::{input, verdict};
-
 pub use footprint::Footprint;
-pub use options::{LossScale, Options};
-pub use parameter::{MAX_TENSORS, Parameter};
-pub use parts::Part;
-pub use precision::{MomentType, Precision, Rounding};
+pub use gradient_slab::GradientSlab;
 pub use recording::Recording;
 pub use report::Report;
-pub use slab::GradientSlab;
-pub use step::Measurement;
+use settings::{Controls, GroupList};
+pub use settings::{DynamicScale, LossScale, Options};
+pub use step::{Gradients, IntoGradients, TensorKey};
+use step::{PlanCache, StepPlan};
+pub use stepping::Measurement;
+pub use store::{MAX_TENSORS, Parameter, Part, TensorId};
+use store::{Parts, Store};
 
-use crate::error::{Checked, ErrorKind, Result, named};
-use crate::{Buffer, DType, Device, Rule, check};
-use bank::Bank;
-use group::Group;
-use parameter::{Holder, Tensor};
-use parts::Parts;
-use schedule::Schedule;
+use crate::error::{Result, named};
+use crate::rules::{DEFAULT_GROUP, GroupChoice, Groups, Rule};
+use crate::runtime::Device;
 
 /// The optimizer of a whole model: named tensors in parameter groups, stepped in a few launches.
 ///
@@ -65,34 +58,26 @@ use schedule::Schedule;
 /// # Ok(()) }
 /// ```
 pub struct Optimizer {
-    device: Device,
     options: Options,
-    /// Differs between optimizers, and changes when a tensor or a group is added.
-    layout: u64,
-    groups: Vec<Group>,
-    /// Each group's index, and where its values begin in `inputs`.
-    group_places: HashMap<String, (usize, usize)>,
-    tensors: Vec<Tensor>,
-    tensor_indices: HashMap<Arc<str>, usize>,
-    parts: Parts,
-    banks: Vec<Bank>,
-    grad_scale: f32,
-    /// What the host sets: [`input`], then each group's values.
-    inputs: Buffer,
-    inputs_are_current: bool,
-    /// The last [`verdict`].
-    outcome: Buffer,
-    loss_scale: Buffer,
-    /// The schedule whose partial sums are of the last gradients that were measured.
-    measured: Option<Arc<Schedule>>,
-    /// Whether `outcome` is of those gradients.
-    has_verdict: bool,
+    groups: GroupList,
+    controls: Controls,
+    store: Store,
+    plans: PlanCache,
+    last: LastStep,
+    /// Differs between optimizers, and changes whenever a recording would no longer fit.
+    generation: u64,
 }
 
-/// The most groups in an optimizer.
-const MAX_GROUPS: usize = 1 << 12;
+/// What the device holds of the last step, for its report.
+enum LastStep {
+    Unmeasured,
+    /// The plan's partial sums are of gradients that have not been applied yet.
+    Measured(Arc<StepPlan>),
+    /// The decision is of the last step. So are the plan's partial sums, if this optimizer measured it.
+    Decided(Option<Arc<StepPlan>>),
+}
 
-fn new_layout() -> u64 {
+fn next_generation() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
@@ -100,184 +85,89 @@ fn new_layout() -> u64 {
 impl Optimizer {
     /// The name of the group that [`new`](Self::new) makes, and that a [`Parameter`] joins unless it
     /// names another.
-    pub const DEFAULT_GROUP: &str = "default";
+    pub const DEFAULT_GROUP: &str = DEFAULT_GROUP;
 
     /// An optimizer with no tensors yet, and one group with the settings `rule`.
     pub fn new(device: &Device, rule: impl Rule, options: Options) -> Result<Self> {
-        named("new", || {
+        Self::with_groups(device, &Groups::new(rule), options)
+    }
+
+    /// An optimizer with no tensors yet, and these groups.
+    pub fn with_groups(device: &Device, groups: &Groups, options: Options) -> Result<Self> {
+        let mut optimizer = named("new", || {
             options.check()?;
-            let loss_scale = Buffer::upload(device, &[options.first_loss_scale()])?;
+            let (controls, generation) = (Controls::new(device, &options)?, next_generation());
+            let mut parts = Parts::new(device, generation);
+            parts.written.insert("the loss scale".into(), &controls.loss_scale);
             let mut optimizer = Self {
-                device: device.clone(),
                 options,
-                layout: new_layout(),
-                groups: Vec::new(),
-                group_places: HashMap::new(),
-                tensors: Vec::new(),
-                tensor_indices: HashMap::new(),
-                parts: Parts::new(device, Some(&loss_scale)),
-                banks: Vec::new(),
-                grad_scale: 1.0,
-                inputs: Buffer::allocate(device, DType::F32, input::COUNT)?,
-                inputs_are_current: false,
-                outcome: Buffer::upload(device, &[0.0f32; verdict::COUNT])?,
-                loss_scale,
-                measured: None,
-                has_verdict: false,
+                groups: GroupList::default(),
+                controls,
+                store: Store::new(parts),
+                plans: PlanCache::default(),
+                last: LastStep::Unmeasured,
+                generation,
             };
-            optimizer.push_group(Group::new(Self::DEFAULT_GROUP, rule, options.precision)?)?;
-            Ok(optimizer)
-        })
-    }
-
-    /// Adds a parameter group. Its rule may differ from those of the other groups.
-    pub fn add_group(&mut self, name: &str, rule: impl Rule) -> Result<()> {
-        named("add_group", || self.push_group(Group::new(name, rule, self.options.precision)?))
-    }
-
-    fn push_group(&mut self, group: Group) -> Checked {
-        if self.group_places.contains_key(&group.name) {
-            return Err(ErrorKind::Duplicate { name: format!("group {:?}", group.name) });
-        }
-        check::at_most("the number of groups", self.groups.len() as u64 + 1, MAX_GROUPS as u64)?;
-        table::check_bindings(group.state.len(), self.device.limits())?;
-        let place = (self.groups.len(), self.inputs.len());
-        self.inputs = Buffer::allocate(&self.device, DType::F32, place.1 + group.values.len())?;
-        self.inputs_are_current = false;
-        self.layout = new_layout();
-        self.group_places.insert(group.name.clone(), place);
-        self.groups.push(group);
-        Ok(())
-    }
-
-    fn group_place(&self, name: &str) -> Checked<(usize, usize)> {
-        check::present(format_args!("group {name:?}"), self.group_places.get(name).copied())
-    }
-
-    /// The settings of a group whose rule is `R`.
-    pub fn group<R: Rule>(&self, name: &str) -> Result<&R> {
-        named("group", || self.groups[self.group_place(name)?.0].settings())
-    }
-
-    /// Replaces a group's settings, from the next step on. The rule and its state arrays must stay
-    /// the same, so `amsgrad` cannot be turned on or off.
-    pub fn set_group(&mut self, name: &str, rule: impl Rule) -> Result<()> {
-        named("set_group", || self.change_group(name, |group| group.with(rule)))
-    }
-
-    /// Sets a group's learning rate, from the next step on.
-    pub fn set_lr(&mut self, group: &str, lr: f64) -> Result<()> {
-        named("set_lr", || self.change_group(group, |group| group.with_lr(lr)))
-    }
-
-    /// Sets how a group that has no tensors yet will hold them, in place of [`Options::precision`].
-    pub fn set_precision(&mut self, group: &str, precision: Precision) -> Result<()> {
-        named("set_precision", || {
-            let (index, _) = self.group_place(group)?;
-            if let Some(tensor) = self.tensors.iter().find(|tensor| tensor.group == index) {
-                let name =
-                    format!("a new precision for group {group:?}, which has {:?},", tensor.name);
-                return Err(ErrorKind::Unexpected { name });
+            optimizer.push_group(DEFAULT_GROUP, groups.default.clone()).map(|()| optimizer)
+        })?;
+        for (name, entry) in &groups.entries {
+            match entry {
+                GroupChoice::Rule(rule) => {
+                    named("add_group", || optimizer.push_group(name, rule.clone()))?
+                }
+                GroupChoice::Precision(precision) => optimizer.set_precision(name, *precision)?,
             }
-            self.groups[index].set_precision(precision)
-        })
+        }
+        Ok(optimizer)
     }
 
-    /// The options, and each group's rule, settings and precision, as lines of text.
+    /// Adds tensors, with their state as it is before a first step. It can be called again between steps.
     ///
-    /// Shards that give the same lines are set up alike. The wording may change in any release.
-    pub fn describe(&self) -> Result<Vec<String>> {
-        named("describe", || {
-            let groups = self.groups.iter().map(|group| {
-                let Group { name, rule, precision, .. } = group;
-                Ok(format!("group {name:?}: {rule} {}, {precision:?}", group.to_json()?))
-            });
-            let own = [format!("{:?}", self.options), format!("grad_scale {}", self.grad_scale)];
-            own.into_iter().map(Ok).chain(groups).collect()
-        })
-    }
-
-    fn change_group(
-        &mut self,
-        name: &str,
-        change: impl FnOnce(&Group) -> Checked<Group>,
-    ) -> Checked {
-        let (index, _) = self.group_place(name)?;
-        let changed = change(&self.groups[index])?;
-        self.inputs_are_current &= changed.values == self.groups[index].values;
-        self.groups[index] = changed;
-        Ok(())
-    }
-
-    /// Multiplies every gradient as it is read, before the norm is taken, until it is set again.
-    /// It starts at 1. For the mean of `n` micro-batches, give `1 / n`.
-    pub fn set_grad_scale(&mut self, grad_scale: f64) -> Result<()> {
-        named("set_grad_scale", || {
-            let grad_scale = check::finite("grad_scale", grad_scale)? as f32;
-            self.inputs_are_current &= grad_scale == self.grad_scale;
-            self.grad_scale = grad_scale;
+    /// Tensors that are added in one call share slabs and launches, so add a model's tensors together.
+    /// Add tied weights once.
+    pub fn add<'a>(&mut self, parameters: impl IntoIterator<Item = Parameter<'a>>) -> Result<()> {
+        named("add", || {
+            let parameters: Vec<_> = parameters.into_iter().take(MAX_TENSORS + 1).collect();
+            self.store.add(&parameters, &self.groups, &self.options)?;
+            self.generation = next_generation();
             Ok(())
         })
-    }
-
-    /// The one f32 that the next backward pass must multiply its loss by. It is 1 without a
-    /// [`LossScale`]. A kernel that reads it after a step sees the new value.
-    pub fn loss_scale(&self) -> &Buffer {
-        &self.loss_scale
     }
 
     /// What a step takes one gradient for, in order: each tensor as it was added, unless it is too
     /// large for one buffer.
     pub fn parts(&self) -> &[Part] {
-        self.parts.list()
+        &self.store.parts.list
     }
 
-    /// The weights of a tensor, for the forward pass. For one that is too large for one buffer, see
-    /// [`parts`](Self::parts).
-    pub fn weights(&self, name: &str) -> Result<&Buffer> {
-        named("weights", || {
-            let tensor = self.tensor(name)?;
-            check::present(
-                format_args!("a buffer for the lent tensor {name:?}"),
-                (tensor.holder != Holder::Caller).then_some(()),
-            )?;
-            let bytes = (tensor.range.len() * size_of::<f32>()) as u64;
-            let size = format_args!("the size of {name:?} in bytes, as f32,");
-            check::at_most(size, bytes, self.device.max_buffer_bytes())?;
-            Ok(self.parts_of(tensor)[0].weights())
-        })
+    /// The id of a tensor, for [`Gradients`].
+    pub fn id(&self, tensor: &str) -> Result<TensorId> {
+        named("id", || self.store.parts.id_of(tensor))
     }
 
     /// The device that holds the state.
     pub fn device(&self) -> &Device {
-        &self.device
+        &self.store.parts.device
     }
 
     /// Waits for the device. It is an error if a step failed there.
     pub fn sync(&self) -> Result<()> {
         named("sync", || {
-            let state = self.banks.iter().flat_map(|bank| bank.arrays.iter().chain([&bank.steps]));
-            self.device.wait_for(state.chain(self.parts.allocations()).chain([&self.outcome]))
+            let parts = &self.store.parts;
+            let state = parts.slabs.iter().flat_map(|slab| slab.arrays.iter().chain([&slab.steps]));
+            let written = state.chain(&parts.allocations).chain([&self.controls.decision]);
+            self.device().wait_for(written.map(|buffer| buffer.handle().0))
         })
-    }
-
-    fn parts_of(&self, tensor: &Tensor) -> &[Part] {
-        &self.parts()[tensor.parts.clone()]
-    }
-
-    fn tensor(&self, name: &str) -> Checked<&Tensor> {
-        let index = check::present(format_args!("tensor {name:?}"), self.tensor_indices.get(name))?;
-        Ok(&self.tensors[*index])
     }
 }
 
 impl std::fmt::Debug for Optimizer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Optimizer")
-            .field("device", &self.device)
+            .field("device", self.device())
             .field("options", &self.options)
-            .field("groups", &self.groups.len())
-            .field("tensors", &self.tensors.len())
+            .field("groups", &self.groups.list.len())
+            .field("tensors", &self.store.tensors.len())
             .finish_non_exhaustive()
     }
 }

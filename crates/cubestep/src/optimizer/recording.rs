@@ -1,24 +1,19 @@
 //! A step that is recorded once and replayed as a graph.
 
-use std::sync::Arc;
-
-use cubecl::client::{Client, Graph};
+use cubecl::client::Graph;
 
 use super::Optimizer;
-use super::parts::Routed;
-use super::schedule::Schedule;
-use crate::Buffer;
-use crate::error::{Checked, ErrorKind, Result, named};
-use crate::launch::{self, Ready};
+use super::step::{CheckedGrads, Given, IntoGradients, PlannedStep};
+use crate::error::{ErrorKind, Result, named};
+use crate::runtime::{Placement, launch};
 
-/// A step on fixed gradient buffers, from [`Optimizer::record`]. It keeps those buffers alive.
+/// A step on fixed gradient buffers, from [`Optimizer::record`]. It keeps those buffers alive, and any
+/// weights that were lent to it.
 pub struct Recording {
     /// First, so that it is dropped while the memory that it points to is still held.
     graph: Option<Graph>,
-    layout: u64,
-    schedule: Arc<Schedule>,
-    /// A view of each allocation that the gradients lie in.
-    grads: Vec<Buffer>,
+    generation: u64,
+    planned: PlannedStep,
 }
 
 impl Recording {
@@ -35,23 +30,19 @@ impl std::fmt::Debug for Recording {
 }
 
 impl Optimizer {
-    /// Records the [`step`](Self::step) on `grads`, without taking it.
-    pub fn record<'a>(
-        &mut self,
-        grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>,
-    ) -> Result<Recording> {
+    /// Records the [`step`](Self::step) on `grads`, without taking it. If that fails, nothing has changed.
+    pub fn record<'a>(&mut self, grads: impl IntoGradients<'a>) -> Result<Recording> {
         named("record", || {
-            // The warm-up writes partial sums, and the last step's are still due to its report.
-            self.parts.forget_schedule();
-            let routed = self.route(grads)?;
-            self.parts.forget_schedule();
-            self.upload_inputs(true)?;
-            Ok(Recording {
-                graph: launch::when_ready(&self.device, &self.launches(&routed), capture)?,
-                layout: self.layout,
-                schedule: routed.schedule.clone(),
-                grads: routed.grads.iter().map(|&grad| grad.clone()).collect(),
-            })
+            let parts = &self.store.parts;
+            // A plan of its own: the warm-up writes partial sums, and the last step's are still due to its report.
+            let planned = PlannedStep::new(
+                CheckedGrads::new(&Given::new(grads, parts)?, parts)?,
+                parts,
+                Placement::Held,
+            )?;
+            self.controls.upload(&self.options, &self.groups, true)?;
+            let graph = launch::record(self.device(), &self.step_of(&planned).whole())?;
+            Ok(Recording { graph, generation: self.generation, planned })
         })
     }
 
@@ -61,40 +52,26 @@ impl Optimizer {
     /// a group has been added, it is an error.
     pub fn replay(&mut self, recording: &Recording) -> Result<()> {
         named("replay", || {
-            if recording.layout != self.layout {
+            let Recording { graph, generation, planned } = recording;
+            if *generation != self.generation {
                 return Err(ErrorKind::StaleRecording);
             }
-            let routed = Routed {
-                schedule: recording.schedule.clone(),
-                grads: recording.grads.iter().collect(),
-                lent: None,
-            };
-            let Some(graph) = &recording.graph else {
-                return self.run_step(&routed);
-            };
-            self.upload_inputs(false)?;
+            let Some(graph) = graph else { return self.run(planned) };
+            self.controls.upload(&self.options, &self.groups, false)?;
             // A graph does not look at its inputs, and would take a failed gradient for data.
-            let inputs =
-                recording.grads.iter().chain(self.parts.allocations()).chain([&self.loss_scale]);
-            self.device.exclusive(|client| {
-                client.check(inputs.map(|buffer| buffer.allocation().handle()))?;
-                // SAFETY: the recording holds the gradients and the schedule, and the optimizer, whose
-                // layout is unchanged, holds the rest. All of it is used on this one stream alone.
+            let inputs = planned
+                .allocations
+                .iter()
+                .chain(&self.store.parts.allocations)
+                .chain([self.loss_scale()]);
+            self.device().exclusive(|client| {
+                client.check(inputs.map(|buffer| buffer.handle().0))?;
+                // SAFETY: the recording holds the gradients, the lent weights and the plan, and the optimizer,
+                // whose generation is unchanged, holds the rest. All of it is used on this one stream alone.
                 Ok(unsafe { graph.replay() }?)
             })?;
-            self.note_step(&routed);
+            self.note_step(planned);
             Ok(())
         })
     }
-}
-
-/// Records `launches`, if the backend has graphs. CubeCL needs them to run once beforehand.
-fn capture(client: &Client, launches: Ready) -> Checked<Option<Graph>> {
-    if client.graph_prepare().is_err() || !client.is_capturing() {
-        return Ok(None);
-    }
-    launches.enqueue();
-    client.start_capture()?;
-    launches.enqueue();
-    Ok(Some(client.stop_capture()?))
 }

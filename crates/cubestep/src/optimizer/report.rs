@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use cubestep_kernels::control::verdict;
+use cubestep_kernels::reduce::squares::PEAK;
+use cubestep_kernels::step::layout::decision;
 
-use super::Optimizer;
+use super::{LastStep, Optimizer};
 use crate::error::{Result, named};
 use crate::ops;
 
@@ -15,7 +16,8 @@ use crate::ops;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Report {
-    /// The norm over all gradients, if it was measured. It is not finite on a skipped step.
+    /// The norm over all gradients, if it was measured. It is not finite on a step that was skipped for its
+    /// gradients. On a step that was taken, it is infinite only if it is past the range of f32.
     pub norm: Option<f32>,
     /// What clipping multiplied the gradients by. It means nothing on a skipped step.
     pub clip_factor: f32,
@@ -25,7 +27,8 @@ pub struct Report {
     pub loss_scale: f32,
     /// The norm of each tensor's gradient that was measured, by name.
     pub tensor_norms: BTreeMap<String, f32>,
-    /// The tensors whose gradient held an infinity or a NaN, in the order in which they were added.
+    /// The tensors whose gradient held an infinity or a NaN, or overflowed when it was scaled, in the order in
+    /// which they were added.
     pub nonfinite: Vec<String>,
 }
 
@@ -37,36 +40,67 @@ impl Optimizer {
                 norm: None,
                 clip_factor: 1.0,
                 skipped: false,
-                loss_scale: self.loss_scale.to_vec()?[0],
+                loss_scale: self.loss_scale().to_vec()?[0],
                 tensor_norms: BTreeMap::new(),
                 nonfinite: Vec::new(),
             };
-            if !self.has_verdict {
-                return Ok(report);
-            }
-            let outcome = self.outcome.to_vec::<f32>()?;
-            report.norm = Some(outcome[verdict::NORM]);
-            report.clip_factor = outcome[verdict::CLIP_FACTOR];
-            report.skipped = outcome[verdict::SKIPPED] != 0.0;
+            let LastStep::Decided(plan) = &self.last else { return Ok(report) };
+            let words = self.controls.decision.to_vec::<u32>()?;
+            let number = |index: usize| f32::from_bits(words[index]);
+            report.norm = Some(number(decision::NORM));
+            report.clip_factor = number(decision::CLIP_FACTOR);
+            report.skipped = words[decision::SKIPPED] != 0;
 
-            let Some(schedule) = &self.measured else {
-                return Ok(report);
-            };
-            let partials = schedule.partials.to_vec()?;
-            let mut sums = vec![None; self.parts().len()];
-            for (part, tiles) in &schedule.plan.tiles_of_parts {
-                sums[*part] = Some(ops::sum_of_lanes(&partials[4 * tiles.start..4 * tiles.end]));
+            let Some(plan) = plan else { return Ok(report) };
+            let (partials, parts) = (plan.partials.to_vec::<f32>()?, &self.store.parts);
+            let mut sums = vec![None; parts.list.len()];
+            let factor =
+                f64::from(number(decision::FACTOR)) * f64::from(number(decision::SECOND_FACTOR));
+            // Clipping would have rescued large gradients, had no other been infinite or NaN.
+            let is_unclipped = report.skipped
+                && !self
+                    .options
+                    .get_max_grad_norm()
+                    .is_some_and(|limit| (limit as f32).is_finite());
+            let mut overflows = vec![false; parts.list.len()];
+            for (part, tiles) in &plan.batches.tiles_of_parts {
+                let own = &partials[4 * tiles.start..4 * tiles.end];
+                sums[*part] = Some(ops::sum_of_lanes(own));
+                let overflows_in =
+                    |lanes: &[f32]| ((f64::from(lanes[PEAK]) * factor) as f32).is_infinite();
+                overflows[*part] = is_unclipped && own.chunks(4).any(overflows_in);
             }
-            let unscale = f64::from(outcome[verdict::UNSCALE].abs());
-            for tensor in &self.tensors {
-                let Some(sum) = sums[tensor.parts.clone()].iter().copied().sum::<Option<f64>>()
-                else {
+            let unscale = (f64::from(number(decision::GRAD_SCALE))
+                / f64::from(number(decision::LOSS_SCALE)))
+            .abs();
+            for (tensor, own) in self.store.tensors.iter().zip(&parts.of_tensors) {
+                let Some(sum) = sums[own.clone()].iter().copied().sum::<Option<f64>>() else {
                     continue;
                 };
                 report.tensor_norms.insert(tensor.name.to_string(), (sum.sqrt() * unscale) as f32);
-                report.nonfinite.extend((!sum.is_finite()).then(|| tensor.name.to_string()));
+                let is_bad = !sum.is_finite() || overflows[own.clone()].contains(&true);
+                report.nonfinite.extend(is_bad.then(|| tensor.name.to_string()));
             }
             Ok(report)
+        })
+    }
+
+    /// Waits for the device, and returns the number of steps that have been skipped. Checkpoints keep it.
+    ///
+    /// ```
+    /// use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter};
+    /// let device = Device::best()?;
+    /// let mut optimizer = Optimizer::new(&device, AdamW::new(), Options::new().skip_nonfinite())?;
+    /// optimizer.add([Parameter::zeros("w", 1)])?;
+    /// for grad in [1.0, f32::NAN, 1.0] {
+    ///     optimizer.step([&Buffer::from_slice(&device, &[grad])?])?;
+    /// }
+    /// assert_eq!((optimizer.step_count("w")?, optimizer.skipped_steps()?), (2, 1));
+    /// # Ok::<(), cubestep::Error>(())
+    /// ```
+    pub fn skipped_steps(&self) -> Result<u32> {
+        named("skipped_steps", || {
+            Ok(self.controls.decision_word(decision::SKIPPED_STEPS).to_vec()?[0])
         })
     }
 }

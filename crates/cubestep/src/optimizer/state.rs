@@ -3,115 +3,150 @@
 use std::ops::{Range, RangeBounds};
 
 use super::Optimizer;
-use super::parameter::{Holder, Tensor};
-use super::parts::Part;
-use super::stored::Stored;
-use crate::checkpoint::{MASTER, WEIGHTS};
-use crate::error::{Checked, Result, named};
-use crate::plan::overlap;
-use crate::{Buffer, check};
+use crate::check;
+use crate::checkpoint::{Arrays, Holder};
+use crate::error::{Checked, ErrorKind, Result, named};
+use crate::plan::state::{Role, Storage};
+use crate::plan::values::Values;
+use crate::runtime::Buffer;
 
 impl Optimizer {
+    /// The weights of a tensor, for the forward pass. For a tensor that is too large for one buffer, see
+    /// [`parts`](Self::parts).
+    pub fn weights(&self, name: &str) -> Result<&Buffer> {
+        named("weights", || {
+            let index = self.store.parts.index_of(name)?;
+            let tensor = &self.store.tensors[index];
+            let kept = (tensor.holder != Holder::Lent).then_some(());
+            check::present(format_args!("a buffer for the lent tensor {name:?}"), kept)?;
+            let bytes = (tensor.range.len() * size_of::<f32>()) as u64;
+            let size = format_args!("the size of {name:?} in bytes, as f32,");
+            check::at_most(size, bytes, self.device().max_buffer_bytes())?;
+            Ok(self.store.parts.of_tensor(index)[0].weights())
+        })
+    }
+
+    /// The shape that a tensor was [given](crate::Parameter::shape), if any.
+    pub fn shape(&self, tensor: &str) -> Result<Option<&[usize]>> {
+        named("shape", || {
+            Ok(self.store.tensors[self.store.parts.index_of(tensor)?].shape.as_deref())
+        })
+    }
+
+    /// A view of one of a rule's state arrays, for your own kernels. It does not wait for the device.
+    ///
+    /// The array must be f32 or bf16, and fit one buffer. [`read`](Self::read) works for any array.
+    ///
+    /// ```
+    /// use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter};
+    /// let device = Device::best()?;
+    /// let mut optimizer = Optimizer::new(&device, AdamW::new(), Options::new())?;
+    /// optimizer.add([Parameter::zeros("w", 2)])?;
+    /// optimizer.step([&Buffer::from_slice(&device, &[30.0f32, 40.0])?])?;
+    ///
+    /// let norm = Buffer::zeros(&device, 1)?;
+    /// cubestep::norm(&optimizer.state("w", "exp_avg")?, &norm)?;
+    /// assert!((norm.read::<f32>()?[0] - 5.0).abs() < 1e-5);
+    ///
+    /// optimizer.reset_state("w")?;
+    /// assert_eq!((optimizer.read("w", "exp_avg", ..)?, optimizer.step_count("w")?), (vec![0.0; 2], 0));
+    /// # Ok::<(), cubestep::Error>(())
+    /// ```
+    pub fn state(&self, tensor: &str, array: &str) -> Result<Buffer> {
+        named("state", || {
+            let index = self.store.parts.index_of(tensor)?;
+            let (specs, name) = (
+                &self.store.tensors[index].specs,
+                format_args!("state array {array:?} of {tensor:?}"),
+            );
+            let array = check::present(
+                name,
+                specs.iter().position(|spec| spec.role == Role::Rule && spec.name == array),
+            )?;
+            if let Storage::Block8(_) = specs[array].storage {
+                return Err(ErrorKind::Combination {
+                    first: format!("a view of {name}"),
+                    second: "8-bit moments".into(),
+                });
+            }
+            let mut buffers = self.store.buffers(index, array);
+            check::at_most(
+                format_args!("the number of buffers of {name}"),
+                buffers.len() as u64,
+                1,
+            )?;
+            Ok(buffers.remove(0))
+        })
+    }
+
+    /// Gives a tensor the state and the step count that it had when it was added. Its weights stay as they
+    /// are. [`state`](Self::state) has an example.
+    pub fn reset_state(&mut self, tensor: &str) -> Result<()> {
+        named("reset_state", || {
+            let index = self.store.parts.index_of(tensor)?;
+            let mut arrays = self.store.tensors[index]
+                .specs
+                .iter()
+                .enumerate()
+                .filter(|(_, spec)| spec.role == Role::Rule);
+            arrays.try_for_each(|(array, _)| self.store.reset(index, array))?;
+            self.store.set_step_count(index, 0)
+        })
+    }
+
     /// Waits for the device, and returns `range` of one of a tensor's arrays.
     ///
     /// `array` is `"weights"` or the name of a state array, such as `"exp_avg"`. `range` counts from
     /// the start of the whole tensor, also in a shard, and `..` is all that this optimizer holds.
     /// The numbers are f32 however they are held, and weights that have a master copy are read from it.
-    /// The master copy of lent weights is `"master_weights"`.
+    /// The master copy of lent weights is `"master_weights"`. It is zero until their first step.
     pub fn read(
         &self,
         tensor: &str,
         array: &str,
         range: impl RangeBounds<usize>,
     ) -> Result<Vec<f32>> {
-        named("read", || self.read_array(self.tensor(tensor)?, array, range))
+        named("read", || {
+            let (index, array, range) = self.locate(tensor, array, range)?;
+            Ok(self.store.read(index, array, range, Storage::F32)?.to_f32().into_owned())
+        })
     }
 
     /// Replaces elements of one of a tensor's arrays, from `start` on. See [`read`](Self::read).
     /// An array that is not f32 takes the nearest numbers that it can hold.
     pub fn write(&mut self, tensor: &str, array: &str, start: usize, values: &[f32]) -> Result<()> {
-        named("write", || self.write_array(self.tensor(tensor)?, array, start, values))
+        named("write", || {
+            let (index, array, _) =
+                self.locate(tensor, array, start..start.saturating_add(values.len()))?;
+            self.store.write(index, array, start, Values::nearest(values, Storage::F32))
+        })
     }
 
     /// Waits for the device, and returns the number of steps that a tensor has taken.
     pub fn step_count(&self, tensor: &str) -> Result<u32> {
-        named("step_count", || {
-            Ok(self.steps_of(&self.parts_of(self.tensor(tensor)?)[0]).to_vec()?[0])
-        })
+        named("step_count", || self.store.step_count(self.store.parts.index_of(tensor)?))
     }
 
     /// Sets the number of steps that a tensor has taken, which its bias corrections follow.
     pub fn set_step_count(&mut self, tensor: &str, count: u32) -> Result<()> {
-        named("set_step_count", || self.write_step_count(self.tensor(tensor)?, count))
+        named("set_step_count", || {
+            self.store.set_step_count(self.store.parts.index_of(tensor)?, count)
+        })
     }
 
-    pub(super) fn write_step_count(&self, tensor: &Tensor, count: u32) -> Checked {
-        self.parts_of(tensor).iter().try_for_each(|part| self.steps_of(part).copy_from(&[count]))
-    }
-
-    fn steps_of(&self, part: &Part) -> Buffer {
-        self.banks[part.bank].steps.view(part.seat.index..part.seat.index + 1)
-    }
-
-    pub(super) fn master_of(&self, part: &Part) -> Option<Buffer> {
-        self.banks[part.bank].master(&part.seat, part.range.len())
-    }
-
-    pub(super) fn read_array(
+    /// The index of a tensor and of its array, and `range` once it is known to lie in that array.
+    fn locate(
         &self,
-        tensor: &Tensor,
+        name: &str,
         array: &str,
         range: impl RangeBounds<usize>,
-    ) -> Checked<Vec<f32>> {
-        let mut values = Vec::new();
-        for (stored, range) in self.pieces(tensor, array, range)? {
-            values.extend(stored.read(range)?);
-        }
-        Ok(values)
-    }
-
-    pub(super) fn write_array(
-        &self,
-        tensor: &Tensor,
-        array: &str,
-        start: usize,
-        mut values: &[f32],
-    ) -> Checked {
-        for (stored, range) in
-            self.pieces(tensor, array, start..start.saturating_add(values.len()))?
-        {
-            stored.write(range.start, &values[..range.len()])?;
-            values = &values[range.len()..];
-        }
-        Ok(())
-    }
-
-    /// What holds `range` of an array, in order, each with the range of it.
-    fn pieces(
-        &self,
-        tensor: &Tensor,
-        array: &str,
-        range: impl RangeBounds<usize>,
-    ) -> Checked<Vec<(Stored, Range<usize>)>> {
-        let (name, lent) = (&tensor.name, tensor.holder == Holder::Caller);
-        let state = self.groups[tensor.group].state.iter().position(|&state| state == array);
-        let are_weights =
-            array == WEIGHTS && !lent || array == MASTER && (!lent || tensor.encoding.master);
-        if !are_weights {
-            check::present(format_args!("array {array:?} of {name:?}"), state)?;
-        }
-        let range = check::range(format_args!("{name:?}"), range, tensor.range.clone())?;
-        let pieces = self.parts_of(tensor).iter().filter_map(|part| {
-            let own = Some(overlap(&range, &part.range)).filter(|own| !own.is_empty())?;
-            let stored = match (state, self.master_of(part)) {
-                (Some(array), _) => {
-                    self.banks[part.bank].state(array, &part.seat, part.range.len())
-                }
-                (None, Some(master)) if lent => Stored::Plain(master),
-                (None, master) => Stored::weights(part.weights.clone(), master),
-            };
-            Some((stored, own.start - part.range.start..own.end - part.range.start))
-        });
-        Ok(pieces.collect())
+    ) -> Checked<(usize, usize, Range<usize>)> {
+        let index = self.store.parts.index_of(name)?;
+        let (tensor, array) = (&self.store.tensors[index], self.store.array_named(index, array)?);
+        Ok((
+            index,
+            array,
+            check::range(format_args!("{name:?}"), range, tensor.range_of(&tensor.specs[array]))?,
+        ))
     }
 }

@@ -1,26 +1,14 @@
 //! What the caller says about some columns of the scene.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::MAX_COLUMNS;
-use super::host::Array;
-use super::storage::Stored;
+use super::layout::{AttributeSpec, Layout};
+use super::storage::{HeldAttribute, SplatArray};
+use crate::check;
+use crate::dtype::DType;
 use crate::error::Checked;
-use crate::{Buffer, DType, Device, check};
-
-/// How an attribute's weights lie, and its gradient too. Every layout gives the same numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Layout {
-    /// `index = column * rows + row`.
-    ColumnMajor,
-    /// `index = row * columns + column`. This is the fastest with a visibility mask.
-    RowMajor,
-    /// `index = row * pitch + column`, as in a CubeCL tensor whose rows are padded. The padding is never
-    /// touched, and the last row need not have it.
-    Pitched(usize),
-}
+use crate::runtime::{Buffer, Device, operand};
 
 /// Columns that share a buffer: a whole packed scene, or its positions, scales or colours.
 #[derive(Clone, Debug)]
@@ -36,42 +24,6 @@ pub struct Attribute<'a> {
 enum Weights<'a> {
     Owned(&'a [f32]),
     Adopted(Buffer),
-}
-
-/// An attribute that has been checked, apart from its rows.
-#[derive(Clone)]
-pub(super) struct Shape {
-    pub name: Arc<str>,
-    pub columns: Range<usize>,
-    pub layout: Layout,
-    pub owned: bool,
-}
-
-impl Shape {
-    pub fn width(&self) -> usize {
-        self.columns.len()
-    }
-
-    /// The elements that a row takes, padding included.
-    pub fn pitch(&self) -> usize {
-        match self.layout {
-            Layout::Pitched(pitch) => pitch,
-            _ => self.width(),
-        }
-    }
-
-    /// The layout without padding, which the moments and the host's arrays have.
-    pub fn dense(&self) -> Layout {
-        if self.layout == Layout::ColumnMajor { Layout::ColumnMajor } else { Layout::RowMajor }
-    }
-
-    /// A buffer of `len` elements holds `rows` rows in this layout.
-    pub fn check_len(&self, name: impl std::fmt::Display, len: usize, rows: usize) -> Checked {
-        let full = rows * self.pitch();
-        let fits = len <= full && len + (self.pitch() - self.width()) >= full;
-        let table = format_args!("a table of {rows} rows of {}", self.pitch());
-        check::length(name, len, table, if fits { len } else { full })
-    }
 }
 
 impl<'a> Attribute<'a> {
@@ -104,7 +56,7 @@ impl<'a> Attribute<'a> {
         device: &Device,
         rows: usize,
         first_column: usize,
-    ) -> Checked<Shape> {
+    ) -> Checked<AttributeSpec> {
         let name = &self.name;
         check::name("an attribute's name", name)?;
         let (count, end) = (self.columns, first_column.saturating_add(self.columns));
@@ -115,13 +67,13 @@ impl<'a> Attribute<'a> {
             "at least 1",
         )?;
         check::at_most("the number of columns", end as u64, MAX_COLUMNS as u64)?;
-        let shape = Shape {
+        let spec = AttributeSpec {
             name: name.clone(),
             columns: first_column..end,
             layout: self.layout,
             owned: matches!(self.weights, Weights::Owned(_)),
         };
-        let (pitch, label) = (shape.pitch(), format_args!("the pitch of {name:?}"));
+        let (pitch, label) = (spec.pitch(), format_args!("the pitch of {name:?}"));
         check::setting(
             label,
             pitch as f64,
@@ -141,26 +93,31 @@ impl<'a> Attribute<'a> {
                 )?;
             }
             Weights::Adopted(weights) => {
-                check::operand(label, weights, device, DType::F32)?;
-                shape.check_len(label, weights.len(), rows)?;
+                operand::typed(label, weights, device, DType::F32)?;
+                spec.check_len(label, weights.len(), rows)?;
             }
         }
         if let Some(pairs) = &self.moments {
             let label = format_args!("the buffer of the moments of {name:?}");
-            check::operand(label, pairs, device, DType::F32)?;
+            operand::typed(label, pairs, device, DType::F32)?;
             check::length(label, pairs.len(), "a pair for each weight", 2 * rows * count)?;
         }
-        Ok(shape)
+        Ok(spec)
     }
 
-    pub(super) fn store(&self, device: &Device, shape: Shape, rows: usize) -> Checked<Stored> {
+    pub(super) fn store(
+        &self,
+        device: &Device,
+        spec: AttributeSpec,
+        rows: usize,
+    ) -> Checked<HeldAttribute> {
         let adopted = match &self.weights {
             Weights::Adopted(weights) => Some(weights),
             Weights::Owned(_) => None,
         };
-        let stored = Stored::new(device, shape, rows, adopted, self.moments.as_ref())?;
+        let stored = HeldAttribute::new(device, spec, rows, adopted, self.moments.as_ref())?;
         if let Weights::Owned(values) = self.weights {
-            stored.write_all(Array::Weights, rows, values)?;
+            stored.write_all(SplatArray::Weights, rows, values)?;
         }
         Ok(stored)
     }

@@ -2,13 +2,14 @@
 
 use std::ops::{Range, RangeBounds};
 
-use super::host::Array;
-use super::sheet::{RowCopy, Sheet, run_copies};
-use super::storage::Stored;
+use super::storage::{HeldAttribute, SplatArray};
+use super::strided::{RowCopy, Strided, run_copies};
 use super::{MAX_ROWS, PackedAdam};
+use crate::check;
+use crate::dtype::DType;
 use crate::error::{Checked, Result, named};
-use crate::plan::overlap;
-use crate::{Buffer, DType, check};
+use crate::plan::span::overlap;
+use crate::runtime::{Buffer, Placement, operand};
 
 /// Some rows of the scene that [`PackedAdam::densify`] makes. A buffer holds u32 numbers of old rows, in
 /// any order and as often as needed.
@@ -33,10 +34,10 @@ impl Rows<'_> {
         }
     }
 
-    fn copied(&self) -> &'static [Array] {
+    fn copied(&self) -> &'static [SplatArray] {
         match self {
-            Self::All | Self::Keep(_) => &Array::ALL,
-            Self::Spawn(_) => &[Array::Weights],
+            Self::All | Self::Keep(_) => &SplatArray::ALL,
+            Self::Spawn(_) => &[SplatArray::Weights],
             Self::Zeros(_) => &[],
         }
     }
@@ -63,7 +64,7 @@ impl PackedAdam {
             }
             let (mut attributes, mut copies) = (Vec::new(), Vec::new());
             for old in &self.attributes {
-                let new = Stored::new(&self.device, old.shape.clone(), rows, None, None)?;
+                let new = HeldAttribute::new(&self.device, old.spec.clone(), rows, None, None)?;
                 places
                     .iter()
                     .for_each(|(run, place)| add_copies(&mut copies, old, &new, run, place));
@@ -81,7 +82,7 @@ impl PackedAdam {
             Rows::Zeros(count) => return Ok(count),
             Rows::Keep(numbers) | Rows::Spawn(numbers) => numbers,
         };
-        check::operand("the list of rows", numbers, &self.device, DType::U32)?;
+        operand::typed("the list of rows", numbers, &self.device, DType::U32)?;
         let values = numbers.to_vec::<u32>()?;
         if let Some(index) = values.iter().position(|&number| number as usize >= self.rows) {
             let (name, expected) =
@@ -95,8 +96,8 @@ impl PackedAdam {
     pub fn reset_moments(&mut self, columns: impl RangeBounds<usize>) -> Result<()> {
         named("reset_moments", || {
             let columns = check::range("the columns", columns, 0..self.columns.len())?;
-            let zero = Sheet {
-                buffer: Buffer::upload(&self.device, &[0.0f32])?,
+            let zero = Strided {
+                buffer: Buffer::upload(&self.device, &[0.0f32], Placement::Temporary)?,
                 origin: 0,
                 row_stride: 0,
                 column_stride: 0,
@@ -104,11 +105,11 @@ impl PackedAdam {
             let mut copies = Vec::new();
             for attribute in &self.attributes {
                 let (own, first) =
-                    (overlap(&attribute.shape.columns, &columns), attribute.shape.columns.start);
-                for segment in &attribute.segments {
-                    copies.extend([Array::ExpAvg, Array::ExpAvgSq].map(|array| {
-                        let to = array.of(segment).at(0, own.start - first);
-                        RowCopy::whole(to, zero.clone(), segment.rows.len(), own.len())
+                    (overlap(&attribute.spec.columns, &columns), attribute.spec.columns.start);
+                for row_range in &attribute.row_ranges {
+                    copies.extend([SplatArray::ExpAvg, SplatArray::ExpAvgSq].map(|array| {
+                        let to = array.of(row_range).at(0, own.start - first);
+                        RowCopy::whole(to, zero.clone(), row_range.rows.len(), own.len())
                     }));
                 }
             }
@@ -120,18 +121,18 @@ impl PackedAdam {
 /// The copies that fill the rows `place` of `new` with `run`.
 fn add_copies(
     copies: &mut Vec<RowCopy>,
-    old: &Stored,
-    new: &Stored,
+    old: &HeldAttribute,
+    new: &HeldAttribute,
     run: &Rows,
     place: &Range<usize>,
 ) {
-    for target in &new.segments {
+    for target in &new.row_ranges {
         let rows = overlap(&target.rows, place);
-        for source in old.segments.iter().filter(|_| !rows.is_empty()) {
+        for source in old.row_ranges.iter().filter(|_| !rows.is_empty()) {
             copies.extend(run.copied().iter().map(|array| RowCopy {
                 to: array.of(target).at(rows.start - target.rows.start, 0),
                 rows: rows.len(),
-                width: old.shape.width(),
+                width: old.spec.width(),
                 from: array.of(source),
                 numbers: source.rows.clone(),
                 picks: run.numbers().cloned(),

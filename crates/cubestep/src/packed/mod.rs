@@ -27,26 +27,29 @@
 mod attribute;
 mod densify;
 mod host;
+mod layout;
 mod persist;
 mod run;
 mod settings;
-mod sheet;
 mod step;
 mod storage;
+mod strided;
 
 use std::ops::{Range, RangeBounds};
 
-pub use attribute::{Attribute, Layout};
+pub use attribute::Attribute;
 pub use densify::Rows;
+pub use layout::Layout;
 pub use run::{Input, packed_adam_run};
 pub use settings::{Column, Settings};
 pub use storage::Part;
 
+use crate::check;
+use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
-use crate::written::Written;
-use crate::{Buffer, DType, Device, check};
+use crate::runtime::{Buffer, Device, DisjointRanges, Placement};
 use settings::Shared;
-use storage::Stored;
+use storage::HeldAttribute;
 
 /// The most columns in a table.
 pub const MAX_COLUMNS: usize = 4096;
@@ -66,8 +69,8 @@ pub struct PackedAdam {
     table: Buffer,
     table_is_current: bool,
     rows: usize,
-    attributes: Vec<Stored>,
-    written: Written,
+    attributes: Vec<HeldAttribute>,
+    written: DisjointRanges,
     steps: u32,
 }
 
@@ -90,37 +93,37 @@ impl PackedAdam {
         attributes: &[Attribute],
     ) -> Checked<Self> {
         check::at_most("the number of rows", rows as u64, MAX_ROWS as u64)?;
-        let mut shapes = Vec::<attribute::Shape>::new();
+        let mut specs = Vec::<layout::AttributeSpec>::new();
         for attribute in attributes {
-            let shape =
-                attribute.check(device, rows, shapes.last().map_or(0, |last| last.columns.end))?;
-            if shapes.iter().any(|other| other.name == shape.name) {
-                return Err(ErrorKind::Duplicate { name: format!("attribute {:?}", shape.name) });
+            let spec =
+                attribute.check(device, rows, specs.last().map_or(0, |last| last.columns.end))?;
+            if specs.iter().any(|other| other.name == spec.name) {
+                return Err(ErrorKind::Duplicate { name: format!("attribute {:?}", spec.name) });
             }
-            shapes.push(shape);
+            specs.push(spec);
         }
-        let columns = settings.for_columns(shapes.last().map_or(0, |last| last.columns.end))?;
+        let columns = settings.for_columns(specs.last().map_or(0, |last| last.columns.end))?;
         let stored = attributes
             .iter()
-            .zip(shapes)
-            .map(|(attribute, shape)| attribute.store(device, shape, rows));
+            .zip(specs)
+            .map(|(attribute, spec)| attribute.store(device, spec, rows));
         let mut adam = Self {
             device: device.clone(),
             shared: settings.shared,
-            table: Buffer::allocate(device, DType::F32, 4 * columns.len())?,
+            table: Buffer::allocate(device, DType::F32, 4 * columns.len(), Placement::Held)?,
             table_is_current: false,
             columns,
             rows: 0,
             attributes: Vec::new(),
-            written: Written::default(),
+            written: DisjointRanges::default(),
             steps: 0,
         };
         adam.replace_scene(rows, stored.collect::<Checked<_>>()?)?;
         Ok(adam)
     }
 
-    fn replace_scene(&mut self, rows: usize, attributes: Vec<Stored>) -> Checked {
-        let mut written = Written::default();
+    fn replace_scene(&mut self, rows: usize, attributes: Vec<HeldAttribute>) -> Checked {
+        let mut written = DisjointRanges::default();
         attributes.iter().try_for_each(|attribute| attribute.claim(&mut written))?;
         (self.rows, self.attributes, self.written) = (rows, attributes, written);
         Ok(())
@@ -148,7 +151,7 @@ impl PackedAdam {
 
     /// The numbers of an attribute's columns.
     pub fn columns_of(&self, attribute: &str) -> Result<Range<usize>> {
-        named("columns_of", || Ok(self.attribute(attribute)?.shape.columns.clone()))
+        named("columns_of", || Ok(self.attribute(attribute)?.spec.columns.clone()))
     }
 
     /// Replaces the settings of some columns, from the next step on.
@@ -205,15 +208,15 @@ impl PackedAdam {
     /// [`densify`](Self::densify) replaces the buffer.
     pub fn moments(&self, attribute: &str) -> Result<&Buffer> {
         named("moments", || {
-            let segments = &self.attribute(attribute)?.segments;
+            let row_ranges = &self.attribute(attribute)?.row_ranges;
             let buffers = format_args!("the number of buffers of the moments of {attribute:?}");
-            check::at_most(buffers, segments.len() as u64, 1)?;
-            Ok(&segments[0].pairs.buffer)
+            check::at_most(buffers, row_ranges.len() as u64, 1)?;
+            Ok(&row_ranges[0].pairs.buffer)
         })
     }
 
-    fn attribute(&self, name: &str) -> Checked<&Stored> {
-        let found = self.attributes.iter().find(|attribute| &*attribute.shape.name == name);
+    fn attribute(&self, name: &str) -> Checked<&HeldAttribute> {
+        let found = self.attributes.iter().find(|attribute| &*attribute.spec.name == name);
         check::present(format_args!("attribute {name:?}"), found)
     }
 }

@@ -1,9 +1,14 @@
 //! The host helper.
 
-use super::host::{Array, runs};
-use super::{Attribute, Layout, MAX_COLUMNS, PackedAdam, Settings};
+use super::attribute::Attribute;
+use super::layout::{Layout, runs};
+use super::settings::Settings;
+use super::storage::SplatArray;
+use super::{MAX_COLUMNS, MAX_ROWS, PackedAdam};
+use crate::check;
 use crate::error::{Checked, Result, named};
-use crate::{Buffer, Device, check};
+use crate::plan::span::pieces;
+use crate::runtime::{Buffer, Device, Placement};
 
 /// A scene on the host, for [`packed_adam_run`].
 #[derive(Clone, Copy, Debug)]
@@ -66,27 +71,73 @@ pub fn packed_adam_run(
     named("packed_adam", || {
         check::setting("step", step.into(), step > 0, "at least 1")?;
         let (rows, width) = (input.rows, input.width(settings)?);
-        let scene = Attribute::owned("weights", width, input.layout, input.weights);
-        let mut adam = PackedAdam::build(device, settings, rows, &[scene])?;
-        if let Some(pairs) = input.moments {
-            for (half, array) in [Array::ExpAvg, Array::ExpAvgSq].into_iter().enumerate() {
-                adam.attributes[0].write_all(
-                    array,
-                    rows,
-                    &pairs.iter().map(|pair| pair[half]).collect::<Vec<_>>(),
-                )?;
+        check::at_most("the number of rows", rows as u64, MAX_ROWS as u64)?;
+        // A mask cannot be cut, so the scene is taken as many rows at a time as one mask can cover.
+        let most = device.limits().capacity();
+        if rows <= most {
+            return step_scene(device, settings, step, input, width);
+        }
+        let (mut weights, mut moments) =
+            (input.weights.to_vec(), vec![[0.0; 2]; input.weights.len()]);
+        for piece in pieces(rows, most) {
+            let runs = || runs(input.layout, rows, width, piece.clone());
+            let (own_weights, own_grad) =
+                (gathered(input.weights, runs()), gathered(input.grad, runs()));
+            let own_moments = input.moments.map(|pairs| gathered(pairs, runs()));
+            let own = Input {
+                rows: piece.len(),
+                layout: input.layout,
+                weights: &own_weights,
+                grad: &own_grad,
+                moments: own_moments.as_deref(),
+                visible: input.visible.map(|mask| &mask[piece.clone()]),
+            };
+            let (new_weights, new_moments) = step_scene(device, settings, step, own, width)?;
+            for (index, new) in runs().flatten().zip(new_weights.into_iter().zip(new_moments)) {
+                (weights[index], moments[index]) = new;
             }
         }
-        let grads = adam.parts().map(|part| {
-            let runs = runs(input.layout, rows, width, part.rows()).map(|run| &input.grad[run]);
-            Buffer::upload(device, &runs.collect::<Vec<_>>().concat())
-        });
-        let grads = grads.collect::<Checked<Vec<_>>>()?;
-        let visible = input.visible.map(|mask| Buffer::upload(device, mask)).transpose()?;
-
-        adam.steps = step - 1;
-        adam.advance(&grads.iter().collect::<Vec<_>>(), visible.as_ref())?;
-        let [weights, m, v] = Array::ALL.map(|array| adam.attributes[0].read_all(array, rows));
-        Ok((weights?, m?.into_iter().zip(v?).map(Into::into).collect()))
+        Ok((weights, moments))
     })
+}
+
+/// The items of `runs`, one after another.
+fn gathered<T: Copy>(items: &[T], runs: impl Iterator<Item = std::ops::Range<usize>>) -> Vec<T> {
+    runs.map(|run| &items[run]).collect::<Vec<_>>().concat()
+}
+
+fn step_scene(
+    device: &Device,
+    settings: &Settings,
+    step: u32,
+    input: Input,
+    width: usize,
+) -> Checked<(Vec<f32>, Vec<[f32; 2]>)> {
+    let (rows, scene) =
+        (input.rows, Attribute::owned("weights", width, input.layout, input.weights));
+    let mut adam = PackedAdam::build(device, settings, rows, &[scene])?;
+    if let Some(pairs) = input.moments {
+        for (half, array) in [SplatArray::ExpAvg, SplatArray::ExpAvgSq].into_iter().enumerate() {
+            adam.attributes[0].write_all(
+                array,
+                rows,
+                &pairs.iter().map(|pair| pair[half]).collect::<Vec<_>>(),
+            )?;
+        }
+    }
+    let grads = adam.parts().map(|part| {
+        Buffer::upload(
+            device,
+            &gathered(input.grad, runs(input.layout, rows, width, part.rows())),
+            Placement::Temporary,
+        )
+    });
+    let grads = grads.collect::<Checked<Vec<_>>>()?;
+    let visible =
+        input.visible.map(|mask| Buffer::upload(device, mask, Placement::Temporary)).transpose()?;
+
+    adam.steps = step - 1;
+    adam.advance(&grads.iter().collect::<Vec<_>>(), visible.as_ref())?;
+    let [weights, m, v] = SplatArray::ALL.map(|array| adam.attributes[0].read_all(array, rows));
+    Ok((weights?, m?.into_iter().zip(v?).map(Into::into).collect()))
 }

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::check;
 use crate::error::Checked;
+use crate::ops::Step;
 use crate::rules::{moment_coefficients, settings};
-use crate::{Step, check};
 
 settings! {
     /// The settings of one column.
@@ -54,13 +55,26 @@ impl Column {
 }
 
 /// The settings of all columns, and of each.
-#[derive(Clone, Debug, Default, PartialEq)]
+///
+/// In serde, a missing key takes its default and an unknown key is an error.
+///
+/// ```
+/// let settings: cubestep::packed::Settings = serde_json::from_str(r#"{"eps": 1e-15, "huge": null}"#)?;
+/// assert_eq!((settings.get_eps(), settings.get_huge()), (1e-15, None));
+/// assert_eq!(settings.get_betas(), (0.9, 0.999));
+/// # Ok::<(), serde_json::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Settings {
+    #[serde(flatten)]
     pub(super) shared: Shared,
+    #[serde(default)]
     columns: Vec<(Range<usize>, Column)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub(super) struct Shared {
     betas: (f64, f64),
     eps: f64,
@@ -98,7 +112,7 @@ impl Shared {
     }
 
     /// `huge` and `max_update`.
-    pub fn limits(&self) -> (f32, f32) {
+    pub fn clamps(&self) -> (f32, f32) {
         (finite(self.huge, f32::MAX), finite(self.max_update, f32::MAX))
     }
 }
@@ -137,7 +151,8 @@ impl Settings {
         self
     }
 
-    /// The largest magnitude of a weight or a moment. The default is 1e8.
+    /// The largest magnitude of a weight or a moment. The default is 1e8. With a limit, a weight that is not
+    /// finite becomes 0. With none, it stays as it is, so that a trainer can prune it.
     #[must_use]
     pub fn huge(mut self, limit: Option<f64>) -> Self {
         self.shared.huge = limit;
@@ -149,6 +164,31 @@ impl Settings {
     pub fn bias_correction(mut self, on: bool) -> Self {
         self.shared.bias_correction = on;
         self
+    }
+
+    /// The decay rates of the two moments.
+    pub fn get_betas(&self) -> (f64, f64) {
+        self.shared.betas
+    }
+
+    /// What is added to the denominator.
+    pub fn get_eps(&self) -> f64 {
+        self.shared.eps
+    }
+
+    /// The most that a step moves a weight.
+    pub fn get_max_update(&self) -> Option<f64> {
+        self.shared.max_update
+    }
+
+    /// The largest magnitude of a weight or a moment.
+    pub fn get_huge(&self) -> Option<f64> {
+        self.shared.huge
+    }
+
+    /// Whether the moments are divided by `1 - beta^t`.
+    pub fn get_bias_correction(&self) -> bool {
+        self.shared.bias_correction
     }
 
     /// The columns that have settings end here.

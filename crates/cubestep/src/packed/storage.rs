@@ -3,12 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::attribute::Shape;
-use super::sheet::Sheet;
+use super::layout::AttributeSpec;
+use super::strided::Strided;
+use crate::check;
+use crate::dtype::DType;
 use crate::error::Checked;
-use crate::plan::pieces;
-use crate::written::Written;
-use crate::{Buffer, Device};
+use crate::plan::span::pieces;
+use crate::plan::state::WEIGHTS;
+use crate::rules::MOMENTS;
+use crate::runtime::{Buffer, Device, DisjointRanges};
 
 /// What a step takes one gradient for: an attribute, or some rows of one that is too large for one buffer.
 #[derive(Clone, Debug)]
@@ -36,20 +39,55 @@ impl Part {
 }
 
 /// The rows of one launch: they have one buffer of weights and one of moments.
-pub(super) struct Segment {
+pub(super) struct RowRange {
     pub rows: Range<usize>,
     /// The index of the part that it lies in.
     pub part: usize,
-    pub weights: Sheet,
+    pub weights: Strided,
     /// Where each `m` lies. Its `v` follows it.
-    pub pairs: Sheet,
+    pub pairs: Strided,
 }
 
-pub(super) struct Stored {
-    pub shape: Shape,
-    /// At least one, and so with `segments`.
+/// One of an attribute's three arrays.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum SplatArray {
+    Weights,
+    ExpAvg,
+    ExpAvgSq,
+}
+
+impl SplatArray {
+    pub const ALL: [Self; 3] = [Self::Weights, Self::ExpAvg, Self::ExpAvgSq];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Weights => WEIGHTS,
+            Self::ExpAvg => MOMENTS[0],
+            Self::ExpAvgSq => MOMENTS[1],
+        }
+    }
+
+    pub fn named(name: &str) -> Checked<Self> {
+        check::present(
+            format_args!("array {name:?}"),
+            Self::ALL.into_iter().find(|array| array.name() == name),
+        )
+    }
+
+    pub fn of(self, row_range: &RowRange) -> Strided {
+        match self {
+            Self::Weights => row_range.weights.clone(),
+            Self::ExpAvg => row_range.pairs.clone(),
+            Self::ExpAvgSq => row_range.pairs.shifted(1),
+        }
+    }
+}
+
+pub(super) struct HeldAttribute {
+    pub spec: AttributeSpec,
+    /// At least one, and so with `row_ranges`.
     pub parts: Vec<Part>,
-    pub segments: Vec<Segment>,
+    pub row_ranges: Vec<RowRange>,
 }
 
 /// `rows` in ranges of at most `most`. No rows are one empty range.
@@ -60,44 +98,45 @@ fn cuts(rows: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
         .chain(empty)
 }
 
-impl Stored {
+impl HeldAttribute {
     /// Takes the caller's `weights` and `pairs`, whose lengths have been checked, and allocates zeros for
     /// whichever is not given.
     pub fn new(
         device: &Device,
-        shape: Shape,
+        spec: AttributeSpec,
         rows: usize,
         weights: Option<&Buffer>,
         pairs: Option<&Buffer>,
     ) -> Checked<Self> {
-        let (width, capacity) =
-            (shape.width(), device.max_buffer_bytes() as usize / size_of::<f32>());
+        let (width, capacity) = (spec.width(), device.limits().capacity());
         let most = |given: Option<&Buffer>, row: usize| given.map_or(capacity / row, |_| rows);
-        let zeros = |len| Buffer::of_value(device, len, 0.0f32);
-        let (mut parts, mut segments) = (Vec::new(), Vec::new());
-        for part_rows in cuts(0..rows, most(weights, shape.pitch())) {
+        let zeros = |len| Buffer::zeroed(device, DType::F32, len);
+        let numbers = weights.map_or(spec.pitch(), |_| 0) + pairs.map_or(2 * width, |_| 0);
+        device.check_room(rows as u64 * (numbers * size_of::<f32>()) as u64)?;
+        let (mut parts, mut row_ranges) = (Vec::new(), Vec::new());
+        for part_rows in cuts(0..rows, most(weights, spec.pitch())) {
             let buffer =
-                weights.cloned().map_or_else(|| zeros(part_rows.len() * shape.pitch()), Ok)?;
-            let sheet = Sheet::new(buffer.clone(), shape.layout, part_rows.len(), width, 1);
+                weights.cloned().map_or_else(|| zeros(part_rows.len() * spec.pitch()), Ok)?;
+            let view = Strided::new(buffer.clone(), spec.layout, part_rows.len(), width, 1);
             for own in cuts(part_rows.clone(), most(pairs, 2 * width)) {
                 let pairs = match pairs {
                     Some(all) => {
-                        Sheet::new(all.clone(), shape.dense(), rows, width, 2).at(own.start, 0)
+                        Strided::new(all.clone(), spec.dense(), rows, width, 2).at(own.start, 0)
                     }
-                    None => Sheet::new(
+                    None => Strided::new(
                         zeros(2 * own.len() * width)?,
-                        shape.dense(),
+                        spec.dense(),
                         own.len(),
                         width,
                         2,
                     ),
                 };
-                let weights = sheet.at(own.start - part_rows.start, 0);
-                segments.push(Segment { rows: own, part: parts.len(), weights, pairs });
+                let weights = view.at(own.start - part_rows.start, 0);
+                row_ranges.push(RowRange { rows: own, part: parts.len(), weights, pairs });
             }
-            parts.push(Part { name: shape.name.clone(), rows: part_rows, weights: buffer });
+            parts.push(Part { name: spec.name.clone(), rows: part_rows, weights: buffer });
         }
-        Ok(Self { shape, parts, segments })
+        Ok(Self { spec, parts, row_ranges })
     }
 
     pub fn device(&self) -> &Device {
@@ -105,13 +144,13 @@ impl Stored {
     }
 
     /// Adds all that a step writes, none of which may overlap what is there.
-    pub fn claim(&self, written: &mut Written) -> Checked {
-        let name = &self.shape.name;
+    pub fn claim(&self, written: &mut DisjointRanges) -> Checked {
+        let name = &self.spec.name;
         self.parts.iter().try_for_each(|part| written.claim(format!("{name:?}"), &part.weights))?;
-        // Segments that share the caller's buffer begin within it.
-        let mut buffers = self.segments.iter().filter(|segment| segment.pairs.origin == 0);
-        buffers.try_for_each(|segment| {
-            written.claim(format!("the moments of {name:?}"), &segment.pairs.buffer)
+        // Row ranges that share the caller's buffer begin within it.
+        let mut buffers = self.row_ranges.iter().filter(|row_range| row_range.pairs.origin == 0);
+        buffers.try_for_each(|row_range| {
+            written.claim(format!("the moments of {name:?}"), &row_range.pairs.buffer)
         })
     }
 }

@@ -1,10 +1,12 @@
 //! The settings of Adam and AdamW.
 
-use cubestep_kernels::adam::{AdamUpdate, k};
+use cubestep_kernels::number::blocks::Code;
+use cubestep_kernels::rules::adam::{AdamUpdate, k};
 
-use super::{Rule, settings};
+use super::rule::Rule;
+use super::settings::settings;
+use crate::check;
 use crate::error::ErrorKind;
-use crate::{Code, check};
 
 /// The state arrays, of which the last is only for `amsgrad`.
 pub(crate) const MOMENTS: &[&str] = &["exp_avg", "exp_avg_sq", "max_exp_avg_sq"];

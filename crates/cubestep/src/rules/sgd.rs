@@ -1,10 +1,12 @@
 //! The settings of SGD.
 
-use cubestep_kernels::sgd::{SgdUpdate, k};
+use cubestep_kernels::number::blocks::Code;
+use cubestep_kernels::rules::sgd::{SgdUpdate, k};
 
-use super::{Rule, settings};
+use super::rule::Rule;
+use super::settings::settings;
+use crate::check;
 use crate::error::ErrorKind;
-use crate::{Code, check};
 
 settings! {
     /// `torch.optim.SGD`, with its defaults.
@@ -13,7 +15,7 @@ settings! {
         lr: f64 = 1e-3,
         /// The default is 0, with which there is no state. A group cannot change between 0 and more.
         momentum: f64 = 0.0,
-        /// The share of the gradient that the momentum does not take in. The default is 0.
+        /// The share of the gradient that the momentum does not take in, from 0 to 1. The default is 0.
         dampening: f64 = 0.0,
         /// The weight decay, which is added to the gradient. The default is 0.
         weight_decay: f64 = 0.0,
@@ -57,5 +59,10 @@ impl Rule for Sgd {
         values[k::DECAY] = check::non_negative("weight_decay", self.weight_decay)?;
         values[k::SIGN] = if self.maximize { -1.0 } else { 1.0 };
         Ok(values)
+    }
+
+    fn check_new_settings(&self) -> Result<(), ErrorKind> {
+        let in_range = (0.0..=1.0).contains(&self.dampening);
+        check::setting("dampening", self.dampening, in_range, "in [0, 1]").map(drop)
     }
 }

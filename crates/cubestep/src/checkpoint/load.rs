@@ -1,0 +1,318 @@
+//! Matches a checkpoint with an optimizer, checks all of it, and only then copies its arrays.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::Range;
+
+use serde_json::Value;
+
+use super::format::{Holder, corrupt, key};
+use super::open::{Checkpoint, FileEntry};
+use super::options::{LoadOptions, Loaded};
+use super::schema::{Arrays, TensorSchema};
+use crate::check;
+use crate::error::{Checked, ErrorKind};
+use crate::plan::span::{overlap, pieces};
+use crate::plan::state::{MASTER, Role, Storage, WEIGHTS};
+use crate::runtime::Device;
+
+/// Some numbers of one entry, and the array that they go to.
+struct Transfer {
+    from: FileEntry,
+    tensor: usize,
+    array: usize,
+    range: Range<usize>,
+}
+
+/// A load that is known to fit.
+#[derive(Default)]
+pub(crate) struct LoadPlan {
+    /// The step count of each tensor that the checkpoint has.
+    pub steps: Vec<Option<u32>>,
+    /// The tensors whose master copy must start again from their weights.
+    pub stale_masters: Vec<usize>,
+    pub loaded: Loaded,
+    transfers: Vec<Transfer>,
+}
+
+impl Checkpoint<'_> {
+    /// The settings that each of `groups`, given by name and rule, takes from the checkpoint, if it takes any.
+    /// A group with no tensors need not be in both, nor have one rule in both unless it is the only group.
+    pub(crate) fn settings_for(
+        &self,
+        groups: &[(&str, &str)],
+        tensors: &[TensorSchema],
+        options: &LoadOptions,
+    ) -> Checked<Vec<Option<&Value>>> {
+        let describe = |name: &str| format!("the file's group {name:?}");
+        let mut records = HashMap::new();
+        for record in &self.group_records {
+            if records.insert(&*record.name, record).is_some() {
+                return Err(ErrorKind::Duplicate { name: describe(&record.name) });
+            }
+        }
+        if options.keep_settings {
+            return Ok(vec![None; groups.len()]);
+        }
+        let ours_in_use: HashSet<_> = tensors.iter().map(|tensor| &*tensor.group).collect();
+        let theirs_in_use: HashSet<_> =
+            self.tensors().iter().map(|tensor| &*tensor.group).collect();
+        let settings = groups.iter().map(|&(name, rule)| match records.remove(name) {
+            Some(record) if record.rule == rule => Ok(Some(&record.settings)),
+            Some(record)
+                if ours_in_use.contains(name)
+                    || theirs_in_use.contains(name)
+                    || groups.len() == 1 =>
+            {
+                check::same(format_args!("the file's rule for group {name:?}"), &*record.rule, rule)
+                    .map(|()| None)
+            }
+            None if ours_in_use.contains(name) && !options.allow_missing => {
+                Err(ErrorKind::Missing { name: describe(name) })
+            }
+            _ => Ok(None),
+        });
+        let settings = settings.collect::<Checked<_>>()?;
+        match records
+            .keys()
+            .filter(|name| theirs_in_use.contains(*name) && !options.allow_extra)
+            .min()
+        {
+            Some(name) => Err(ErrorKind::Unexpected { name: describe(name) }),
+            None => Ok(settings),
+        }
+    }
+
+    pub(crate) fn bad_settings(&self, group: &str, error: &serde_json::Error) -> ErrorKind {
+        corrupt(self.path(), format!("the settings of group {group:?}: {error}"))
+    }
+
+    /// Whether the master copy of tensor number `tensor` is that of weights which were lent. It may then be
+    /// older than the weights, or never have been filled.
+    fn has_doubtful_master(&self, tensor: usize) -> bool {
+        self.contents[tensor].holder == Some(Holder::Lent)
+    }
+
+    /// Whether the checkpoint has a master copy for tensor number `tensor`. The first release wrote zeros for
+    /// lent weights that had never had a gradient, and did not mark them.
+    fn has_master(&mut self, tensor: usize) -> Checked<bool> {
+        let Some(entries) = self.contents[tensor].arrays.get(MASTER).cloned() else {
+            return Ok(false);
+        };
+        if self.contents[tensor].holder.is_some() {
+            return Ok(true);
+        }
+        for FileEntry { file, entry } in entries {
+            for piece in pieces(entry.range.len(), 1 << 16) {
+                let range = entry.range.start + piece.start..entry.range.start + piece.end;
+                if self
+                    .with_file(file, |file| file.read(&entry, range))?
+                    .bytes
+                    .iter()
+                    .any(|&byte| byte != 0)
+                {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+}
+
+impl LoadPlan {
+    /// Plans the load of `tensors`, whose `groups` are given by name and rule. It verifies each file that the
+    /// load will read, so only an I/O error or a failure of the device can stop [`copy`](Self::copy).
+    pub fn new(
+        checkpoint: &mut Checkpoint,
+        groups: &[(&str, &str)],
+        tensors: &[TensorSchema],
+        options: &LoadOptions,
+    ) -> Checked<Self> {
+        let mut plan = Self::default();
+        let matches = plan.match_tensors(checkpoint, groups, tensors, options)?;
+        for (index, (ours, theirs)) in tensors.iter().zip(matches).enumerate() {
+            plan.steps.push(theirs.map(|theirs| checkpoint.tensors()[theirs].step));
+            if let Some(theirs) = theirs {
+                plan.match_arrays(checkpoint, (index, ours), theirs, options)?;
+            }
+        }
+        plan.transfers.sort_by_key(|transfer| transfer.from.file);
+        // The first file is always read, since the metadata and most step counts come from it.
+        let files: BTreeSet<_> =
+            plan.transfers.iter().map(|transfer| transfer.from.file).chain([0]).collect();
+        checkpoint.verify_files(files)?;
+        plan.loaded.metadata = checkpoint.metadata().clone();
+        Ok(plan)
+    }
+
+    /// The checkpoint's index for each of `tensors`.
+    fn match_tensors(
+        &mut self,
+        checkpoint: &Checkpoint,
+        groups: &[(&str, &str)],
+        tensors: &[TensorSchema],
+        options: &LoadOptions,
+    ) -> Checked<Vec<Option<usize>>> {
+        let describe = |name: &str| format!("the file's tensor {name:?}");
+        let mut indices = HashMap::new();
+        for (index, tensor) in checkpoint.tensors().iter().enumerate() {
+            if indices.insert(options.renamed(&tensor.name), index).is_some() {
+                let name = format!("after renaming, {}", describe(&options.renamed(&tensor.name)));
+                return Err(ErrorKind::Duplicate { name });
+            }
+        }
+        let matches: Vec<_> = tensors.iter().map(|tensor| indices.remove(&*tensor.name)).collect();
+        let missing = tensors.iter().zip(&matches).filter(|(_, found)| found.is_none());
+        self.loaded.missing = missing.map(|(tensor, _)| tensor.name.to_string()).collect();
+        let extra: BTreeSet<_> = indices.into_values().collect();
+        self.loaded.extra =
+            extra.into_iter().map(|index| checkpoint.tensors()[index].name.clone()).collect();
+        if let Some(name) = self.loaded.missing.first().filter(|_| !options.allow_missing) {
+            return Err(ErrorKind::Missing { name: describe(name) });
+        }
+        if let Some(name) = self.loaded.extra.first().filter(|_| !options.allow_extra) {
+            return Err(ErrorKind::Unexpected { name: describe(name) });
+        }
+
+        let our_rules: HashMap<_, _> = groups.iter().copied().collect();
+        let their_rules: HashMap<_, _> =
+            checkpoint.groups().iter().map(|group| (&*group.name, &*group.rule)).collect();
+        for (ours, index) in
+            tensors.iter().zip(&matches).filter_map(|(ours, index)| Some((ours, (*index)?)))
+        {
+            let theirs = &checkpoint.tensors()[index];
+            let name = format_args!("the file's tensor {:?}", theirs.name);
+            check::length(name, theirs.len, "the optimizer's", ours.total)?;
+            if let (Some(theirs), Some(ours)) = (&theirs.shape, &ours.shape) {
+                check::same(format_args!("the shape of {name}"), &**theirs, ours)?;
+            }
+            if !options.keep_settings {
+                check::same(format_args!("the group of {name}"), &*theirs.group, &ours.group)?;
+            }
+            let rule = check::present(
+                format_args!("the file's group {:?}", theirs.group),
+                their_rules.get(&*theirs.group),
+            )?;
+            check::same(format_args!("the rule of {name}"), rule, &our_rules[&*ours.group])?;
+        }
+        Ok(matches)
+    }
+
+    /// Decides which entry each array of a tensor takes. `theirs` is the tensor's index in the checkpoint.
+    fn match_arrays(
+        &mut self,
+        checkpoint: &mut Checkpoint,
+        (index, ours): (usize, &TensorSchema),
+        theirs: usize,
+        options: &LoadOptions,
+    ) -> Checked {
+        let has_master = !options.keep_weights && checkpoint.has_master(theirs)?;
+        let (info, owned) = (&checkpoint.tensors()[theirs], ours.holder == Holder::Owned);
+        let describe = |array: &str| format!("the file's entry {:?}", key(&info.name, array));
+        let has = |array: &str| info.arrays.iter().any(|name| name == array);
+        let replaces_weights =
+            has_master && ours.holder == Holder::Adopted && !checkpoint.has_doubtful_master(theirs);
+
+        for (array, spec) in ours.specs.iter().enumerate() {
+            let range = ours.range_of(spec);
+            let source = match spec.role {
+                Role::Rule => spec.name,
+                _ if options.keep_weights => continue,
+                // Compact files have owned weights twice, and the master copy is the more exact.
+                Role::Weights
+                    if owned
+                        && has(WEIGHTS)
+                        && has_master
+                        && checkpoint.entries_over(theirs, MASTER, &range).is_ok() =>
+                {
+                    MASTER
+                }
+                Role::Weights if owned => WEIGHTS,
+                Role::Weights if replaces_weights => MASTER,
+                Role::Weights => continue,
+                // Writing the weights writes their master copy too.
+                Role::Master if owned || replaces_weights => continue,
+                // A step uses a master copy only where the weights are its nearest numbers.
+                Role::Master if has_master => MASTER,
+                Role::Master => {
+                    self.stale_masters.push(index);
+                    continue;
+                }
+            };
+            if !has(source) {
+                return Err(ErrorKind::Missing { name: describe(source) });
+            }
+            for from in checkpoint.entries_over(theirs, source, &range)? {
+                check::same(
+                    format_args!("the extent of {}", describe(source)),
+                    from.entry.extent,
+                    spec.extent,
+                )?;
+                if spec.role != Role::Rule && matches!(from.entry.storage, Storage::Block8(_)) {
+                    return Err(ErrorKind::Unexpected {
+                        name: format!("8 bits for {}", describe(source)),
+                    });
+                }
+                self.transfers.push(Transfer {
+                    range: overlap(&from.entry.range, &range),
+                    from,
+                    tensor: index,
+                    array,
+                });
+            }
+        }
+        let is_expected = |array: &str| match array {
+            MASTER => true,
+            WEIGHTS => owned || options.keep_weights,
+            _ => ours.specs.iter().any(|spec| spec.name == array),
+        };
+        match info.arrays.iter().find(|array| !is_expected(array)) {
+            Some(array) => Err(ErrorKind::Unexpected { name: describe(array) }),
+            None => Ok(()),
+        }
+    }
+
+    /// Every entry can be cut as `arrays` needs. Only a file that cubestep did not write can fail this.
+    pub fn check_granules(
+        &self,
+        checkpoint: &Checkpoint,
+        tensors: &[TensorSchema],
+        granule: impl Fn(usize) -> usize,
+    ) -> Checked {
+        for Transfer { from, tensor, range, .. } in &self.transfers {
+            let is_cut_within = !range.start.is_multiple_of(granule(*tensor))
+                || matches!(from.entry.storage, Storage::Block8(_));
+            if is_cut_within {
+                return Err(corrupt(
+                    checkpoint.path(),
+                    format!("{:?} is not stored in whole rows", tensors[*tensor].name),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn copy(
+        &self,
+        checkpoint: &mut Checkpoint,
+        arrays: &dyn Arrays,
+        device: &Device,
+    ) -> Checked {
+        /// Copies wait on the host until the device takes them, so it is waited for after so many bytes.
+        const BYTES_IN_FLIGHT: usize = 32 << 20;
+        let mut in_flight = 0;
+        for Transfer { from, tensor, array, range } in &self.transfers {
+            for piece in pieces(range.len(), arrays.piece_len(*tensor)) {
+                let piece = range.start + piece.start..range.start + piece.end;
+                let values = checkpoint
+                    .with_file(from.file, |file| file.read(&from.entry, piece.clone()))?;
+                in_flight += values.len * size_of::<f32>();
+                arrays.write(*tensor, *array, piece.start, values)?;
+                if in_flight >= BYTES_IN_FLIGHT {
+                    device.wait_for([])?;
+                    in_flight = 0;
+                }
+            }
+        }
+        device.wait_for([])
+    }
+}

@@ -1,0 +1,124 @@
+//! The options of a save and of a load, and what a load reports.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+/// How a checkpoint is written. The [module](super) has an example.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SaveOptions {
+    pub(super) compact: bool,
+    pub(super) metadata: BTreeMap<String, String>,
+}
+
+impl SaveOptions {
+    /// The defaults: format version 1, in which every array is f32, and no metadata.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Stores each array as the device holds it, so the file is as small as the state. This is format
+    /// version 2.
+    #[must_use]
+    pub fn compact(mut self) -> Self {
+        self.compact = true;
+        self
+    }
+
+    /// Stores an item of your own, such as the epoch.
+    #[must_use]
+    pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.metadata.insert(key.into(), value.into());
+        self
+    }
+}
+
+/// The defaults, with this metadata.
+impl From<BTreeMap<String, String>> for SaveOptions {
+    fn from(metadata: BTreeMap<String, String>) -> Self {
+        Self { compact: false, metadata }
+    }
+}
+
+type Rename = Arc<dyn Fn(&str) -> String + Send + Sync>;
+
+/// How far a checkpoint may differ from the optimizer that loads it. The [module](super) has an example.
+#[derive(Clone, Default)]
+pub struct LoadOptions {
+    pub(crate) keep_settings: bool,
+    pub(crate) allow_missing: bool,
+    pub(super) allow_extra: bool,
+    pub(crate) keep_weights: bool,
+    rename: Option<Rename>,
+}
+
+impl LoadOptions {
+    /// The defaults: the same tensors in the same groups, and the groups take the checkpoint's settings.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Keeps the program's groups and their settings. Tensors may then be grouped in another way than in the
+    /// checkpoint, though each must have the same rule.
+    #[must_use]
+    pub fn keep_settings(mut self) -> Self {
+        self.keep_settings = true;
+        self
+    }
+
+    /// Allows tensors and groups that the checkpoint lacks. They stay as they are.
+    #[must_use]
+    pub fn allow_missing(mut self) -> Self {
+        self.allow_missing = true;
+        self
+    }
+
+    /// Allows tensors and groups that the optimizer lacks. They are passed over.
+    #[must_use]
+    pub fn allow_extra(mut self) -> Self {
+        self.allow_extra = true;
+        self
+    }
+
+    /// Leaves the weights and their master copies alone, whether or not the checkpoint has any.
+    #[must_use]
+    pub fn keep_weights(mut self) -> Self {
+        self.keep_weights = true;
+        self
+    }
+
+    /// Maps the name that a tensor has in the checkpoint to the name that it has in the optimizer.
+    #[must_use]
+    pub fn rename(mut self, rename: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
+        self.rename = Some(Arc::new(rename));
+        self
+    }
+
+    pub(crate) fn renamed(&self, name: &str) -> String {
+        self.rename.as_ref().map_or_else(|| name.into(), |rename| rename(name))
+    }
+}
+
+impl fmt::Debug for LoadOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LoadOptions")
+            .field("keep_settings", &self.keep_settings)
+            .field("allow_missing", &self.allow_missing)
+            .field("allow_extra", &self.allow_extra)
+            .field("keep_weights", &self.keep_weights)
+            .field("renames", &self.rename.is_some())
+            .finish()
+    }
+}
+
+/// What a load found.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Loaded {
+    /// The items of your own that were saved.
+    pub metadata: BTreeMap<String, String>,
+    /// The optimizer's tensors that the checkpoint lacks, in the order in which they were added.
+    pub missing: Vec<String>,
+    /// The checkpoint's tensors that the optimizer lacks, by the checkpoint's names and in its order.
+    pub extra: Vec<String>,
+}

@@ -1,0 +1,215 @@
+//! Writes a checkpoint, a piece of an array at a time.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Cursor, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::path::Path;
+
+use safetensors::Dtype;
+use safetensors::tensor::TensorInfo;
+use serde::Serialize;
+
+use super::format::{
+    ArrayRecord, CHECKSUMS_KEY, COMPACT, GroupRecord, Holder, LossScaleRecord, MANIFEST_KEY,
+    Manifest, PORTABLE, SHARE_KEY, TensorRecord, USER_PREFIX, VERSION_KEY, entry_type, io_error,
+    key, metadata_checksum,
+};
+use super::options::SaveOptions;
+use super::replace::replace;
+use super::schema::{Arrays, TensorSchema};
+use crate::error::Checked;
+use crate::plan::span::pieces;
+use crate::plan::state::{Extent, Role, STEP, Storage};
+
+/// All that a checkpoint holds of an optimizer. The arrays are read from the device only in their turn.
+pub(crate) struct Snapshot<'a> {
+    pub groups: Vec<GroupRecord>,
+    pub tensors: &'a [TensorSchema],
+    /// Of each tensor.
+    pub steps: Vec<u32>,
+    pub loss_scale: Option<LossScaleRecord>,
+    pub skipped_steps: u32,
+    pub arrays: &'a dyn Arrays,
+}
+
+/// What one entry of the file holds.
+enum Content {
+    Step(u32),
+    Array { tensor: usize, array: usize, range: Range<usize>, storage: Storage },
+}
+
+impl Content {
+    /// The entry's type, shape and size in bytes.
+    fn describe(&self) -> (Dtype, Vec<usize>, usize) {
+        match self {
+            Self::Step(_) => (Dtype::I64, Vec::new(), size_of::<i64>()),
+            Self::Array { range, storage, .. } => {
+                let (dtype, bytes) = (entry_type(*storage).0, storage.bytes(range.len()));
+                (dtype, vec![bytes * 8 / dtype.bitsize()], bytes)
+            }
+        }
+    }
+}
+
+/// The header of a safetensors file. That library's own writer cannot add checksums once the arrays are known.
+#[derive(Serialize)]
+struct Header<'a> {
+    #[serde(rename = "__metadata__")]
+    metadata: BTreeMap<String, String>,
+    #[serde(flatten)]
+    entries: BTreeMap<&'a str, TensorInfo>,
+}
+
+impl Header<'_> {
+    /// Writes the header, with the entries' `checksums` by key. Its length does not depend on their values.
+    fn write(&mut self, out: &mut impl Write, checksums: &BTreeMap<&str, u32>) -> io::Result<()> {
+        let of_entries = self.entries.keys().map(|key| checksums.get(key).copied().unwrap_or(0));
+        let all = [metadata_checksum(&self.metadata)].into_iter().chain(of_entries);
+        self.metadata
+            .insert(CHECKSUMS_KEY.into(), all.map(|checksum| format!("{checksum:08x}")).collect());
+        let mut json = serde_json::to_vec(self)?;
+        json.resize(json.len().next_multiple_of(8), b' ');
+        out.write_all(&(json.len() as u64).to_le_bytes())?;
+        out.write_all(&json)
+    }
+}
+
+impl Snapshot<'_> {
+    /// Replaces the file at `path`. `label` is its place in a set of shares, if it has one.
+    pub fn save(self, path: &Path, label: Option<String>, options: &SaveOptions) -> Checked {
+        replace(path, |file| self.write(file, path, label, options))
+    }
+
+    pub fn save_to(self, writer: impl Write + Seek, options: &SaveOptions) -> Checked {
+        self.write(writer, Path::new("the writer"), None, options)
+    }
+
+    pub fn into_bytes(self, options: &SaveOptions) -> Checked<Vec<u8>> {
+        let mut bytes = Cursor::new(Vec::new());
+        self.save_to(&mut bytes, options).map(|()| bytes.into_inner())
+    }
+
+    /// The manifest's record of tensor number `index`. Its entries are appended to `entries`.
+    fn record(
+        &self,
+        index: usize,
+        compact: bool,
+        entries: &mut Vec<(String, Content)>,
+    ) -> TensorRecord {
+        let (tensor, mut arrays) = (&self.tensors[index], BTreeMap::new());
+        let owned = tensor.holder == Holder::Owned;
+        entries.push((key(&tensor.name, STEP), Content::Step(self.steps[index])));
+        for (array, spec) in tensor.specs.iter().enumerate() {
+            let is_saved = match spec.role {
+                Role::Rule => true,
+                // In f32, owned weights are read from their master copy, so that would be there twice.
+                Role::Master => compact || !owned,
+                Role::Weights => owned,
+            };
+            if !is_saved {
+                continue;
+            }
+            let (range, storage) =
+                (tensor.range_of(spec), if compact { spec.storage } else { Storage::F32 });
+            let record =
+                ArrayRecord { len: range.len(), extent: spec.extent, code: entry_type(storage).1 };
+            if record.code.is_some() || record.extent != Extent::Element {
+                arrays.insert(spec.name.into(), record);
+            }
+            entries.push((
+                key(&tensor.name, spec.name),
+                Content::Array { tensor: index, array, range, storage },
+            ));
+        }
+        TensorRecord {
+            name: tensor.name.to_string(),
+            group: tensor.group.to_string(),
+            start: tensor.range.start,
+            total: tensor.total,
+            shape: tensor.shape.as_deref().map(<[_]>::to_vec),
+            holder: Some(tensor.holder),
+            arrays,
+        }
+    }
+
+    fn write(
+        mut self,
+        writer: impl Write + Seek,
+        path: &Path,
+        label: Option<String>,
+        options: &SaveOptions,
+    ) -> Checked {
+        let (failed, mut entries) = (io_error(path), Vec::new());
+        let manifest = Manifest {
+            tensors: (0..self.tensors.len())
+                .map(|index| self.record(index, options.compact, &mut entries))
+                .collect(),
+            groups: std::mem::take(&mut self.groups),
+            loss_scale: self.loss_scale,
+            skipped_steps: self.skipped_steps,
+        };
+        // The widest types go first, so that every entry is aligned.
+        entries
+            .sort_by_cached_key(|(_, content)| std::cmp::Reverse(content.describe().0.bitsize()));
+
+        let user = options
+            .metadata
+            .iter()
+            .map(|(key, value)| (format!("{USER_PREFIX}{key}"), value.clone()));
+        let mut header = Header { metadata: user.collect(), entries: BTreeMap::new() };
+        // Version 1 has no way to describe an array that is not one number for each element.
+        let is_portable =
+            !options.compact && manifest.tensors.iter().all(|tensor| tensor.arrays.is_empty());
+        let version = if is_portable { PORTABLE } else { COMPACT };
+        let manifest = serde_json::to_string(&manifest).map_err(|error| failed(error.into()))?;
+        header
+            .metadata
+            .extend([(VERSION_KEY.into(), version.to_string()), (MANIFEST_KEY.into(), manifest)]);
+        header.metadata.extend(label.map(|label| (SHARE_KEY.into(), label)));
+        let mut end = 0;
+        for (key, content) in &entries {
+            let (dtype, shape, bytes) = content.describe();
+            header
+                .entries
+                .insert(key, TensorInfo { dtype, shape, data_offsets: (end, end + bytes) });
+            end += bytes;
+        }
+
+        let (mut out, mut checksums) = (BufWriter::new(writer), BTreeMap::new());
+        let start = out.stream_position().map_err(&failed)?;
+        header.write(&mut out, &checksums).map_err(&failed)?;
+        for (key, content) in &entries {
+            let mut hasher = crc32fast::Hasher::new();
+            self.stream(content, |bytes| {
+                hasher.update(bytes);
+                out.write_all(bytes).map_err(&failed)
+            })?;
+            checksums.insert(key, hasher.finalize());
+        }
+        let mut finish = || {
+            let end = out.stream_position()?;
+            out.seek(SeekFrom::Start(start))?;
+            header.write(&mut out, &checksums)?;
+            out.flush()?;
+            // A file that was opened to append would now end with a second header.
+            if out.stream_position()? > end {
+                return Err(io::Error::other("it appends, and cannot seek back to the header"));
+            }
+            out.seek(SeekFrom::Start(end)).map(drop)
+        };
+        finish().map_err(&failed)
+    }
+
+    /// Hands the bytes of an entry to `take`, in order.
+    fn stream(&self, content: &Content, mut take: impl FnMut(&[u8]) -> Checked) -> Checked {
+        match *content {
+            Content::Step(step) => take(&i64::from(step).to_le_bytes()),
+            Content::Array { tensor, array, ref range, storage } => {
+                pieces(range.len(), self.arrays.piece_len(tensor)).try_for_each(|piece| {
+                    let piece = range.start + piece.start..range.start + piece.end;
+                    take(&self.arrays.read(tensor, array, piece, storage)?.bytes)
+                })
+            }
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Gradients that share allocations, and that micro-batches are added into.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use cubestep_kernels::step::layout::factor;
+
+use super::Optimizer;
+use super::step::{CheckedGrads, Given, IntoGradients, PlanCache, StepLaunches};
+use super::store::{Part, Parts, StateSlab};
+use crate::checkpoint::Holder;
+use crate::error::{Checked, Result, named};
+use crate::plan::slab::{LINE, PartSize, SlabSize};
+use crate::plan::state::{Role, StateSpec, Storage, TensorFormat, WEIGHTS};
+use crate::rules::phases::RuleKernels;
+use crate::runtime::{Buffer, launch};
+
+/// An f32 gradient for each of an optimizer's [parts](Optimizer::parts), in as few allocations as the device allows.
+///
+/// A step on these needs one launch however many tensors there are. The slab also sums micro-batches:
+///
+/// ```
+/// use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter};
+/// # fn main() -> cubestep::Result<()> {
+/// let device = Device::best()?;
+/// let mut optimizer = Optimizer::new(&device, AdamW::new(), Options::new())?;
+/// optimizer.add([Parameter::zeros("used", 2), Parameter::zeros("idle expert", 2)])?;
+/// let (mut slab, grad) = (optimizer.gradient_slab()?, Buffer::filled(&device, 2, 1.0f32)?);
+///
+/// optimizer.set_grad_scale(1.0 / 4.0)?;
+/// slab.zero()?;
+/// for _ in 0..4 {
+///     slab.add([Some(&grad), None])?;
+/// }
+/// optimizer.step(slab.added())?;
+/// assert_eq!((optimizer.step_count("used")?, optimizer.step_count("idle expert")?), (1, 0));
+/// # Ok(()) }
+/// ```
+pub struct GradientSlab {
+    views: Vec<Buffer>,
+    /// For each view, whether it has been added to since it was zeroed.
+    is_added: Vec<AtomicBool>,
+    /// Adding is a step whose weights are the views, by a rule with no state and with factors that never change.
+    parts: Parts,
+    plans: PlanCache,
+}
+
+impl Optimizer {
+    /// Gradients of zero for the present tensors.
+    pub fn gradient_slab(&self) -> Result<GradientSlab> {
+        named("gradient_slab", || {
+            let parts = accumulators(&self.store.parts)?;
+            Ok(GradientSlab {
+                views: parts.list.iter().map(|part| part.weights.clone()).collect(),
+                is_added: parts.list.iter().map(|_| AtomicBool::new(false)).collect(),
+                parts,
+                plans: PlanCache::default(),
+            })
+        })
+    }
+}
+
+/// A part whose weights are f32 zeros, for each of `model`.
+fn accumulators(model: &Parts) -> Checked<Parts> {
+    let device = &model.device;
+    let specs: Arc<[_]> = [StateSpec::new(WEIGHTS, Role::Weights, Storage::F32)].into();
+    let (mut layouts, mut places) = (vec![StateSlab::empty_layout(1, device.limits())], Vec::new());
+    for part in &model.list {
+        // A gradient that lies as far into its cache line as f32 weights do moves in vectors with them.
+        let is_f32 = model.slabs[part.slab].format == TensorFormat::F32;
+        let shift = if is_f32 { part.weights.offset() % LINE } else { 0 };
+        let size = PartSize { elements: part.range.len(), shape: None, owns_weights: true, shift };
+        places.push(loop {
+            let last = layouts.len() - 1;
+            match layouts[last].place(&specs, size) {
+                Some(offsets) => break (last, offsets),
+                None => layouts.push(StateSlab::empty_layout(1, device.limits())),
+            }
+        });
+    }
+
+    let mut parts = Parts::new(device, model.owner);
+    let mut factors = [1f32.to_bits(); factor::COUNT];
+    factors[factor::STEP] = 1;
+    for mut layout in layouts {
+        layout.fix_size(&SlabSize::default());
+        let slab = StateSlab::new(
+            device,
+            (RuleKernels::accumulate(), 0),
+            TensorFormat::F32,
+            specs.clone(),
+            layout,
+        )?;
+        slab.factors.copy_from(&factors.repeat(slab.steps.len()))?;
+        parts.push_slab(slab);
+    }
+    for (part, (slab, offsets)) in model.list.iter().zip(places) {
+        let weights = parts.slabs[slab].view(0, &offsets, part.range.len());
+        parts.push(Part { weights, holder: Holder::Owned, slab, offsets, ..part.clone() });
+    }
+    Ok(parts)
+}
+
+impl GradientSlab {
+    /// The gradient of each part: for a backward pass to write, and for [`Optimizer::step`].
+    ///
+    /// A step on these gives every tensor a gradient, even if it is all zeros. After [`add`](Self::add), step
+    /// on [`added`](Self::added) instead.
+    pub fn views(&self) -> &[Buffer] {
+        &self.views
+    }
+
+    /// The views that [`add`](Self::add) has added to since [`zero`](Self::zero), and `None` for the others.
+    ///
+    /// A step on these leaves alone a tensor that had a gradient in no micro-batch, as PyTorch does.
+    /// For lent tensors, pair each view with its weights and call [`Optimizer::step_lent`].
+    pub fn added(&self) -> Vec<Option<&Buffer>> {
+        let views = self.views.iter().zip(&self.is_added);
+        views.map(|(view, is_added)| is_added.load(Ordering::Relaxed).then_some(view)).collect()
+    }
+
+    /// Adds one micro-batch's gradients, which are given as to [`Optimizer::step`]. They may be f16 or bf16.
+    /// Lent tensors need no weights here, and any that are given are not looked at.
+    pub fn add<'a>(&mut self, grads: impl IntoGradients<'a>) -> Result<()> {
+        named("add", || {
+            let given = Given { lent: Vec::new(), ..Given::new(grads, &self.parts)? };
+            let planned = self.plans.plan(CheckedGrads::new(&given, &self.parts)?, &self.parts)?;
+            let step = StepLaunches { parts: &self.parts, planned: &planned, settings: None };
+            launch::run(&self.parts.device, &step.whole())?;
+            for (is_added, grad) in self.is_added.iter_mut().zip(&given.grads) {
+                *is_added.get_mut() |= grad.is_some();
+            }
+            Ok(())
+        })
+    }
+
+    /// Sets every gradient to zero, also after a kernel that should have written one has failed.
+    pub fn zero(&self) -> Result<()> {
+        named("zero", || {
+            self.parts
+                .slabs
+                .iter()
+                .flat_map(|slab| &slab.arrays)
+                .try_for_each(|array| array.set_all(0.0f32))?;
+            self.is_added.iter().for_each(|is_added| is_added.store(false, Ordering::Relaxed));
+            Ok(())
+        })
+    }
+}
+
+impl std::fmt::Debug for GradientSlab {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("GradientSlab").field("views", &self.views.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,193 @@
+//! Saving and loading an optimizer. The format and the driver are in [`crate::checkpoint`].
+
+use std::collections::BTreeMap;
+use std::io::{Seek, Write};
+use std::path::Path;
+
+use cubestep_kernels::step::layout::decision;
+
+use super::{LastStep, Optimizer};
+use crate::check;
+use crate::checkpoint::{
+    Checkpoint, GroupRecord, LoadOptions, LoadPlan, Loaded, LossScaleRecord, SaveOptions, ShareSet,
+    Snapshot,
+};
+use crate::error::{Checked, Result, named};
+use crate::plan::state::Role;
+use crate::rules::Group;
+
+/// A load that has passed every check.
+struct CheckedLoad {
+    plan: LoadPlan,
+    groups: Vec<Group>,
+    loss_scale: Option<LossScaleRecord>,
+}
+
+/// Whether gradients can be divided by `scale`.
+fn is_usable(scale: f32) -> bool {
+    scale > 0.0 && scale.is_normal()
+}
+
+impl Optimizer {
+    /// Waits for the device, and saves the state, the groups, a dynamic loss scale, the owned and the
+    /// master weights, and `metadata` in one safetensors file. A save that fails or is killed leaves what
+    /// was at `path`.
+    pub fn save(&self, path: impl AsRef<Path>, metadata: &BTreeMap<String, String>) -> Result<()> {
+        self.save_with(path, &metadata.clone().into())
+    }
+
+    /// [`save`](Self::save), with options such as the compact form.
+    pub fn save_with(&self, path: impl AsRef<Path>, options: &SaveOptions) -> Result<()> {
+        named("save", || self.snapshot()?.save(path.as_ref(), None, options))
+    }
+
+    /// Writes a checkpoint from the writer's position on, and leaves the writer at its end.
+    pub fn save_to(&self, writer: impl Write + Seek, options: &SaveOptions) -> Result<()> {
+        named("save", || self.snapshot()?.save_to(writer, options))
+    }
+
+    /// A checkpoint in memory. [`crate::checkpoint`] has an example.
+    pub fn to_bytes(&self, options: &SaveOptions) -> Result<Vec<u8>> {
+        named("save", || self.snapshot()?.into_bytes(options))
+    }
+
+    /// Saves a shard as share number `share` of `set`. The set will load with the metadata of share 0.
+    pub fn save_share(
+        &self,
+        set: &ShareSet,
+        share: usize,
+        metadata: &BTreeMap<String, String>,
+    ) -> Result<()> {
+        self.save_share_with(set, share, &metadata.clone().into())
+    }
+
+    /// [`save_share`](Self::save_share), with options.
+    pub fn save_share_with(
+        &self,
+        set: &ShareSet,
+        share: usize,
+        options: &SaveOptions,
+    ) -> Result<()> {
+        named("save_share", || {
+            let (path, label) = set.prepare(share)?;
+            self.snapshot()?.save(&path, Some(label), options)
+        })
+    }
+
+    fn snapshot(&self) -> Checked<Snapshot<'_>> {
+        let groups = self.groups.list.iter().map(|group| {
+            Ok(GroupRecord {
+                name: group.name.to_string(),
+                rule: group.rule.into(),
+                settings: group.to_json()?,
+            })
+        });
+        let words = self.controls.decision.to_vec::<u32>()?;
+        let loss_scale = self.options.dynamic_scale().map(|dynamics| -> Checked<_> {
+            // The caller can write anything to the buffer. As after the next step, such a scale starts again.
+            let scale =
+                Some(self.loss_scale().to_vec::<f32>()?[0]).filter(|&scale| is_usable(scale));
+            let scale = scale.unwrap_or(dynamics.init_scale as f32);
+            Ok(LossScaleRecord { scale, clean_steps: words[decision::CLEAN_STEPS] })
+        });
+        Ok(Snapshot {
+            groups: groups.collect::<Checked<_>>()?,
+            tensors: &self.store.tensors,
+            steps: self.store.step_counts()?,
+            loss_scale: loss_scale.transpose()?,
+            skipped_steps: words[decision::SKIPPED_STEPS],
+            arrays: &self.store,
+        })
+    }
+
+    /// Restores what [`save`](Self::save) wrote, or a folder with a [`ShareSet`], and returns its metadata.
+    ///
+    /// The optimizer must have the same tensors and groups, in any order and in any
+    /// [`Precision`](crate::Precision). A shard takes its own elements, which the checkpoint must have.
+    /// The groups take the checkpoint's settings.
+    ///
+    /// The checkpoint is read twice. The first pass checks it, so one that does not fit or is damaged changes
+    /// nothing. An I/O error or a failure of the device in the second pass leaves some arrays loaded and others
+    /// not. Load again before you step or save.
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
+        let mut checkpoint = named("load", || Checkpoint::at(path.as_ref()))?;
+        Ok(self.restore(&mut checkpoint, &LoadOptions::new())?.metadata)
+    }
+
+    /// [`load`](Self::load), from an open checkpoint and with options. [`crate::checkpoint`] has an example.
+    pub fn restore(
+        &mut self,
+        checkpoint: &mut Checkpoint,
+        options: &LoadOptions,
+    ) -> Result<Loaded> {
+        named("load", || {
+            let CheckedLoad { plan, groups, loss_scale } = self.check(checkpoint, options)?;
+            plan.copy(checkpoint, &self.store, self.device())?;
+            // A master copy of zeros matches no weight but zero, so the next step takes the weights.
+            for &tensor in &plan.stale_masters {
+                self.store.tensors[tensor]
+                    .array_with(Role::Master)
+                    .map_or(Ok(()), |array| self.store.reset(tensor, array))?;
+            }
+            self.store.set_step_counts(&plan.steps)?;
+            if let Some(LossScaleRecord { scale, clean_steps }) = loss_scale {
+                self.loss_scale().copy_from(&[scale])?;
+                self.controls
+                    .decision_word(decision::CLEAN_STEPS)
+                    .copy_from(&[clean_steps.min(u32::MAX - 1)])?;
+            }
+            self.controls
+                .decision_word(decision::SKIPPED_STEPS)
+                .copy_from(&[checkpoint.skipped_steps])?;
+            (self.groups.list, self.controls.are_current, self.last) =
+                (groups, false, LastStep::Unmeasured);
+            Ok(plan.loaded)
+        })
+    }
+
+    /// Makes the checks of [`load`](Self::load) alone, so that shards can load all or none.
+    pub fn check_load(&self, path: impl AsRef<Path>) -> Result<()> {
+        named("load", || {
+            self.check(&mut Checkpoint::at(path.as_ref())?, &LoadOptions::new()).map(drop)
+        })
+    }
+
+    /// Makes the checks of [`restore`](Self::restore) alone. A `restore` from the same open checkpoint does not
+    /// verify its checksums again.
+    pub fn check_restore(
+        &self,
+        checkpoint: &mut Checkpoint,
+        options: &LoadOptions,
+    ) -> Result<Loaded> {
+        named("load", || Ok(self.check(checkpoint, options)?.plan.loaded))
+    }
+
+    fn check(&self, checkpoint: &mut Checkpoint, options: &LoadOptions) -> Checked<CheckedLoad> {
+        let rules: Vec<_> =
+            self.groups.list.iter().map(|group| (&*group.name, group.rule)).collect();
+        let settings = checkpoint.settings_for(&rules, &self.store.tensors, options)?;
+        let groups = self.groups.list.iter().zip(settings).map(|(group, json)| match json {
+            Some(json) => group
+                .with_json(json)
+                .map_err(|error| checkpoint.bad_settings(&group.name, &error))?,
+            None => Ok(group.clone()),
+        });
+        let groups = groups.collect::<Checked<_>>()?;
+        // A loss scale is loaded only if both it and ours are dynamic.
+        let loss_scale =
+            self.options.dynamic_scale().map_or(Ok(None), |_| checkpoint.loss_scale())?;
+        if let Some(LossScaleRecord { scale, .. }) = loss_scale {
+            check::setting(
+                "the file's loss scale",
+                scale.into(),
+                is_usable(scale),
+                "positive and normal in f32",
+            )?;
+        }
+        Ok(CheckedLoad {
+            plan: LoadPlan::new(checkpoint, &rules, &self.store.tensors, options)?,
+            groups,
+            loss_scale,
+        })
+    }
+}

@@ -1,0 +1,163 @@
+//! A whole step, from top to bottom: measure, decide, advance, update.
+//!
+//! The first two phases look at all gradients together, and are here. Each group's rule supplies the rest:
+//! see [`RuleKernels`](crate::rules::phases::RuleKernels). The kernels are in `kernels/src/step`.
+
+use cubecl::prelude::AddressType;
+use cubestep_kernels::step::decide::{DynamicsLaunch, decide};
+use cubestep_kernels::step::measure::measure_many;
+use cubestep_kernels::tile::table::TilesLaunch;
+
+use super::plan::PlannedStep;
+use crate::optimizer::settings::{Controls, DynamicScale, Options};
+use crate::optimizer::store::Parts;
+use crate::plan::batch::Batch;
+use crate::plan::limits::Work;
+use crate::plan::state::Role;
+use crate::rules::phases::{Allocations, SlabStep, Steering};
+use crate::runtime::Buffer;
+use crate::runtime::launch::{Access, Binding, Launch};
+
+#[derive(Clone, Copy)]
+pub(in crate::optimizer) enum Phase<'a> {
+    /// Writes the sum of squares of each tile of the gradients.
+    Measure,
+    /// Turns these sums of squares into the norm, the clip factor and the skip, and moves the loss scale.
+    Decide(&'a Buffer),
+    /// Each rule's own phases. An element-wise rule *advances* its step counts, and then *updates* each tile.
+    Rules,
+}
+
+/// All that a step's launches are made from.
+#[derive(Clone, Copy)]
+pub(in crate::optimizer) struct StepLaunches<'a> {
+    pub parts: &'a Parts,
+    pub planned: &'a PlannedStep,
+    /// `None` for a rule whose factors never change.
+    pub settings: Option<(&'a Options, &'a Controls)>,
+}
+
+impl<'a> StepLaunches<'a> {
+    /// The launches of a whole step. Without skipping, there is nothing to measure or to decide.
+    pub fn whole(self) -> Vec<Launch<'a>> {
+        match self.settings.is_some_and(|(options, _)| options.skips_nonfinite()) {
+            true => self.launches(&[
+                Phase::Measure,
+                Phase::Decide(&self.planned.plan.partials),
+                Phase::Rules,
+            ]),
+            false => self.launches(&[Phase::Rules]),
+        }
+    }
+
+    pub fn launches(self, phases: &[Phase<'a>]) -> Vec<Launch<'a>> {
+        let mut launches = Vec::new();
+        for &phase in phases {
+            match phase {
+                Phase::Measure => launches
+                    .extend(self.planned.plan.batches.list.iter().map(|batch| self.measure(batch))),
+                Phase::Decide(sums) => {
+                    launches.extend(self.settings.map(|settings| self.decide(settings, sums)))
+                }
+                Phase::Rules => self.rules(&mut launches),
+            }
+        }
+        launches
+    }
+
+    fn allocations(self) -> Allocations<'a> {
+        Allocations { kept: &self.parts.allocations, given: &self.planned.allocations }
+    }
+
+    fn measure(self, batch: &'a Batch) -> Launch<'a> {
+        let plan = &self.planned.plan;
+        let (shape, format) =
+            (plan.batches.shape(batch, Work::MeasureMany), batch.key.formats.grad);
+        let grads = self.allocations().bind(Access::Read, batch.grads());
+        let bindings = [Binding::updates([&plan.partials]), grads, Binding::reads([&plan.table])];
+        // SAFETY: the table was planned from the offsets and lengths that these gradients were checked for,
+        // and there is a partial sum for each of its tiles.
+        unsafe {
+            Launch::new(shape, bindings, format, move |call, [partials, grads, table], format| {
+                let tiles = TilesLaunch::new(batch.tiles.start, call.jobs(batch.tiles.len()));
+                measure_many::launch_unchecked(
+                    call.client,
+                    call.cubes,
+                    call.units,
+                    call.address,
+                    call.lanes,
+                    partials.slice(),
+                    grads.words(),
+                    table.slice(),
+                    tiles,
+                    format,
+                    call.team,
+                );
+            })
+        }
+    }
+
+    fn decide(self, (options, controls): (&Options, &'a Controls), sums: &'a Buffer) -> Launch<'a> {
+        let (limits, count) = (self.parts.device.limits(), sums.len() / 4);
+        let shape = limits.shape(limits.vectors(false), Work::Reduce, 1, 0, AddressType::U32);
+        let scale = options.dynamic_scale().unwrap_or(DynamicScale::new().growth_interval(0));
+        let bindings = [
+            Binding::updates([&controls.decision]),
+            Binding::updates([&controls.loss_scale]),
+            Binding::reads([&controls.values]),
+            Binding::reads([sums]),
+        ];
+        // SAFETY: each is a whole allocation, and the first three have the lengths that the kernel names.
+        unsafe {
+            Launch::new(
+                shape,
+                bindings,
+                (),
+                move |call, [decision, loss_scale, controls, sums], ()| {
+                    let [first, growth, backoff] =
+                        [scale.init_scale, scale.growth_factor, scale.backoff_factor]
+                            .map(|value| value as f32);
+                    let jobs = call.jobs(1);
+                    decide::launch_unchecked(
+                        call.client,
+                        call.cubes,
+                        call.units,
+                        decision.slice(),
+                        loss_scale.slice(),
+                        controls.slice(),
+                        sums.slice(),
+                        count,
+                        DynamicsLaunch::new(first, growth, backoff, scale.growth_interval),
+                        jobs,
+                        call.team,
+                    );
+                },
+            )
+        }
+    }
+
+    fn rules(self, launches: &mut Vec<Launch<'a>>) {
+        let plan = &self.planned.plan;
+        let steering = self.settings.map(|(options, controls)| Steering {
+            controls: &controls.values,
+            decision: &controls.decision,
+            is_decided: options.skips_nonfinite(),
+        });
+        for segments in &plan.batches.advances {
+            let slab = &self.parts.slabs[segments.slab];
+            let step = SlabStep {
+                batches: &plan.batches,
+                segments,
+                table: &plan.table,
+                allocations: self.allocations(),
+                steering,
+                state: slab.arrays_with(Role::Rule).collect(),
+                master: slab.arrays_with(Role::Master).next(),
+                steps: &slab.steps,
+                factors: &slab.factors,
+                coefficients: slab.coefficients,
+            };
+            slab.kernels.phases.iter().for_each(|phase| phase(&step, launches));
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The step, whole or in its two halves.
+
+use cubestep_kernels::ops::sumsq::Sum;
+use cubestep_kernels::reduce::squares::{DOWN, LARGE, MIDDLE, PEAK, SMALL, UP};
+
+use super::step::{CheckedGrads, Given, IntoGradients, Phase, PlannedStep, StepLaunches};
+use super::{LastStep, Optimizer};
+use crate::dtype::DType;
+use crate::error::{Checked, Result, named};
+use crate::runtime::{Buffer, Placement, launch};
+use crate::{check, ops};
+
+/// The sum of the squares of some gradients, before any scaling. It is not finite if one of them was not.
+///
+/// Measurements of different shards merge by addition. To send one, send its number.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Measurement(pub f64);
+
+impl Measurement {
+    /// The measurement of both sets of gradients.
+    #[must_use]
+    pub fn merge(self, other: Self) -> Self {
+        Self(self.0 + other.0)
+    }
+
+    /// The sum as a device holds it, in whichever of the three accumulators has the range.
+    fn lanes(self) -> [f32; 4] {
+        let (lane, unit) = match self.0 {
+            sum if sum < 2f64.powi(-100) => (SMALL, DOWN),
+            sum if sum < 2f64.powi(120) => (MIDDLE, 1.0),
+            _ => (LARGE, UP),
+        };
+        let mut lanes = [0.0; 4];
+        lanes[lane] = (self.0 / f64::from(unit).powi(2)) as f32;
+        // A sum does not say how large its largest term was, only that it was no larger than the root.
+        lanes[PEAK] = (self.0.sqrt() as f32).min(f32::MAX);
+        lanes
+    }
+}
+
+impl Optimizer {
+    /// Takes a step, without waiting for the device.
+    ///
+    /// `grads` is [`&Gradients`](crate::Gradients), or a list with an item for each of the [`parts`](Self::parts): a
+    /// `&Buffer`, or an `Option` of one. A tensor with no gradient is untouched, decay and step count included.
+    /// The buffers may differ from step to step, and are never written. Each may hold f32, f16 or bf16,
+    /// whatever its weights do.
+    pub fn step<'a>(&mut self, grads: impl IntoGradients<'a>) -> Result<()> {
+        named("step", || {
+            let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
+            self.run(&planned)
+        })
+    }
+
+    /// A [`step`](Self::step) on [lent](crate::Parameter::lent) weights, which it does not keep.
+    ///
+    /// `pairs` has `(weights, gradient)`, or `None`, for each of the [`parts`](Self::parts). To step other tensors
+    /// together with lent ones, use [`Gradients`](crate::Gradients).
+    pub fn step_lent<'a>(
+        &mut self,
+        pairs: impl IntoIterator<Item = Option<(&'a Buffer, &'a Buffer)>>,
+    ) -> Result<()> {
+        named("step_lent", || {
+            let planned = self.plan(&Given::of_pairs(pairs, &self.store.parts)?)?;
+            self.run(&planned)
+        })
+    }
+
+    /// The first half of a sharded step: measures `grads`, and waits for the result.
+    pub fn measure<'a>(&mut self, grads: impl IntoGradients<'a>) -> Result<Measurement> {
+        named("measure", || {
+            let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
+            let sum = Buffer::allocate(self.device(), DType::F32, 4, Placement::Temporary)?;
+            let mut launches = self.step_of(&planned).launches(&[Phase::Measure]);
+            launches.push(ops::finish(&planned.plan.partials, &sum, Sum::Lanes));
+            launch::run(self.device(), &launches)?;
+            drop(launches);
+            self.last = LastStep::Measured(planned.plan);
+            Ok(Measurement(ops::sum_of_lanes(&sum.to_vec()?)))
+        })
+    }
+
+    /// The second half: a [`step`](Self::step) that clips, skips and moves the loss scale by `total`,
+    /// the merged measurements of all shards.
+    ///
+    /// A total does not show single gradients. So where scaling enlarges the gradients and nothing clips them, this
+    /// skips as soon as their scaled norm overflows f32.
+    pub fn apply<'a>(&mut self, grads: impl IntoGradients<'a>, total: Measurement) -> Result<()> {
+        named("apply", || {
+            check::setting(
+                "the measurement",
+                total.0,
+                total.0 >= 0.0 || total.0.is_nan(),
+                "at least 0",
+            )?;
+            let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
+            let sum = Buffer::upload(self.device(), &total.lanes(), Placement::Temporary)?;
+            self.controls.upload(&self.options, &self.groups, false)?;
+            let (skips, phases) =
+                (self.options.skips_nonfinite(), [Phase::Decide(&sum), Phase::Rules]);
+            launch::run(
+                self.device(),
+                &self.step_of(&planned).launches(&phases[usize::from(!skips)..]),
+            )?;
+            self.last = match &self.last {
+                _ if !skips => LastStep::Unmeasured,
+                LastStep::Measured(plan) => LastStep::Decided(Some(plan.clone())),
+                _ => LastStep::Decided(None),
+            };
+            Ok(())
+        })
+    }
+
+    fn plan(&mut self, given: &Given) -> Checked<PlannedStep> {
+        self.plans.plan(CheckedGrads::new(given, &self.store.parts)?, &self.store.parts)
+    }
+
+    pub(super) fn step_of<'a>(&'a self, planned: &'a PlannedStep) -> StepLaunches<'a> {
+        StepLaunches {
+            parts: &self.store.parts,
+            planned,
+            settings: Some((&self.options, &self.controls)),
+        }
+    }
+
+    pub(super) fn run(&mut self, planned: &PlannedStep) -> Checked {
+        self.controls.upload(&self.options, &self.groups, false)?;
+        launch::run(self.device(), &self.step_of(planned).whole())?;
+        self.note_step(planned);
+        Ok(())
+    }
+
+    /// Remembers where the report will find the step that has just been queued.
+    pub(super) fn note_step(&mut self, planned: &PlannedStep) {
+        self.last = match self.options.skips_nonfinite() {
+            true => LastStep::Decided(Some(planned.plan.clone())),
+            false => LastStep::Unmeasured,
+        };
+    }
+}

@@ -1,0 +1,316 @@
+//! Adds tensors: they are checked, cut into parts, placed in slabs, and given their first values.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::array::HeldArray;
+use super::parameter::{InitialWeights, Parameter};
+use super::parts::Part;
+use super::slab::StateSlab;
+use super::tensors::{SlabKind, Store};
+use crate::check;
+use crate::checkpoint::{Holder, TensorSchema};
+use crate::error::{Checked, ErrorKind};
+use crate::optimizer::settings::{GroupList, Options};
+use crate::plan::batch::check_bindings;
+use crate::plan::slab::{LINE, PartSize, SlabLayout, SlabOffsets, SlabSize};
+use crate::plan::span::pieces;
+use crate::plan::state::{Role, TensorFormat};
+use crate::rules::Group;
+use crate::runtime::{Buffer, DisjointRanges, Quoted, operand};
+
+/// The most tensors in an optimizer.
+pub const MAX_TENSORS: usize = 100_000;
+
+/// The most parts in an optimizer. Only a device with very small buffers comes near it.
+const MAX_PARTS: u64 = 1 << 20;
+
+/// A call with up to so many elements uses the room that earlier such calls have kept spare.
+const SMALL_CALL: usize = 1 << 20;
+
+/// A tensor that has been checked.
+struct NewTensor<'a> {
+    parameter: &'a Parameter<'a>,
+    schema: TensorSchema,
+    group: &'a Group,
+    group_offset: usize,
+    format: TensorFormat,
+}
+
+/// A slab that this call puts parts in.
+struct Target {
+    kind: SlabKind,
+    layout: SlabLayout,
+    /// Its index, if it is allocated already.
+    existing: Option<usize>,
+    /// The first of the call's tensors that is in it.
+    tensor: usize,
+}
+
+/// A part that has a place.
+struct Placed {
+    tensor: usize,
+    /// Within the parameter.
+    elements: Range<usize>,
+    target: usize,
+    offsets: SlabOffsets,
+}
+
+impl NewTensor<'_> {
+    fn size(&self, elements: usize) -> PartSize<'_> {
+        let offset = self
+            .parameter
+            .adopted_weights()
+            .filter(|_| self.format == TensorFormat::F32)
+            .map_or(0, Buffer::offset);
+        PartSize {
+            elements,
+            shape: self.schema.shape.as_deref(),
+            owns_weights: self.schema.holder == Holder::Owned,
+            shift: offset % LINE,
+        }
+    }
+
+    fn bytes(&self) -> u64 {
+        let size = self.size(self.schema.range.len());
+        self.schema
+            .specs
+            .iter()
+            .map(|spec| (size.buffer_len(spec) * spec.storage.dtype().size()) as u64)
+            .sum()
+    }
+
+    fn kind(&self) -> SlabKind {
+        SlabKind {
+            kernels: self.group.kernels.id,
+            coefficients: self.group.coefficients(),
+            format: self.format,
+            extents: self.schema.specs.iter().map(|spec| spec.extent).collect(),
+        }
+    }
+
+    /// The part at `placed` in `slab`, with its first values written.
+    fn start(
+        &self,
+        placed: Placed,
+        (index, slab): (usize, &StateSlab),
+        options: &Options,
+    ) -> Checked<Part> {
+        let (schema, Placed { elements, offsets, .. }) = (&self.schema, placed);
+        let weights_array = schema.array_with(Role::Weights).expect("every tensor has weights");
+        let weights = match &self.parameter.source {
+            InitialWeights::Adopted(weights) => weights.clone(),
+            InitialWeights::Lent(_) => slab.view(weights_array, &offsets, 0),
+            InitialWeights::Values(_) | InitialWeights::Zeros(_) => {
+                slab.view(weights_array, &offsets, elements.len())
+            }
+        };
+        let part = Part {
+            name: schema.name.clone(),
+            range: schema.range.start + elements.start..schema.range.start + elements.end,
+            weights,
+            holder: schema.holder,
+            slab: index,
+            offsets,
+            noise_key: options.noise_key(&schema.name),
+            group_offset: self.group_offset,
+        };
+        if let InitialWeights::Values(values) = self.parameter.source {
+            HeldArray::of(schema, &part, slab, weights_array).write_f32(0, &values[elements])?;
+        }
+        for (array, spec) in schema.specs.iter().enumerate().filter(|(_, spec)| spec.initial != 0.0)
+        {
+            HeldArray::of(schema, &part, slab, array).fill(spec.initial)?;
+        }
+        Ok(part)
+    }
+}
+
+impl Store {
+    pub fn add(
+        &mut self,
+        parameters: &[Parameter],
+        groups: &GroupList,
+        options: &Options,
+    ) -> Checked {
+        let tensors = self.check(parameters, groups)?;
+        let is_small =
+            tensors.iter().map(|tensor| tensor.schema.range.len()).sum::<usize>() <= SMALL_CALL;
+        let (mut targets, placed) = self.place(&tensors, is_small);
+
+        let (mut slabs, mut indices) = (Vec::new(), Vec::new());
+        for Target { kind, layout, existing, tensor } in &mut targets {
+            // A slab is closed until this call has succeeded, since a failure may leave numbers in its spare room.
+            let growth = is_small.then(|| self.growth.entry(kind.clone()).or_default());
+            let earlier = growth.map_or_else(SlabSize::default, |growth| {
+                let open = growth.open.take().filter(|_| existing.is_none());
+                open.into_iter()
+                    .for_each(|open| growth.closed.add(&self.parts.slabs[open].layout.used));
+                growth.closed.clone()
+            });
+            indices.push(existing.unwrap_or(self.parts.slabs.len() + slabs.len()));
+            if existing.is_none() {
+                layout.fix_size(&earlier);
+                let NewTensor { group, format, schema, .. } = &tensors[*tensor];
+                let rule = (group.kernels, group.coefficients());
+                slabs.push(StateSlab::new(
+                    &self.parts.device,
+                    rule,
+                    *format,
+                    schema.specs.clone(),
+                    layout.clone(),
+                )?);
+            }
+        }
+        let parts = placed.into_iter().map(|placed| {
+            let (old, index) = (&self.parts.slabs, indices[placed.target]);
+            let slab = old.get(index).unwrap_or_else(|| &slabs[index - old.len()]);
+            tensors[placed.tensor].start(placed, (index, slab), options)
+        });
+        let parts = parts.collect::<Checked<Vec<_>>>()?;
+
+        // Nothing fails from here on.
+        slabs.into_iter().for_each(|slab| self.parts.push_slab(slab));
+        for (Target { kind, layout, .. }, index) in targets.into_iter().zip(indices) {
+            self.parts.slabs[index].layout = layout;
+            if let Some(growth) = self.growth.get_mut(&kind).filter(|_| is_small) {
+                let full = growth.open.replace(index);
+                full.into_iter()
+                    .for_each(|full| growth.closed.add(&self.parts.slabs[full].layout.used));
+            }
+        }
+        parts.into_iter().for_each(|part| self.parts.push(part));
+        self.tensors.extend(tensors.into_iter().map(|tensor| tensor.schema));
+        Ok(())
+    }
+
+    fn check<'a>(
+        &self,
+        parameters: &'a [Parameter<'a>],
+        groups: &'a GroupList,
+    ) -> Checked<Vec<NewTensor<'a>>> {
+        let (device, count) = (&self.parts.device, self.tensors.len() + parameters.len());
+        check::at_most("the number of tensors", count as u64, MAX_TENSORS as u64)?;
+        let (mut names, mut written, mut specs) =
+            (HashSet::new(), DisjointRanges::default(), HashMap::new());
+        let tensors = parameters.iter().map(|parameter| {
+            let name = &parameter.name;
+            check::name("a tensor's name", name)?;
+            if self.parts.has(name) || !names.insert(name) {
+                return Err(ErrorKind::Duplicate { name: format!("tensor {name:?}") });
+            }
+            check::float_type(Quoted(name), parameter.dtype)?;
+            if let Some(weights) = parameter.adopted_weights() {
+                operand::typed(Quoted(name), weights, device, parameter.dtype)?;
+                let end = weights.bytes().end as u64;
+                check::at_most(
+                    format_args!("the end of {name:?} in bytes"),
+                    end,
+                    device.max_buffer_bytes(),
+                )?;
+                self.parts.written.avoid(Quoted(name), weights)?;
+                written.claim(Quoted(name), weights)?;
+            }
+            let index = groups.index_of(parameter.group)?;
+            let group = &groups.list[index];
+            if parameter.holder() != Holder::Owned || group.needs_whole_tensors {
+                // Such a tensor cannot be cut, and its state or its gradient may be f32.
+                let bytes = (parameter.len() as u64).saturating_mul(size_of::<f32>() as u64);
+                check::at_most(
+                    format_args!("the size of {name:?} in bytes, as f32,"),
+                    bytes,
+                    device.max_buffer_bytes(),
+                )?;
+            }
+            let (range, total) = parameter.elements()?;
+            if group.needs_whole_tensors && !range.is_empty() && range.len() != total {
+                let second = format!("the rule {:?}, which needs whole tensors", group.rule);
+                return Err(ErrorKind::Combination {
+                    first: format!("a shard of {name:?}"),
+                    second,
+                });
+            }
+            let format = group.format_of(parameter.dtype, total);
+            check_bindings(group.state.len() + usize::from(format.master), device.limits())?;
+            let schema = TensorSchema {
+                name: name.clone(),
+                group: group.name.clone(),
+                range,
+                total,
+                shape: parameter.shape.clone(),
+                holder: parameter.holder(),
+                specs: Arc::clone(
+                    specs.entry((index, format)).or_insert_with(|| group.specs(format)),
+                ),
+            };
+            Ok(NewTensor { parameter, schema, group, group_offset: groups.offset(index), format })
+        });
+        let tensors = tensors.collect::<Checked<Vec<_>>>()?;
+
+        device.check_room(tensors.iter().map(NewTensor::bytes).fold(0, u64::saturating_add))?;
+        let cuts = tensors
+            .iter()
+            .map(|tensor| tensor.schema.range.len().div_ceil(device.limits().max_piece()));
+        check::at_most(
+            "the number of parts",
+            (self.parts.list.len() + cuts.sum::<usize>()) as u64,
+            MAX_PARTS,
+        )?;
+        Ok(tensors)
+    }
+
+    /// Cuts `tensors` into parts, and finds each a place. It allocates nothing.
+    fn place(&self, tensors: &[NewTensor], is_small: bool) -> (Vec<Target>, Vec<Placed>) {
+        let limits = self.parts.device.limits();
+        let (mut targets, mut latest, mut placed) =
+            (Vec::<Target>::new(), HashMap::new(), Vec::new());
+        for (index, tensor) in tensors.iter().enumerate() {
+            let (kind, len, specs) =
+                (tensor.kind(), tensor.schema.range.len(), &tensor.schema.specs);
+            let cuts: Vec<_> = match len <= limits.capacity() {
+                true => std::iter::once(0..len).collect(),
+                false => pieces(len, limits.max_piece()).collect(),
+            };
+            for elements in cuts {
+                // Any part fits an empty slab, so this ends with the second try.
+                let (target, offsets) = loop {
+                    let last = latest.get(&kind).copied();
+                    if let Some(target) = last
+                        && let Some(offsets) =
+                            Target::place(&mut targets[target], tensor, elements.len())
+                    {
+                        break (target, offsets);
+                    }
+                    let existing = self
+                        .growth
+                        .get(&kind)
+                        .and_then(|growth| growth.open)
+                        .filter(|_| is_small && last.is_none());
+                    let fits = |slab: &usize| {
+                        self.parts.slabs[*slab]
+                            .layout
+                            .clone()
+                            .place(specs, tensor.size(elements.len()))
+                            .is_some()
+                    };
+                    let existing = existing.filter(fits);
+                    let layout = match existing {
+                        Some(slab) => self.parts.slabs[slab].layout.clone(),
+                        None => StateSlab::empty_layout(specs.len(), limits),
+                    };
+                    latest.insert(kind.clone(), targets.len());
+                    targets.push(Target { kind: kind.clone(), layout, existing, tensor: index });
+                };
+                placed.push(Placed { tensor: index, elements, target, offsets });
+            }
+        }
+        (targets, placed)
+    }
+}
+
+impl Target {
+    fn place(&mut self, tensor: &NewTensor, elements: usize) -> Option<SlabOffsets> {
+        self.layout.place(&tensor.schema.specs, tensor.size(elements))
+    }
+}

@@ -1,0 +1,142 @@
+//! One array of one part, which the host reads and writes in any storage, however the device holds it.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use cubestep_kernels::tile::walk::TILE;
+use half::bf16;
+
+use super::parts::Part;
+use super::slab::StateSlab;
+use crate::checkpoint::{Holder, TensorSchema};
+use crate::error::Checked;
+use crate::plan::span::pieces;
+use crate::plan::state::{Extent, Role, Storage};
+use crate::plan::values::Values;
+use crate::runtime::Buffer;
+
+pub(super) struct HeldArray {
+    pub buffer: Buffer,
+    /// The numbers that it holds, counted from the start of the whole array. Methods count from its own start.
+    pub range: Range<usize>,
+    storage: Storage,
+    role: Role,
+    /// For weights, their master copy. For a master copy, the weights, unless they are lent.
+    partner: Option<Buffer>,
+}
+
+impl HeldArray {
+    /// Array number `array` of `part`, which lies in `slab`.
+    pub fn of(tensor: &TensorSchema, part: &Part, slab: &StateSlab, array: usize) -> Self {
+        let spec = &tensor.specs[array];
+        let range =
+            if spec.extent == Extent::Element { part.range.clone() } else { tensor.range_of(spec) };
+        let view = |array| slab.view(array, &part.offsets, range.len());
+        let (buffer, partner) = match spec.role {
+            Role::Rule => (view(array), None),
+            Role::Master => {
+                (view(array), (part.holder != Holder::Lent).then(|| part.weights.clone()))
+            }
+            Role::Weights => (part.weights.clone(), tensor.array_with(Role::Master).map(view)),
+        };
+        Self { buffer, range, storage: spec.storage, role: spec.role, partner }
+    }
+
+    /// The buffer with `range`, and the numbers that it holds. In 8 bits those are whole tiles.
+    fn around(&self, range: &Range<usize>) -> (Buffer, Range<usize>) {
+        let range = match self.storage {
+            Storage::Block8(_) => {
+                range.start / TILE * TILE..range.end.next_multiple_of(TILE).min(self.range.len())
+            }
+            _ => range.clone(),
+        };
+        (
+            self.buffer
+                .view(self.storage.buffer_len(range.start)..self.storage.buffer_len(range.end)),
+            range,
+        )
+    }
+
+    /// `range`, in f32 or in the array's own storage. In its own 8 bits, `range` must be whole tiles.
+    ///
+    /// Weights that are read in f32 come from their master copy, if they have one.
+    pub fn read(&self, range: Range<usize>, storage: Storage) -> Checked<Values<'static>> {
+        let (buffer, held) = self.around(&range);
+        let numbers = match (&self.partner, self.role) {
+            (Some(master), Role::Weights) if storage == Storage::F32 => {
+                current_master(&master.view(range), &buffer)?
+            }
+            (Some(weights), Role::Master) => current_master(&buffer, &weights.view(range))?,
+            _ if storage == self.storage => return buffer.to_values(storage, held.len()),
+            _ => {
+                let mut numbers = buffer.to_values(self.storage, held.len())?.to_f32().into_owned();
+                numbers.truncate(range.end - held.start);
+                numbers.drain(..range.start - held.start);
+                numbers
+            }
+        };
+        Ok(Values::of_f32(&numbers))
+    }
+
+    /// Sets the numbers from `start` on to the nearest that the array can hold. Writing weights writes their
+    /// master copy too, but writing a master copy leaves the weights alone.
+    pub fn write(&self, start: usize, values: Values) -> Checked {
+        let range = start..start + values.len;
+        let (buffer, held) = self.around(&range);
+        if let (Some(master), Role::Weights) = (&self.partner, self.role) {
+            master.view(range.clone()).copy_from(&values.to_f32())?;
+        }
+        if values.storage == self.storage && held == range {
+            return buffer.write_bytes(values.bytes);
+        }
+        let mut numbers = values.to_f32();
+        if held != range {
+            let mut all = buffer.to_values(self.storage, held.len())?.to_f32().into_owned();
+            all[start - held.start..][..values.len].copy_from_slice(&numbers);
+            numbers = Cow::Owned(all);
+        }
+        if (self.role, self.storage) == (Role::Rule, Storage::Bf16) {
+            numbers.to_mut().iter_mut().for_each(|number| *number = within_bf16(*number));
+        }
+        buffer.write_bytes(Values::nearest(&numbers, self.storage).bytes)
+    }
+
+    pub fn write_f32(&self, start: usize, numbers: &[f32]) -> Checked {
+        self.write(start, Values::nearest(numbers, Storage::F32))
+    }
+
+    /// Sets every number to the nearest to `value`.
+    pub fn fill(&self, value: f32) -> Checked {
+        const PIECE: usize = 256 * TILE;
+        if value.to_bits() == 0 {
+            return self.buffer.set_all(0u32);
+        }
+        let numbers = vec![value; PIECE.min(self.range.len())];
+        pieces(self.range.len(), PIECE)
+            .try_for_each(|piece| self.write_f32(piece.start, &numbers[..piece.len()]))
+    }
+}
+
+/// As in the kernel, a moment that is rounded to bf16 becomes neither zero nor infinite.
+fn within_bf16(number: f32) -> f32 {
+    if number == 0.0 || !number.is_finite() {
+        return number;
+    }
+    number.abs().clamp(bf16::MIN_POSITIVE_SUBNORMAL.to_f32(), bf16::MAX.to_f32()).copysign(number)
+}
+
+/// The master copy as the next step will take it: a weight that was set from outside replaces its copy.
+fn current_master(master: &Buffer, weights: &Buffer) -> Checked<Vec<f32>> {
+    let mut numbers = master.to_vec::<f32>()?;
+    let weights = weights.to_values(Storage::of(weights.dtype()), weights.len())?;
+    let rounded = Values::nearest(&numbers, weights.storage).bytes.into_owned();
+    if rounded != *weights.bytes {
+        let pairs = rounded.as_chunks::<2>().0.iter().zip(weights.bytes.as_chunks::<2>().0);
+        for ((number, &weight), (rounded, held)) in
+            numbers.iter_mut().zip(&*weights.to_f32()).zip(pairs)
+        {
+            *number = if rounded == held { *number } else { weight };
+        }
+    }
+    Ok(numbers)
+}

@@ -1,0 +1,16 @@
+//! What the device holds for an optimizer: its tensors, their parts, and the slabs of their arrays.
+
+mod access;
+mod add;
+mod array;
+mod parameter;
+mod parts;
+mod slab;
+mod tensors;
+
+pub use add::MAX_TENSORS;
+pub use parameter::Parameter;
+pub(super) use parts::Parts;
+pub use parts::{Part, TensorId};
+pub(super) use slab::StateSlab;
+pub(super) use tensors::Store;

@@ -1,0 +1,83 @@
+//! A *slab*: one allocation for each array of many tensors. Its tensors share their kernels, so they can
+//! share launches.
+
+use std::sync::Arc;
+
+use cubestep_kernels::step::layout::factor;
+
+use crate::dtype::DType;
+use crate::error::Checked;
+use crate::plan::limits::Limits;
+use crate::plan::slab::{SlabLayout, SlabOffsets};
+use crate::plan::state::{Role, StateSpec, TensorFormat};
+use crate::rules::MAX_COEFFICIENTS;
+use crate::rules::phases::RuleKernels;
+use crate::runtime::{Buffer, Device};
+
+pub(in crate::optimizer) struct StateSlab {
+    pub kernels: RuleKernels,
+    pub coefficients: usize,
+    pub format: TensorFormat,
+    /// Those of its first tensor. The others differ at most in their names and first values.
+    pub specs: Arc<[StateSpec]>,
+    pub layout: SlabLayout,
+    /// For each spec.
+    pub arrays: Vec<Buffer>,
+    /// Each part's count of steps.
+    pub steps: Buffer,
+    /// Each part's factors for the present step.
+    pub factors: Buffer,
+}
+
+impl StateSlab {
+    /// The layout of an empty slab with `arrays` arrays. The factors of all its parts must fit one buffer too.
+    pub fn empty_layout(arrays: usize, limits: &Limits) -> SlabLayout {
+        SlabLayout::new(
+            arrays,
+            limits.capacity(),
+            limits.capacity() / (factor::COUNT + MAX_COEFFICIENTS),
+        )
+    }
+
+    /// A slab of zeros, as large as the room of `layout`.
+    pub fn new(
+        device: &Device,
+        (kernels, coefficients): (RuleKernels, usize),
+        format: TensorFormat,
+        specs: Arc<[StateSpec]>,
+        layout: SlabLayout,
+    ) -> Checked<Self> {
+        let (zeros, room) = (|dtype, len| Buffer::zeroed(device, dtype, len), &layout.room);
+        let arrays =
+            specs.iter().zip(&room.arrays).map(|(spec, &len)| zeros(spec.storage.dtype(), len));
+        Ok(Self {
+            kernels,
+            coefficients,
+            format,
+            arrays: arrays.collect::<Checked<_>>()?,
+            steps: zeros(DType::U32, room.parts)?,
+            factors: zeros(DType::U32, room.parts * (factor::COUNT + coefficients))?,
+            specs,
+            layout,
+        })
+    }
+
+    pub fn arrays_with(&self, role: Role) -> impl Iterator<Item = &Buffer> {
+        self.specs
+            .iter()
+            .zip(&self.arrays)
+            .filter(move |(spec, _)| spec.role == role)
+            .map(|(_, array)| array)
+    }
+
+    /// Where a part begins in the first array with `role`. An update takes one offset for all of a rule's arrays.
+    pub fn offset_of(&self, role: Role, offsets: &SlabOffsets) -> Option<usize> {
+        Some(offsets.arrays[self.specs.iter().position(|spec| spec.role == role)?])
+    }
+
+    /// The buffer of `len` numbers of array number `array`, for the part at `offsets`.
+    pub fn view(&self, array: usize, offsets: &SlabOffsets, len: usize) -> Buffer {
+        let start = offsets.arrays[array];
+        self.arrays[array].view(start..start + self.specs[array].storage.buffer_len(len))
+    }
+}

@@ -1,0 +1,40 @@
+//! The tensors of an optimizer.
+
+use std::any::TypeId;
+use std::collections::HashMap;
+
+use super::parts::Parts;
+use crate::checkpoint::TensorSchema;
+use crate::plan::slab::SlabSize;
+use crate::plan::state::{Extent, TensorFormat};
+
+pub(in crate::optimizer) struct Store {
+    /// In the order of [`Parts::of_tensors`].
+    pub tensors: Vec<TensorSchema>,
+    pub parts: Parts,
+    pub(super) growth: HashMap<SlabKind, Growth>,
+}
+
+/// What the tensors of one slab have in common.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct SlabKind {
+    pub kernels: TypeId,
+    pub coefficients: usize,
+    pub format: TensorFormat,
+    pub extents: Vec<Extent>,
+}
+
+/// The slabs of one kind that small calls of `add` have made.
+#[derive(Default)]
+pub(super) struct Growth {
+    /// What the full ones hold.
+    pub closed: SlabSize,
+    /// The last one, which may have room to spare.
+    pub open: Option<usize>,
+}
+
+impl Store {
+    pub fn new(parts: Parts) -> Self {
+        Self { tensors: Vec::new(), parts, growth: HashMap::new() }
+    }
+}

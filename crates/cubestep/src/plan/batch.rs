@@ -1,0 +1,332 @@
+//! Plans a step over many tensors: which segments share a launch, and the table that describes them.
+//!
+//! A *segment* is a part that has a gradient in this step. A *batch* is the segments of one launch.
+
+use std::ops::Range;
+
+use cubecl::prelude::AddressType;
+use cubestep_kernels::step::update_tile::Formats;
+use cubestep_kernels::tile::table::field;
+use cubestep_kernels::tile::walk::TILE;
+
+use super::limits::{LaunchShape, Limits, Vectors, Work, address_for};
+use super::span::Span;
+use crate::check;
+use crate::dtype::DType;
+use crate::error::Checked;
+
+/// The bindings of an update beside weights, state and gradients: the factors and the table.
+const FIXED_BINDINGS: usize = 2;
+
+/// So many state arrays, a master copy among them, leave a binding for weights and one for gradients.
+pub(crate) fn check_bindings(arrays: usize, limits: &Limits) -> Checked {
+    let room = limits.max_bindings.saturating_sub(FIXED_BINDINGS + 2);
+    check::at_most("the number of state arrays", arrays as u64, room as u64)
+}
+
+/// Where an array begins: in which of a step's allocations, and at which element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Location {
+    pub allocation: usize,
+    pub offset: usize,
+    pub dtype: DType,
+}
+
+/// What the segments of one launch have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct BatchKey {
+    pub slab: usize,
+    pub formats: Formats,
+    /// Whether the weights may share their first or last word with another array.
+    pub ragged: bool,
+    /// Whether the gradients lie in allocations that also hold weights. Both then use the weights' slots, so
+    /// the kernel is the same however the two are paired.
+    pub shares_slots: bool,
+}
+
+/// What the planner is told of one segment.
+#[derive(Clone, Debug)]
+pub(crate) struct SegmentSpec {
+    /// The index of its part among all parts, and among those of its slab.
+    pub part: usize,
+    pub index_in_slab: usize,
+    pub key: BatchKey,
+    /// The number of its slab's state arrays, a master copy included.
+    pub arrays: usize,
+    /// Where it begins in the rule's arrays and in the master copy, if it has them.
+    pub state: Option<usize>,
+    pub master: Option<usize>,
+    /// Where its group's values begin among the controls.
+    pub group_offset: usize,
+    pub noise_key: u64,
+    /// Of its tensor.
+    pub elements: Range<usize>,
+    pub weights: Location,
+    pub grad: Location,
+}
+
+/// The allocations that one argument of a launch binds.
+#[derive(Debug, Default)]
+pub(crate) struct SlotList(Vec<usize>);
+
+impl SlotList {
+    /// Each number of slots is compiled apart, so there are few. But the host pays for padding as for
+    /// any binding, so above 32 they go up in steps of 32.
+    fn padded(count: usize) -> usize {
+        count.next_power_of_two().min(count.next_multiple_of(32))
+    }
+
+    pub fn len(&self) -> usize {
+        Self::padded(self.0.len())
+    }
+
+    /// Each slot's allocation, or `None` for padding.
+    pub fn iter(&self) -> impl Iterator<Item = Option<usize>> {
+        (0..self.len()).map(|slot| self.0.get(slot).copied())
+    }
+
+    /// The number of slots once all of `allocations` have one.
+    fn len_with(&self, allocations: &[usize]) -> usize {
+        let is_new = |&(index, allocation): &(usize, &usize)| {
+            self.find(*allocation) == self.0.len() && !allocations[..index].contains(allocation)
+        };
+        Self::padded(self.0.len() + allocations.iter().enumerate().filter(is_new).count())
+    }
+
+    /// The slot of `allocation`, which is the next one if it has none yet.
+    fn find(&self, allocation: usize) -> usize {
+        self.0.iter().rposition(|&bound| bound == allocation).unwrap_or(self.0.len())
+    }
+
+    fn bind(&mut self, allocation: usize) -> usize {
+        let slot = self.find(allocation);
+        self.0.extend((slot == self.0.len()).then_some(allocation));
+        slot
+    }
+}
+
+/// The segments of one launch.
+#[derive(Debug)]
+pub(crate) struct Batch {
+    pub key: BatchKey,
+    /// Its words of the table.
+    pub tiles: Range<usize>,
+    pub weights: SlotList,
+    /// Empty if the gradients share the weights' slots.
+    grads: SlotList,
+    elements: usize,
+    /// What its segments' spans were cut for.
+    vectors: Vectors,
+}
+
+impl Batch {
+    pub fn grads(&self) -> &SlotList {
+        if self.key.shares_slots { &self.weights } else { &self.grads }
+    }
+
+    fn has_room(&self, segment: &SegmentSpec, limits: &Limits) -> bool {
+        let (weights, grad) = (segment.weights.allocation, segment.grad.allocation);
+        let slots = match self.key.shares_slots {
+            true => self.weights.len_with(&[weights, grad]),
+            false => self.weights.len_with(&[weights]) + self.grads.len_with(&[grad]),
+        };
+        self.key == segment.key && FIXED_BINDINGS + segment.arrays + slots <= limits.max_bindings
+    }
+
+    /// Adds `segment`, whose tiles have the words `tiles`, and returns its record in the table.
+    fn push(
+        &mut self,
+        segment: &SegmentSpec,
+        span: &Span,
+        tiles: Range<usize>,
+    ) -> [usize; field::COUNT] {
+        let mut record = [0; field::COUNT];
+        record[field::START] = span.start;
+        record[field::END] = span.end;
+        record[field::ALIGNED] = span.aligned.into();
+        record[field::FIRST_TILE] = tiles.start;
+        record[field::PART] = segment.index_in_slab;
+        record[field::WEIGHTS_SLOT] = self.weights.bind(segment.weights.allocation);
+        record[field::WEIGHTS_ORIGIN] = span.origin(segment.weights.offset);
+        let grads = if self.key.shares_slots { &mut self.weights } else { &mut self.grads };
+        record[field::GRAD_SLOT] = grads.bind(segment.grad.allocation);
+        record[field::GRAD_ORIGIN] = span.origin(segment.grad.offset);
+        record[field::STATE_ORIGIN] = segment.state.map_or(0, |offset| span.origin(offset));
+        record[field::MASTER_ORIGIN] = segment.master.map_or(0, |offset| span.origin(offset));
+        record[field::TILES_BEFORE] = segment.elements.start / TILE;
+        record[field::KEY_LOW] = segment.noise_key as u32 as usize;
+        record[field::KEY_HIGH] = (segment.noise_key >> 32) as usize;
+        self.tiles.end = tiles.end;
+        self.elements += segment.elements.len();
+        record
+    }
+}
+
+/// The segments of one slab, whose step counts advance in one launch.
+#[derive(Debug)]
+pub(crate) struct AdvanceBatch {
+    pub slab: usize,
+    /// The first of its words of the table, which are two for each segment.
+    pub first: usize,
+    pub count: usize,
+    /// The batches that update the same segments.
+    pub batches: Range<usize>,
+}
+
+/// The launches of a step.
+#[derive(Debug)]
+pub(crate) struct Batches {
+    pub list: Vec<Batch>,
+    pub advances: Vec<AdvanceBatch>,
+    /// The tiles' words come first in the table, so they also index the partial sums.
+    pub tiles: usize,
+    /// Each segment's part, and its tiles.
+    pub tiles_of_parts: Vec<(usize, Range<usize>)>,
+    pub address: AddressType,
+    limits: Limits,
+}
+
+fn span_of(segment: &SegmentSpec, vectors: Vectors) -> Span {
+    let offsets = [segment.weights.offset, segment.grad.offset];
+    let offsets = offsets.into_iter().chain(segment.state).chain(segment.master);
+    Span::of_update(segment.elements.len(), offsets, vectors)
+}
+
+impl Batches {
+    /// The batches for `segments`, and their table.
+    pub fn plan(mut segments: Vec<SegmentSpec>, limits: &Limits) -> (Self, Vec<usize>) {
+        segments.sort_by_key(|SegmentSpec { key, .. }| {
+            (key.slab, key.formats.grad as u8, key.ragged, key.shares_slots)
+        });
+        let vectors_of = |segment: &SegmentSpec| limits.vectors(segment.key.formats.narrow());
+        let tiles =
+            segments.iter().map(|segment| span_of(segment, vectors_of(segment)).tiles()).sum();
+        let mut table = vec![0; tiles];
+        let (mut list, mut advances, mut tiles_of_parts) =
+            (Vec::<Batch>::new(), Vec::new(), Vec::new());
+        let (mut next_tile, mut reach) = (0, 0);
+
+        for of_slab in segments.chunk_by(|a, b| a.key.slab == b.key.slab) {
+            let first_batch = list.len();
+            for segment in of_slab {
+                let span = span_of(segment, vectors_of(segment));
+                let own = next_tile..next_tile + span.tiles();
+                tiles_of_parts.push((segment.part, own.clone()));
+                if own.is_empty() {
+                    continue;
+                }
+                let mut batch =
+                    list.pop_if(|batch| batch.has_room(segment, limits)).unwrap_or(Batch {
+                        key: segment.key,
+                        tiles: own.clone(),
+                        weights: SlotList::default(),
+                        grads: SlotList::default(),
+                        elements: 0,
+                        vectors: vectors_of(segment),
+                    });
+                let record = table.len();
+                table[own.clone()].fill(record);
+                (next_tile, reach) = (own.end, reach.max(span.reach));
+                table.extend(batch.push(segment, &span, own));
+                list.push(batch);
+            }
+            let (slab, batches) = (of_slab[0].key.slab, first_batch..list.len());
+            advances.push(AdvanceBatch { slab, first: table.len(), count: of_slab.len(), batches });
+            table.extend(
+                of_slab.iter().flat_map(|segment| [segment.index_in_slab, segment.group_offset]),
+            );
+        }
+        let address = address_for(reach.max(table.len()));
+        (Self { list, advances, tiles, tiles_of_parts, address, limits: *limits }, table)
+    }
+
+    /// The shape of a launch that does `work` on each tile of `batch`. Every such launch has the vectors that
+    /// the table was planned for, whatever the types of the arrays that it reads.
+    pub fn shape(&self, batch: &Batch, work: Work) -> LaunchShape {
+        self.limits.shape(batch.vectors, work, batch.tiles.len(), batch.elements, self.address)
+    }
+
+    /// The shape of a launch in which each unit advances one segment.
+    pub fn advance_shape(&self, batch: &AdvanceBatch) -> LaunchShape {
+        let vectors = self.limits.vectors(false);
+        let jobs = batch.count.div_ceil(self.limits.team(vectors, Work::Measure).units);
+        self.limits.shape(vectors, Work::Measure, jobs, batch.count, self.address)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::limits::tests::{CPU, METAL, with_bindings};
+    use crate::plan::state::TensorFormat;
+
+    /// `count` tensors of `len` elements in one slab, each array in one allocation or in one for each tensor.
+    fn model(count: usize, len: usize, weights_apart: bool, grads_apart: bool) -> Vec<SegmentSpec> {
+        let location = |apart: bool, index: usize, first: usize| Location {
+            allocation: first + if apart { index } else { 0 },
+            offset: if apart { 0 } else { index * len },
+            dtype: DType::F32,
+        };
+        let formats = TensorFormat::F32.with_grad(DType::F32);
+        let segment = |index| SegmentSpec {
+            part: index,
+            index_in_slab: index,
+            key: BatchKey { slab: 0, formats, ragged: false, shares_slots: false },
+            arrays: 2,
+            state: Some(index * len),
+            master: None,
+            group_offset: 3,
+            noise_key: 0,
+            elements: 0..len,
+            weights: location(weights_apart, index, 0),
+            grad: location(grads_apart, index, count),
+        };
+        (0..count).map(segment).collect()
+    }
+
+    #[test]
+    fn no_launch_passes_the_limit_on_bindings() {
+        for max_bindings in [7, 28, 272] {
+            for (apart, shares_slots) in [(false, false), (true, false), (true, true)] {
+                let mut segments = model(1000, 5000, apart, true);
+                segments.iter_mut().for_each(|segment| segment.key.shares_slots = shares_slots);
+                let (batches, _) = Batches::plan(segments, &with_bindings(max_bindings));
+                let mut next = 0;
+                for batch in &batches.list {
+                    let grads = if shares_slots { 0 } else { batch.grads().len() };
+                    assert!(FIXED_BINDINGS + 2 + batch.weights.len() + grads <= max_bindings);
+                    assert_eq!(batch.tiles.start, next);
+                    next = batch.tiles.end;
+                }
+                assert_eq!(next, 2000);
+            }
+        }
+    }
+
+    #[test]
+    fn launches_are_few() {
+        let launches = |grads_apart, limits| {
+            Batches::plan(model(448, 100, false, grads_apart), &limits).0.list.len()
+        };
+        assert_eq!(launches(false, METAL), 1);
+        assert_eq!(launches(true, METAL), 28);
+        assert_eq!(launches(true, with_bindings(272)), 2);
+    }
+
+    #[test]
+    fn a_batch_is_measured_in_the_vectors_that_it_is_updated_in() {
+        let mut segments = model(1, 100, false, false);
+        segments[0].key.formats.weights = DType::Bf16.format();
+        let (batches, _) = Batches::plan(segments, &CPU);
+        let lanes = [Work::MeasureMany, Work::UpdateMany]
+            .map(|work| batches.shape(&batches.list[0], work).lanes);
+        assert_eq!(lanes, [4, 4]);
+    }
+
+    #[test]
+    fn a_slab_past_two_to_the_32_takes_wide_indices() {
+        let (batches, table) = Batches::plan(model(3, 1 << 31, false, true), &METAL);
+        assert_eq!((batches.address, batches.tiles), (AddressType::U64, (3 << 31) / TILE));
+        assert_eq!(table[table[batches.tiles - 1] + field::STATE_ORIGIN], 1 << 32);
+    }
+}

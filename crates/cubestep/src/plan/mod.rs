@@ -1,0 +1,11 @@
+//! Planning: lengths and limits go in, and layouts and launch shapes come out.
+//!
+//! Nothing here touches a buffer or a device, so it is tested for sizes and limits that no test machine has.
+
+pub(crate) mod batch;
+mod blocks;
+pub(crate) mod limits;
+pub(crate) mod slab;
+pub(crate) mod span;
+pub(crate) mod state;
+pub(crate) mod values;

@@ -1,0 +1,157 @@
+//! Typed ranges of device allocations.
+
+use std::fmt;
+use std::ops::{Range, RangeBounds};
+use std::sync::Arc;
+
+use cubecl::server::Handle;
+
+use super::device::Device;
+use crate::check;
+use crate::dtype::DType;
+use crate::error::{Checked, Result, named};
+use crate::plan::span::overlap;
+
+/// Elements of one type on a [`Device`]: one allocation, or a range of one.
+///
+/// A clone or a [`slice`](Self::slice) is a view of the same memory, which lives as long as any view.
+#[derive(Clone)]
+pub struct Buffer {
+    allocation: Arc<Allocation>,
+    dtype: DType,
+    /// In elements. `offset + len` never passes the allocation's end, which kernels rely on.
+    offset: usize,
+    len: usize,
+}
+
+/// A whole allocation, which is what a launch binds.
+///
+/// It holds a handle and no binding, since a live binding would stop CubeCL from compacting its page.
+pub(crate) struct Allocation {
+    handle: Handle,
+    id: usize,
+    /// The bytes that hold elements. The handle may have a few more.
+    len: usize,
+    device: Device,
+}
+
+impl Allocation {
+    pub fn handle(&self) -> &Handle {
+        &self.handle
+    }
+
+    /// The same for all views, adopted ones included.
+    pub fn id(&self) -> usize {
+        self.id
+    }
+}
+
+impl Buffer {
+    /// All the elements that `handle` covers.
+    pub(crate) fn of_handle(device: &Device, handle: Handle, dtype: DType) -> Checked<Self> {
+        device.owns("the handle", &handle)?;
+        let size = handle.size();
+        check::at_most("the allocation's size in bytes", size, device.max_buffer_bytes())?;
+        let start = handle.offset_start.unwrap_or(0) as usize;
+        let end = size.saturating_sub(handle.offset_end.unwrap_or(0)) as usize;
+        let bytes = check::range("the handle's bytes", start..end, 0..size as usize)?;
+        let aligned = start.is_multiple_of(dtype.size());
+        check::setting("the handle's offset", start as f64, aligned, "a whole number of elements")?;
+        let (offset, len) = (start / dtype.size(), bytes.len() / dtype.size());
+        Ok(Self { offset, len, ..Self::new(device, handle, dtype, size as usize / dtype.size()) })
+    }
+
+    /// The first `len` elements of the allocation that `handle` is a part of.
+    pub(super) fn new(device: &Device, mut handle: Handle, dtype: DType, len: usize) -> Self {
+        (handle.offset_start, handle.offset_end) = (None, None);
+        let id = handle.clone().binding().claim_key().0.value;
+        let allocation = Allocation { handle, id, len: len * dtype.size(), device: device.clone() };
+        Self { allocation: Arc::new(allocation), dtype, offset: 0, len }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The device that holds the buffer.
+    pub fn device(&self) -> &Device {
+        &self.allocation.device
+    }
+
+    /// A view of some of the elements. Any offset and length works.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        named("slice", || Ok(self.view(check::range("the range", range, 0..self.len)?)))
+    }
+
+    /// The CubeCL handle of the whole allocation, and the index in it of this buffer's first element.
+    ///
+    /// Bind the handle and pass the index to your kernel: backends restrict the offsets of bindings.
+    pub fn handle(&self) -> (&Handle, usize) {
+        (self.allocation.handle(), self.offset)
+    }
+
+    /// Waits for the device. It is an error if any work that wrote this buffer failed.
+    pub fn sync(&self) -> Result<()> {
+        named("sync", || self.device().wait_for([self.allocation.handle()]))
+    }
+
+    /// `range`, which the caller has checked.
+    pub(crate) fn view(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len);
+        Self { offset: self.offset + range.start, len: range.len(), ..self.clone() }
+    }
+
+    pub(crate) fn allocation(&self) -> &Allocation {
+        &self.allocation
+    }
+
+    pub(crate) fn offset(&self) -> usize {
+        self.offset
+    }
+
+    /// The index in the allocation after the last element.
+    pub(crate) fn end(&self) -> usize {
+        self.offset + self.len
+    }
+
+    /// The bytes of the allocation that the buffer covers.
+    pub(crate) fn bytes(&self) -> Range<usize> {
+        self.offset * self.dtype.size()..(self.offset + self.len) * self.dtype.size()
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.allocation.id == other.allocation.id
+            && !overlap(&self.bytes(), &other.bytes()).is_empty()
+    }
+
+    /// Whether the buffer covers all the elements of its allocation.
+    pub(super) fn is_whole_allocation(&self) -> bool {
+        self.bytes() == (0..self.allocation.len)
+    }
+
+    pub(crate) fn is_ragged(&self) -> bool {
+        self.dtype.is_ragged(self.offset, self.len)
+    }
+
+    /// The farthest [`end`](Self::end) of `buffers`.
+    pub(crate) fn reach<'a>(buffers: impl IntoIterator<Item = &'a Self>) -> usize {
+        buffers.into_iter().map(Self::end).max().unwrap_or(0)
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer([{}; {}] on {})", self.dtype, self.len, self.device())
+    }
+}

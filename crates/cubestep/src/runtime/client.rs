@@ -1,0 +1,117 @@
+//! How each backend's CubeCL client is reached, and which clients are refused.
+
+use std::fmt;
+use std::str::FromStr;
+
+use cubecl::client::Client;
+use cubecl::device::WgpuDeviceKind;
+
+use crate::backend::Backend;
+use crate::error::{Checked, Error, ErrorKind, named};
+
+impl Backend {
+    /// The client of the backend's default device. CubeCL panics if a driver fails to start.
+    pub(crate) fn client(self) -> Checked<Client> {
+        if !self.is_compiled() {
+            return Err(ErrorKind::NotCompiled { backend: self });
+        }
+        let absent =
+            |reason: &dyn fmt::Display| ErrorKind::NoDevice { reason: format!("{self}: {reason}") };
+        let default = WgpuDeviceKind::DefaultDevice;
+        let device = match self {
+            Self::Cuda => cubecl::Device::cuda(0),
+            Self::Rocm => cubecl::Device::rocm(0),
+            Self::Metal => cubecl::Device::metal_msl(default),
+            // `check_driver` would refuse a software driver, so none is started.
+            Self::Vulkan if !wgpu::has_gpu() => return Err(absent(&"there is no GPU")),
+            Self::Vulkan => cubecl::Device::vulkan(default),
+            Self::Wgpu => cubecl::Device::wgpu(default),
+            Self::Cpu => cubecl::Device::cpu(),
+        };
+        let client = match device.map_err(|error| absent(&error))? {
+            #[cfg(feature = "wgpu")]
+            cubecl::Device::Wgpu(device) if self == Self::Wgpu => wgpu::wgsl_client(&device),
+            device => device.client(),
+        };
+        if self != Self::Wgpu && wgpu::runs_wgsl(&client) {
+            return Err(absent(&"the driver takes only WGSL; use the wgpu backend"));
+        }
+        Ok(client)
+    }
+
+    /// The backend that `client` belongs to, if it is one of CubeCL's own.
+    pub(super) fn of_client(client: &Client) -> Option<Self> {
+        match client.name() {
+            _ if wgpu::runs_wgsl(client) => Some(Self::Wgpu),
+            "cuda" => Some(Self::Cuda),
+            "hip" => Some(Self::Rocm),
+            "wgpu<msl>" => Some(Self::Metal),
+            "wgpu<spirv>" => Some(Self::Vulkan),
+            "cpu" => Some(Self::Cpu),
+            _ => None,
+        }
+    }
+}
+
+/// Refuses SPIR-V on a software driver: some releases of lavapipe crash the process on CubeCL's SPIR-V.
+pub(super) fn check_driver(client: &Client) -> Checked {
+    let identity = &client.properties().identity;
+    if Backend::of_client(client) == Some(Backend::Vulkan) && identity.physical.is_none() {
+        let reason = format!(
+            "vulkan: there is no GPU, and the software driver {:?} may crash on SPIR-V; use the wgpu backend",
+            identity.name
+        );
+        return Err(ErrorKind::NoDevice { reason });
+    }
+    Ok(())
+}
+
+impl FromStr for Backend {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        named("backend", || {
+            let mut all = Self::ALL.iter().copied();
+            all.find(|backend| backend.name().eq_ignore_ascii_case(name))
+                .ok_or_else(|| ErrorKind::UnknownBackend { name: name.into() })
+        })
+    }
+}
+
+#[cfg(feature = "wgpu")]
+pub(crate) mod wgpu {
+    use std::any::TypeId;
+
+    use cubecl::client::Client;
+    use cubecl::wgpu::{WgpuDevice, WgpuRuntime, WgpuServer, WgslCompiler};
+    use cubecl_runtime::runtime::Runtime;
+
+    /// Whether wgpu has more than a software driver.
+    pub(crate) fn has_gpu() -> bool {
+        <WgpuRuntime>::is_available()
+    }
+
+    pub(super) fn wgsl_client(device: &WgpuDevice) -> Client {
+        WgpuRuntime::<WgslCompiler>::client(device)
+    }
+
+    /// A client that was forced to WGSL still has the name of the compiler that it would have had.
+    pub(crate) fn runs_wgsl(client: &Client) -> bool {
+        client.name() == super::WGSL
+            || client.service_id().service == TypeId::of::<WgpuServer<WgslCompiler>>()
+    }
+}
+
+#[cfg(not(feature = "wgpu"))]
+pub(crate) mod wgpu {
+    pub(crate) fn has_gpu() -> bool {
+        false
+    }
+
+    pub(crate) fn runs_wgsl(client: &cubecl::client::Client) -> bool {
+        client.name() == super::WGSL
+    }
+}
+
+/// CubeCL's name for a client that compiles to WGSL.
+pub(crate) const WGSL: &str = "wgpu<wgsl>";

@@ -1,0 +1,263 @@
+//! A CubeCL client, pinned to one stream, with its limits.
+
+use std::fmt::{self, Display};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cubecl::client::Client;
+use cubecl::server::Handle;
+use cubestep_kernels::tile::walk::TILE;
+use rustc_hash::FxHashSet;
+
+use super::capture::{CaptureLog, GATE};
+use super::client::{WGSL, check_driver, wgpu};
+use crate::backend::Backend;
+use crate::check;
+use crate::error::{Checked, ErrorKind, Result, named};
+use crate::plan::limits::Limits;
+
+/// Where buffers live and kernels run.
+///
+/// A device keeps the CubeCL stream of the thread that made it. All work that goes through it or
+/// through its [`client`](Self::client) runs in order, from whichever thread. Clones are cheap and
+/// are the same device.
+#[derive(Clone)]
+pub struct Device {
+    stream: Arc<Stream>,
+    limits: Limits,
+}
+
+/// What a device shares with its [restricted](Device::restricted) forms.
+struct Stream {
+    client: Client,
+    /// Any handle of the client: it carries the identity of the device and of the stream.
+    witness: Handle,
+    launches: Mutex<LaunchCache>,
+    captures: CaptureLog,
+    scratch: Mutex<Option<Handle>>,
+}
+
+/// What a device remembers between launches.
+#[derive(Default)]
+pub(super) struct LaunchCache {
+    /// The kernel variants that are known to compile.
+    pub rehearsed: FxHashSet<u64>,
+    /// What unused slots are bound to: an allocation for those that are read, and one for those written.
+    pub padding: Option<[Handle; 2]>,
+}
+
+impl Device {
+    /// The default device of `backend`. For another, use [`from_client`](Self::from_client).
+    pub fn open(backend: Backend) -> Result<Self> {
+        named("open", || Self::of_backend(backend))
+    }
+
+    /// The first device that opens, in the order of [`Backend::ALL`]. The CPU backend goes before a
+    /// GPU that is emulated in software.
+    pub fn best() -> Result<Self> {
+        let mut order = Backend::ALL.to_vec();
+        order.retain(|backend| backend.is_compiled());
+        order.sort_by_cached_key(|&backend| backend == Backend::Wgpu && !wgpu::has_gpu());
+        named("best", || {
+            let mut reasons = Vec::new();
+            for backend in order {
+                match Self::of_backend(backend) {
+                    Ok(device) => return Ok(device),
+                    Err(ErrorKind::NoDevice { reason }) => reasons.push(reason),
+                    Err(other) => reasons.push(format!("{backend}: {other}")),
+                }
+            }
+            if reasons.is_empty() {
+                reasons.push("turn on one of cubestep's backend features, such as `cpu`".into());
+            }
+            Err(ErrorKind::NoDevice { reason: reasons.join("; ") })
+        })
+    }
+
+    /// The device of the caller's own client. It joins the stream that the client is pinned to, or
+    /// else that of the calling thread. Like [`open`](Self::open), it refuses SPIR-V on a software driver.
+    pub fn from_client(client: Client) -> Result<Self> {
+        named("from_client", || Self::pin(client))
+    }
+
+    fn of_backend(backend: Backend) -> Checked<Self> {
+        match caught(|| backend.client()) {
+            Err(ErrorKind::Device { reason }) => {
+                Err(ErrorKind::NoDevice { reason: format!("{backend}: {reason}") })
+            }
+            client => Self::pin(client?),
+        }
+    }
+
+    fn pin(mut client: Client) -> Checked<Self> {
+        check_driver(&client)?;
+        let witness = caught(|| Ok(client.empty(4)))?;
+        // SAFETY: a stream may be shared by threads as long as its work is submitted in order,
+        // which the one queue to the device's thread sees to.
+        unsafe { client.set_stream(witness.stream) };
+        let limits = Limits::new(client.properties(), wgpu::runs_wgsl(&client));
+        let stream = Stream {
+            client,
+            witness,
+            launches: Mutex::default(),
+            captures: CaptureLog::default(),
+            scratch: Mutex::default(),
+        };
+        Ok(Self { stream: Arc::new(stream), limits })
+    }
+
+    /// The same device and stream, with limits no higher than these.
+    ///
+    /// It shows on a large GPU how a program behaves on a small one: WebGPU promises only 128 MiB
+    /// and 7 bindings. The least that is accepted is 64 KiB and 7.
+    pub fn restricted(&self, max_buffer_bytes: u64, max_bindings: usize) -> Result<Self> {
+        named("restricted", || {
+            let (bytes, bindings) = (max_buffer_bytes as f64, max_bindings as f64);
+            let tiles = max_buffer_bytes >= 4 * (TILE * size_of::<f32>()) as u64;
+            check::setting("max_buffer_bytes", bytes, tiles, "at least 65536")?;
+            check::setting("max_bindings", bindings, max_bindings >= 7, "at least 7")?;
+            Ok(Self {
+                limits: self.limits.restricted(max_buffer_bytes, max_bindings),
+                ..self.clone()
+            })
+        })
+    }
+
+    /// The client, pinned to this device's stream. Launch your own kernels through it.
+    pub fn client(&self) -> &Client {
+        &self.stream.client
+    }
+
+    /// The size of the largest [`Buffer`].
+    pub fn max_buffer_bytes(&self) -> u64 {
+        self.limits.max_buffer_bytes
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// The backend, unless the client belongs to a runtime that is not one of CubeCL's own.
+    ///
+    /// ```
+    /// let device = cubestep::Device::best()?;
+    /// assert!(device.backend().is_some_and(|backend| backend.is_compiled()));
+    /// # Ok::<(), cubestep::Error>(())
+    /// ```
+    pub fn backend(&self) -> Option<Backend> {
+        Backend::of_client(self.client())
+    }
+
+    /// Waits until the device has done all the work that was queued through it.
+    ///
+    /// A launch that failed is reported by its outputs, not here: see [`Buffer::sync`](crate::Buffer::sync).
+    ///
+    /// ```
+    /// let device = cubestep::Device::best()?;
+    /// let start = std::time::Instant::now();
+    /// let _ones = cubestep::Buffer::filled(&device, 1 << 20, 1.0f32)?;
+    /// device.sync()?;
+    /// println!("the fill took {:?}", start.elapsed());
+    /// # Ok::<(), cubestep::Error>(())
+    /// ```
+    pub fn sync(&self) -> Result<()> {
+        named("sync", || self.wait_for([]))
+    }
+
+    pub(super) fn launch_cache(&self) -> MutexGuard<'_, LaunchCache> {
+        self.stream.launches.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn scratch(&self) -> MutexGuard<'_, Option<Handle>> {
+        self.stream.scratch.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn captures(&self) -> &CaptureLog {
+        &self.stream.captures
+    }
+
+    /// An allocation outside CubeCL's pools. Call it within [`exclusive`](Self::exclusive), since the mode of
+    /// allocation belongs to the stream.
+    pub(super) fn dedicated(&self, bytes: usize) -> Handle {
+        let client = self.client();
+        // CubeCL sets the mode of the calling thread's stream, not that of the client's.
+        let stream = self.stream.witness.stream;
+        stream.executes(|| client.memory_dedicated_allocation((), |()| client.empty(bytes)))
+    }
+
+    /// `handle` is of this device and stream.
+    pub(crate) fn owns(&self, name: impl Display, handle: &Handle) -> Checked {
+        let name = || name.to_string();
+        if handle.service != self.stream.witness.service {
+            return Err(ErrorKind::ForeignDevice { name: name() });
+        }
+        if handle.stream != self.stream.witness.stream {
+            return Err(ErrorKind::ForeignStream { name: name() });
+        }
+        Ok(())
+    }
+
+    /// Runs `task` on the thread that feeds the device, with no other thread's work in between.
+    ///
+    /// It waits for that thread, not for the device. Launches made there reach the driver at once,
+    /// where those of any other thread would sit in CubeCL's queue until 32 have gathered.
+    pub(crate) fn exclusive<T: Send + 'static>(
+        &self,
+        task: impl FnOnce(&Client) -> Checked<T> + Send,
+    ) -> Checked<T> {
+        let client = self.client();
+        client.exclusive(move || {
+            caught(|| {
+                self.captures().recover(client);
+                task(client)
+            })
+        })?
+    }
+
+    /// Waits for the device, and reports a failure of the work that wrote `handles`.
+    pub(crate) fn wait_for<'a>(&self, handles: impl IntoIterator<Item = &'a Handle>) -> Checked {
+        let handles: Vec<_> = handles.into_iter().collect();
+        self.waiting(|client| Ok(cubecl::future::block_on(client.sync_buffers(handles))?))
+    }
+
+    /// Runs `task`, which waits for the device.
+    pub(crate) fn waiting<T: Send + 'static>(
+        &self,
+        task: impl FnOnce(&Client) -> Checked<T> + Send,
+    ) -> Checked<T> {
+        if self.limits().is_cpu {
+            // The CPU runtime's reads are views of live memory, which no launch may write meanwhile.
+            self.exclusive(task)
+        } else {
+            let _no_capture = GATE.read().unwrap_or_else(PoisonError::into_inner);
+            caught(|| {
+                self.captures().recover(self.client());
+                task(self.client())
+            })
+        }
+    }
+}
+
+/// CubeCL reports some failures, a driver's among them, by panicking.
+pub(crate) fn caught<T>(task: impl FnOnce() -> Checked<T>) -> Checked<T> {
+    catch_unwind(AssertUnwindSafe(task)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<&str>().copied();
+        let text = text.or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+        Err(ErrorKind::Device { reason: text.unwrap_or("a panic").into() })
+    })
+}
+
+/// The hardware and the runtime, as in `NVIDIA H100 (cuda)`.
+impl Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let client = self.client();
+        let runtime = if wgpu::runs_wgsl(client) { WGSL } else { client.name() };
+        write!(f, "{} ({runtime})", client.properties().identity.name)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}

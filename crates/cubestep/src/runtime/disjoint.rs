@@ -1,0 +1,73 @@
+//! Finds overlaps among buffers. Memory that a launch writes must not be part of any other argument.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::buffer::Buffer;
+use crate::error::{Checked, ErrorKind};
+
+/// Named ranges of memory, none of which overlaps another.
+///
+/// For each allocation, it maps a range's first byte to its end and its name.
+#[derive(Debug)]
+pub(crate) struct DisjointRanges<Name = String>(FxHashMap<usize, BTreeMap<usize, (usize, Name)>>);
+
+/// A tensor's name, which is put in quotes only if an error needs it.
+pub(crate) struct Quoted<'a>(pub &'a Arc<str>);
+
+impl Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.0)
+    }
+}
+
+impl<Name> Default for DisjointRanges<Name> {
+    fn default() -> Self {
+        Self(FxHashMap::default())
+    }
+}
+
+impl<Name: Display> DisjointRanges<Name> {
+    /// Inserts `buffer`, which is known to overlap none of the ranges.
+    pub fn insert(&mut self, name: Name, buffer: &Buffer) {
+        let bytes = buffer.bytes();
+        if !bytes.is_empty() {
+            self.0
+                .entry(buffer.allocation().id())
+                .or_default()
+                .insert(bytes.start, (bytes.end, name));
+        }
+    }
+
+    /// Inserts `buffer`, unless it overlaps one of the ranges.
+    pub fn claim(&mut self, name: Name, buffer: &Buffer) -> Checked {
+        self.avoid(&name, buffer)?;
+        self.insert(name, buffer);
+        Ok(())
+    }
+
+    /// `buffer` overlaps none of the ranges.
+    pub fn avoid(&self, name: impl Display, buffer: &Buffer) -> Checked {
+        let (bytes, ranges) = (buffer.bytes(), self.0.get(&buffer.allocation().id()));
+        match ranges.and_then(|ranges| ranges.range(..bytes.end).next_back()) {
+            Some((_, (end, other))) if *end > bytes.start && !bytes.is_empty() => {
+                Err(ErrorKind::Overlap { name: name.to_string(), other: other.to_string() })
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// None of an operation's few `written` buffers overlaps another, or one that is `read`.
+pub(crate) fn check_disjoint(written: &[(&str, &Buffer)], read: &[(&str, &Buffer)]) -> Checked {
+    for (index, (name, buffer)) in written.iter().enumerate() {
+        let mut others = written[index + 1..].iter().chain(read);
+        if let Some((other, _)) = others.find(|(_, other)| buffer.overlaps(other)) {
+            return Err(ErrorKind::Overlap { name: name.to_string(), other: other.to_string() });
+        }
+    }
+    Ok(())
+}

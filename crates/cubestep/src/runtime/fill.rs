@@ -1,0 +1,66 @@
+//! Sets every element of a buffer.
+
+use cubestep_kernels::ops::fill::fill;
+
+use super::buffer::Buffer;
+use super::capture::clear_failure;
+use super::launch::{self, Binding, Launch};
+use super::operand;
+use crate::dtype::Element;
+use crate::error::{Checked, ErrorKind, Result, named};
+use crate::plan::limits::Work;
+use crate::plan::span::Span;
+
+impl Buffer {
+    /// Sets every element to `value`.
+    ///
+    /// If the buffer is a whole allocation, this also renews it after a kernel that should have written it failed.
+    pub fn fill<T: Element>(&self, value: T) -> Result<()> {
+        named("fill", || {
+            operand::element_type("the buffer", self, T::DTYPE)?;
+            self.set_all(value)
+        })
+    }
+
+    /// Sets each element to the bits of `value`, which has as many or is 0.
+    pub(crate) fn set_all<T: Element>(&self, value: T) -> Checked {
+        if self.is_empty() {
+            return Ok(());
+        }
+        let (device, bytes) = (self.device(), bytemuck::bytes_of(&value));
+        let mut word = [0; 4];
+        word[4 - bytes.len()..].copy_from_slice(bytes);
+        let vectors = device.limits().vectors(self.dtype().size() < 4);
+        let span = Span::new(self.len(), [self.offset()], vectors);
+        let shape = span.shape(device.limits(), Work::Stream, 0);
+        let out = Binding::writes([self]).atomic(self.is_ragged());
+        // SAFETY: the kernel writes only the span, which is this buffer.
+        let launches = [unsafe {
+            Launch::new(shape, [out], self.dtype().format(), |call, [out], format| {
+                let tiles = call.jobs(span.tiles());
+                fill::launch_unchecked(
+                    call.client,
+                    call.cubes,
+                    call.units,
+                    call.address,
+                    call.lanes,
+                    out.words(),
+                    span.origin_of(self),
+                    span.arg(),
+                    u32::from_le_bytes(word),
+                    tiles,
+                    format,
+                    call.team,
+                );
+            })
+        }];
+        match launch::run(device, &launches) {
+            // Nothing is left of what failed once every element has been replaced.
+            Err(ErrorKind::Device { .. }) if self.is_whole_allocation() => {
+                clear_failure(device.client(), self.allocation().handle().clone().binding());
+                launch::run(device, &launches)
+            }
+            outcome => outcome,
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Copies between the host and a buffer.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use cubecl::bytes::Bytes;
+use cubecl::server::Handle;
+
+use super::buffer::Buffer;
+use super::operand;
+use crate::check;
+use crate::dtype::{DType, Element};
+use crate::error::{Checked, Result, named};
+use crate::plan::span::pieces;
+use crate::plan::state::Storage;
+use crate::plan::values::Values;
+
+/// Bytes in one copy. It bounds the staging memory, which wgpu keeps on the device after a read.
+const WRITE_BYTES: usize = 64 << 20;
+const READ_BYTES: usize = 16 << 20;
+const WGPU_READ_BYTES: usize = 2 << 20;
+
+/// wgpu copies whole words, and would overwrite the neighbour of a 16-bit element.
+const WORD: usize = 4;
+
+impl Buffer {
+    /// Replaces the elements with `values`, after the work that is already queued.
+    pub fn write<T: Element>(&self, values: &[T]) -> Result<()> {
+        named("write", || self.copy_from(values))
+    }
+
+    /// Waits for the device, and returns the elements.
+    pub fn read<T: Element>(&self) -> Result<Vec<T>> {
+        named("read", || self.to_vec())
+    }
+
+    /// [`write`](Self::write) for a buffer of any float type, which takes the nearest numbers that it has.
+    pub fn write_f32(&self, values: &[f32]) -> Result<()> {
+        named("write", || self.copy_from_f32(values))
+    }
+
+    /// [`read`](Self::read) for a buffer of any float type.
+    pub fn read_f32(&self) -> Result<Vec<f32>> {
+        named("read", || self.to_f32())
+    }
+
+    /// The whole words that hold the bytes `range` of the buffer, and where those bytes lie among them.
+    fn words_around(&self, range: &Range<usize>) -> (Handle, Range<usize>) {
+        let (start, handle) =
+            (self.bytes().start + range.start, self.allocation().handle().clone());
+        let (before, end) = (start / WORD * WORD, (start + range.len()).next_multiple_of(WORD));
+        let after = handle.size().saturating_sub(end as u64);
+        let words = handle.offset_start(before as u64).offset_end(after);
+        (words, start - before..start - before + range.len())
+    }
+
+    /// Replaces the buffer's bytes with as many.
+    pub(crate) fn write_bytes(&self, mut bytes: Cow<[u8]>) -> Checked {
+        check::length("the slice", bytes.len(), "the buffer", self.bytes().len())?;
+        pieces(bytes.len(), WRITE_BYTES).try_for_each(|range| {
+            let (words, within) = self.words_around(&range);
+            let mut piece = match range.len() == bytes.len() {
+                true => std::mem::take(&mut bytes).into_owned(),
+                false => bytes[range].to_vec(),
+            };
+            self.device().exclusive(|client| {
+                if words.size_in_used() != piece.len() as u64 {
+                    let old = client.read_one(words.clone())?;
+                    piece = [&old[..within.start], &piece, &old[within.end..]].concat();
+                }
+                client.write(&words, Bytes::from_bytes_vec(piece));
+                Ok(client.check([&words])?)
+            })
+        })
+    }
+
+    /// Waits for the device, and fills `out`, which is as long as the buffer, with its bytes.
+    pub(crate) fn read_bytes(&self, out: &mut [u8]) -> Checked {
+        let is_wgpu = self.device().client().name().starts_with("wgpu");
+        pieces(out.len(), if is_wgpu { WGPU_READ_BYTES } else { READ_BYTES }).try_for_each(
+            |range| {
+                let ((words, within), out) = (self.words_around(&range), &mut out[range]);
+                self.device().waiting(|client| {
+                    out.copy_from_slice(&client.read_one(words)?[within]);
+                    Ok(())
+                })
+            },
+        )
+    }
+
+    fn check_slice<T: Element>(&self, len: usize) -> Checked {
+        operand::element_type("the buffer", self, T::DTYPE)?;
+        check::length("the slice", len, "the buffer", self.len())
+    }
+
+    pub(crate) fn copy_from<T: Element>(&self, values: &[T]) -> Checked {
+        self.check_slice::<T>(values.len())?;
+        self.write_bytes(bytemuck::cast_slice(values).into())
+    }
+
+    pub(crate) fn copy_to<T: Element>(&self, values: &mut [T]) -> Checked {
+        self.check_slice::<T>(values.len())?;
+        self.read_bytes(bytemuck::cast_slice_mut(values))
+    }
+
+    pub(crate) fn to_vec<T: Element>(&self) -> Checked<Vec<T>> {
+        let mut values = bytemuck::zeroed_vec(self.len());
+        self.copy_to(&mut values).map(|()| values)
+    }
+
+    /// The buffer's bytes, as `len` numbers of `storage`.
+    pub(crate) fn to_values(&self, storage: Storage, len: usize) -> Checked<Values<'static>> {
+        let mut bytes = vec![0; self.bytes().len()];
+        self.read_bytes(&mut bytes).map(|()| Values { storage, len, bytes: bytes.into() })
+    }
+
+    pub(crate) fn to_f32(&self) -> Checked<Vec<f32>> {
+        match self.dtype() {
+            DType::F32 | DType::U32 => self.to_vec(),
+            half => Ok(self.to_values(Storage::of(half), self.len())?.to_f32().into_owned()),
+        }
+    }
+
+    pub(crate) fn copy_from_f32(&self, values: &[f32]) -> Checked {
+        check::float_type("the buffer", self.dtype())?;
+        check::length("the slice", values.len(), "the buffer", self.len())?;
+        self.write_bytes(Values::nearest(values, Storage::of(self.dtype())).bytes)
+    }
+}

@@ -1,0 +1,213 @@
+//! State in 8 bits an element: tiny floats that share a window of exponents with their block of 16.
+//!
+//! A block has a header byte, which places the window and chooses one of two grids:
+//!
+//! - On the *fine* grid, a code is the exponent and the first three fraction bits of an f32, counted up from
+//!   the bottom of the window. [`Code`] says what becomes of a number below the window.
+//! - On the *coarse* grid, a first moment keeps one fraction bit and a second moment none, so their windows
+//!   span 63 binades and all of f32. A block takes this grid while one second moment dwarfs another. On the
+//!   fine grid the smaller one would be raised to the window, and its weight would stand still until the larger
+//!   one had decayed. An element's moments share their noise here and so tend to round the same way. That
+//!   keeps a rounding from raising `m / sqrt(v)` more than 1.5 times.
+//!
+//! Neither grid moves with the window, so coding a block twice changes nothing.
+//! The host calls the functions that take only scalars too.
+
+use cubecl::prelude::*;
+
+use crate::number::format::{MAGNITUDE, SIGN, bits_of, float_of};
+use crate::number::noise::draw;
+
+/// How a state array is held in 8 bits. Either code has eight numbers in each binade.
+///
+/// A square has twice the binades of a signed number. The two err in opposite ways below their range, so an
+/// update that divides a first moment by the root of a second can only shrink there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Code {
+    /// For a first moment. A number some 2^15 times smaller than the largest in its block becomes 0.
+    Signed,
+    /// For a second moment, which is never negative. It becomes 0 only if its whole block is 0. When it is
+    /// some 2^35 times smaller than the largest in its block, or 0 beside a spike, all the block's arrays switch to a coarser grid,
+    /// which gives them the range that they need.
+    Square,
+}
+
+/// The largest code, without its sign.
+pub fn top_code(code: Code) -> u32 {
+    if code == Code::Signed { 127 } else { 255 }
+}
+
+/// The bits of an f32 that lie below those of a code on the fine grid.
+pub const FINE: u32 = 20;
+
+/// The same on the coarse grid.
+pub fn coarse(code: Code) -> u32 {
+    if code == Code::Signed { 22 } else { 23 }
+}
+
+/// The headers from this one on are of the coarse grid. No fine window reaches that high.
+const FIRST_COARSE: u32 = 242;
+/// The binades between the windows of two neighbouring coarse headers.
+const COARSE_SPACING: u32 = 16;
+/// A second moment this far below the fine window asks for the coarse grid: 4 binades, as bits. A zero that
+/// was raised to the window falls a little below it at each step, and must not ask.
+const SLACK: u32 = 4 << 23;
+/// What a zero becomes on the coarse grid. Second moments up to this one count as zero.
+const AS_ZERO: u32 = 1 << 23;
+/// Beside a second moment this large, 2^10, the bottom of the fine window would hold ordinary gradients back.
+const SPIKE: u32 = 1024f32.to_bits();
+/// From this magnitude on, rounding up could reach infinity, so a number rounds down.
+pub const LAST_BINADE: u32 = 0x7f00_0000;
+
+/// The header of a block on the fine grid whose largest magnitude has the bits `largest`.
+#[cube]
+pub fn fine_header(largest: u32, top_code: u32) -> u32 {
+    let ceiling = ((largest + ((1u32 << FINE) - 1)) >> FINE) + 7;
+    (select(ceiling > top_code, ceiling, top_code) - top_code) >> 3
+}
+
+/// The same on the coarse grid.
+#[cube]
+pub fn coarse_header(largest: u32, top_code: u32, coarse: u32) -> u32 {
+    let ceiling =
+        select(largest < LAST_BINADE, largest + ((1u32 << coarse) - 1), largest) >> coarse;
+    let excess = (select(ceiling > top_code, ceiling, top_code) - top_code) << coarse;
+    FIRST_COARSE + ((excess + ((COARSE_SPACING << 23) - 1)) >> 27)
+}
+
+/// [`FINE`] or `coarse`.
+#[cube]
+pub fn grid_of(header: u32, coarse: u32) -> u32 {
+    select(header < FIRST_COARSE, FINE, coarse)
+}
+
+/// The bits of the f32 at code 0. A signed code has zero there instead.
+#[cube]
+pub fn bottom(header: u32) -> u32 {
+    let coarse =
+        (select(header < FIRST_COARSE, FIRST_COARSE, header) - FIRST_COARSE) * COARSE_SPACING;
+    select(header < FIRST_COARSE, header, coarse) << 23
+}
+
+/// The bits of the least second moment that can ask for the coarse grid. A zero asks only beside a spike, so
+/// that sparse gradients of ordinary size keep the fine grid.
+#[cube]
+pub fn least_that_counts(largest: u32) -> u32 {
+    select(largest < SPIKE, AS_ZERO + 1, 0u32)
+}
+
+/// Whether second moments from `smallest` to `largest`, as bits, need the coarse grid.
+#[cube]
+pub fn needs_coarse_grid(smallest: u32, largest: u32) -> bool {
+    let bottom = fine_header(largest, 255u32) << 23;
+    bottom > SLACK && smallest < bottom - SLACK
+}
+
+/// Row number `row` of a block. Byte `r` of a lane of `codes` belongs to row `r`.
+#[cube]
+pub fn decode<N: Size>(
+    codes: Vector<u32, N>,
+    header: u32,
+    #[comptime] row: usize,
+    #[comptime] code: Code,
+) -> Vector<f32, N> {
+    let height = (codes >> Vector::new(comptime!(8 * row as u32))
+        & Vector::new(comptime!(top_code(code))))
+        * Vector::new(select(header < FIRST_COARSE, 1u32 << FINE, comptime!(1u32 << coarse(code))));
+    let mut bits = height + Vector::new(bottom(header));
+    if comptime!(code == Code::Signed) {
+        // min(bits, -height) turns code 0 into 0.0 without a branch.
+        bits = min(bits, Vector::zeroed() - height);
+        bits |= codes << Vector::new(comptime!(24 - 8 * row as u32)) & Vector::new(SIGN);
+    }
+    float_of(bits)
+}
+
+/// The bits of `x` that a code keeps apart from its sign.
+#[cube]
+fn magnitudes<N: Size>(x: Vector<f32, N>, #[comptime] code: Code) -> Vector<u32, N> {
+    bits_of(x) & Vector::new(comptime!(if code == Code::Signed { MAGNITUDE } else { u32::MAX }))
+}
+
+/// The bits of the largest magnitude in a block.
+#[cube]
+pub fn largest_of<N: Size>(rows: &Sequence<Vector<f32, N>>, #[comptime] code: Code) -> u32 {
+    let mut lanes = Vector::<u32, N>::zeroed();
+    #[unroll]
+    for row in 0..rows.len() {
+        lanes = max(lanes, magnitudes(rows[row], code));
+    }
+    let mut largest = 0u32;
+    #[unroll]
+    for lane in 0..N::value() {
+        largest = max(largest, lanes.extract(lane));
+    }
+    min(largest, MAGNITUDE)
+}
+
+/// Whether a block of second moments, whose largest has the bits `largest`, needs the coarse grid.
+#[cube]
+pub fn is_spread<N: Size>(rows: &Sequence<Vector<f32, N>>, largest: u32) -> bool {
+    // The subtraction wraps numbers that do not count round to the top, where the minimum passes them over.
+    let least = least_that_counts(largest);
+    let mut lanes = Vector::<u32, N>::new(MAGNITUDE);
+    #[unroll]
+    for row in 0..rows.len() {
+        lanes = min(lanes, bits_of(rows[row]) - Vector::new(least));
+    }
+    let mut smallest = lanes.extract(0usize);
+    #[unroll]
+    for lane in 1..N::value() {
+        smallest = min(smallest, lanes.extract(lane));
+    }
+    needs_coarse_grid(smallest + least, largest)
+}
+
+/// The codes and the header of a block on `grid`, rounded stochastically. Its rows take the vectors of
+/// noise that `hash` gives from number `first_draw` on.
+#[cube]
+pub fn encode<N: Size>(
+    rows: &Sequence<Vector<f32, N>>,
+    largest: u32,
+    hash: u32,
+    #[comptime] first_draw: usize,
+    #[comptime] code: Code,
+    #[comptime] grid: u32,
+) -> (Vector<u32, N>, u32) {
+    let (signed, count) = (comptime!(code == Code::Signed), rows.len());
+    let header = if comptime!(grid == FINE) {
+        fine_header(largest, comptime!(top_code(code)))
+    } else {
+        coarse_header(largest, comptime!(top_code(code)), grid)
+    };
+    let bottom = if comptime!(grid == FINE) { header << 23 } else { bottom(header) };
+    let least = if comptime!(signed) {
+        0i32.runtime()
+    } else {
+        select(largest == 0, 0i32, comptime!(1i32 << grid))
+    };
+    // A fine block near infinity has only huge numbers. A coarse block's small ones still need their noise.
+    let hash =
+        if comptime!(grid == FINE) { select(largest < LAST_BINADE, hash, 0u32) } else { hash };
+
+    let mut codes = Vector::<u32, N>::zeroed();
+    #[unroll]
+    for turn in 0..count {
+        let row = comptime!(count - 1 - turn);
+        let noise = draw::<N>(hash, comptime!(first_draw + row));
+        let given = magnitudes(rows[row], code);
+        let mut nudged = given + (noise >> Vector::new(comptime!(32 - grid)));
+        if comptime!(grid != FINE) {
+            nudged = select_many(given.less_than(&Vector::new(LAST_BINADE)), nudged, given);
+        }
+        let height = Vector::<i32, N>::reinterpret(nudged - Vector::new(bottom));
+        let mut byte = Vector::<u32, N>::reinterpret(max(height, Vector::new(least)))
+            << Vector::new(comptime!(24 - grid));
+        if comptime!(signed) {
+            byte |= bits_of(rows[row]) & Vector::new(SIGN);
+        }
+        codes = codes << Vector::new(8) | byte >> Vector::new(24);
+    }
+    (codes, header)
+}

@@ -1,0 +1,7 @@
+//! Arithmetic on single numbers: formats, 8-bit blocks, rounding noise and Newton's method.
+
+pub mod blocks;
+pub mod format;
+pub mod newton;
+pub mod noise;
+pub mod scaled;

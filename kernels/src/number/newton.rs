@@ -1,0 +1,52 @@
+//! Square roots and quotients by Newton's method, within 1e-6.
+//!
+//! CubeCL gives CUDA only the exactly rounded ones, each of which branches around a slow path. With narrow
+//! state a step has no time for that, and its moments are far less exact than this.
+
+use cubecl::ir::FastMath;
+use cubecl::prelude::*;
+
+use crate::number::format::{bits_of, float_of};
+
+/// Whether the caller has asked for `FastMath::ReducedPrecision`.
+#[cube]
+pub fn is_allowed() -> comptime_type!(bool) {
+    intrinsic!(|scope| scope.state().modes.fp_math_mode.contains(FastMath::ReducedPrecision))
+}
+
+/// The bits of the least normal f32.
+const LEAST_NORMAL: u32 = f32::MIN_POSITIVE.to_bits();
+/// Subtracting a number's bits from these gives its reciprocal within 5%.
+const RECIPROCAL: u32 = 0x7ef3_11c7;
+/// The divisor whose guessed reciprocal is 0.
+const AS_INFINITE: f32 = f32::from_bits(RECIPROCAL);
+
+/// Twice the root of `x`, which is not negative. The caller folds the half into a factor of its own.
+///
+/// The first guess is far too small for a subnormal `x`, and a root that is too small makes an update too
+/// large. So `x` counts as at least the least normal number.
+#[cube]
+pub fn twice_sqrt<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
+    let x = float_of(max(bits_of(x), Vector::new(LEAST_NORMAL)));
+    // Halving the bits halves the exponent. The constants of the first step make its error 6.5e-4.
+    let guess = float_of(Vector::new(0x5f1f_fff9u32) - (bits_of(x) >> Vector::new(1)));
+    let factor = Vector::new(0.703_952_25) * (Vector::new(2.389_244_6) - x * guess * guess);
+    let (root, inverse) = (x * guess * factor, guess * factor);
+    root * (Vector::new(3.0) - root * inverse)
+}
+
+/// `a / b`, for a positive `b`. Above 1e37 the quotient is too small, and from 1.6e38 on it is 0.
+#[cube]
+pub fn divide<N: Size>(a: Vector<f32, N>, b: Vector<f32, N>) -> Vector<f32, N> {
+    let b = min(b, Vector::new(AS_INFINITE));
+    // Negating the bits negates the exponent. The error is 5%, and each step squares it.
+    let guess = float_of(Vector::new(RECIPROCAL) - bits_of(b));
+    let mut error = Vector::new(1.0) - b * guess;
+    let mut quotient = a * guess;
+    #[unroll]
+    for _ in 0..3 {
+        quotient += quotient * error;
+        error *= error;
+    }
+    quotient
+}

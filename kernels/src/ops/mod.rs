@@ -1,0 +1,6 @@
+//! The operations on one tensor.
+
+pub mod clip;
+pub mod divide;
+pub mod fill;
+pub mod sumsq;

@@ -1,0 +1,69 @@
+//! The third phase of a step: each part that has a gradient counts the step, and gets its factors.
+//!
+//! A part's [factors](factor) are all that the update needs to know of the settings and the decision.
+
+use cubecl::prelude::*;
+
+use crate::rules::Update;
+use crate::step::layout::{control, decision, factor};
+use crate::tile::table::word;
+use crate::tile::walk::{Team, member, team_jobs};
+
+/// Counts a step for each of `count` parts, and writes their factors.
+///
+/// From `first` on, `table` has two words for each part: its index, and where its group's values begin in
+/// `controls`. `decided` is read only if the step `is_decided`, which it is if it measures its gradients.
+#[cube(launch_unchecked, address_type = "dynamic")]
+pub fn advance<U: Update>(
+    steps: &mut [u32],
+    factors: &mut [u32],
+    controls: &[f32],
+    decided: &[u32],
+    table: &[u32],
+    first: usize,
+    count: usize,
+    #[comptime] coefficients: usize,
+    #[comptime] is_decided: bool,
+    #[comptime] team: Team,
+) {
+    let (first_job, end) = team_jobs(count.div_ceil(team.units), team);
+    for job in first_job..end {
+        let entry = job * team.units + member(team);
+        if entry < count {
+            let part = word(table, first + 2 * entry);
+            let group = word(table, first + 2 * entry + 1);
+            let mut active = controls[control::HOLD] == 0.0;
+            let mut grad_scale = u32::reinterpret(controls[control::GRAD_SCALE]);
+            let mut second_scale = comptime!(1f32.to_bits()).runtime();
+            if is_decided {
+                active = active && decided[decision::SKIPPED] == 0;
+                grad_scale = decided[decision::FACTOR];
+                second_scale = decided[decision::SECOND_FACTOR];
+            }
+
+            let own = part * (factor::COUNT + coefficients);
+            factors[own + factor::STEP] = 0;
+            if active {
+                // The count stops at its maximum, long after every correction has reached 1.
+                let step = min(steps[part], u32::MAX - 1) + 1;
+                steps[part] = step;
+                let mut k = Sequence::<f32>::new();
+                #[unroll]
+                for i in 0..coefficients {
+                    #[allow(unused_mut, reason = "CubeCL makes a variable only of a `mut` binding")]
+                    let mut value = controls[group + 1 + i];
+                    k.push(value);
+                }
+                U::prepare(&mut k, step);
+                factors[own + factor::STEP] = step;
+                factors[own + factor::GRAD_SCALE] = grad_scale;
+                factors[own + factor::SECOND_SCALE] = second_scale;
+                factors[own + factor::LR] = u32::reinterpret(controls[group]);
+                #[unroll]
+                for i in 0..coefficients {
+                    factors[own + factor::COUNT + i] = u32::reinterpret(k[i]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! The four phases of a whole model's step, which all run on the device so that the host never waits.
+//!
+//! 1. [`measure`] writes a partial sum of squares for each tile of the gradients.
+//! 2. [`decide`] turns those sums into a decision: the norm, the clip factor, and whether to skip.
+//! 3. [`advance`] counts each tensor's step, and writes the factors of its update.
+//! 4. [`update`] applies the rule to every tile.
+//!
+//! Whatever changes between steps lives in device memory, so that a recorded graph stays right.
+
+pub mod advance;
+pub mod decide;
+pub mod layout;
+pub mod measure;
+pub mod update;
+pub mod update_tile;

@@ -1,0 +1,127 @@
+//! The last phase of a step: any rule, on any number formats, over segments cut into tiles.
+//!
+//! Weights and state are read and written once, and the gradient is read once. In f32 that is 12 bytes
+//! an element, and 8 more for each state array. One segment comes in the launch's own arguments. Many
+//! come in a [table]. Both run [`update_tile()`].
+
+use cubecl::prelude::*;
+
+use crate::number::noise::Noise;
+use crate::rules::Update;
+use crate::step::layout::factor;
+use crate::step::update_tile::{Factors, Formats, Origins, update_tile};
+use crate::tile::table::{self, Segment};
+use crate::tile::walk::{Team, team_jobs};
+use crate::tile::words::Words;
+
+/// One f32 in device memory, or none.
+#[derive(CubeType, CubeLaunch)]
+pub struct Cell {
+    /// No allocation, or one.
+    pub data: Words,
+    pub index: usize,
+}
+
+#[cube]
+impl Cell {
+    fn value_or(&self, otherwise: f32) -> f32 {
+        let count = self.data.count();
+        if comptime!(count == 0) {
+            otherwise
+        } else {
+            f32::reinterpret(self.data.word(0, self.index))
+        }
+    }
+}
+
+/// Updates one segment, whose weights and state are f32. `lr` replaces the one in `factors`, and
+/// `grad_scale` multiplies the scale there. `master` binds nothing.
+#[cube(launch_unchecked, address_type = "dynamic")]
+pub fn update_one<U: Update, N: Size>(
+    weights: &mut Words,
+    state: &mut Words,
+    master: &mut Words,
+    grad: &Words,
+    lr: &Cell,
+    grad_scale: &Cell,
+    at: &Origins,
+    factors: &Factors,
+    tiles: usize,
+    #[comptime] formats: Formats,
+    #[comptime] team: Team,
+) {
+    let (first, end) = team_jobs(tiles, team);
+    for tile in first..end {
+        let factors = Factors {
+            grad_scale: factors.grad_scale * grad_scale.value_or(1.0),
+            second_scale: 1.0f32,
+            lr: lr.value_or(factors.lr),
+            k: factors.k.clone(),
+        };
+        let unused = Noise::new(0, 0, 0);
+        update_tile::<U, N>(
+            weights, state, master, grad, at, &factors, &unused, tile, tile, formats, team,
+        );
+    }
+}
+
+/// What the third phase wrote for `part`: its step's number or 0, and its factors.
+#[cube]
+fn factors_of(words: &[u32], part: usize, #[comptime] coefficients: usize) -> (u32, Factors) {
+    let own = part * (factor::COUNT + coefficients);
+    let mut k = Sequence::<f32>::new();
+    #[unroll]
+    for i in 0..coefficients {
+        k.push(f32::reinterpret(words[own + factor::COUNT + i]));
+    }
+    let factors = Factors {
+        grad_scale: f32::reinterpret(words[own + factor::GRAD_SCALE]),
+        second_scale: f32::reinterpret(words[own + factor::SECOND_SCALE]),
+        lr: f32::reinterpret(words[own + factor::LR]),
+        k,
+    };
+    (words[own + factor::STEP], factors)
+}
+
+/// Updates the segments of a table. `all_factors` has the factors of each part, with `coefficients`
+/// coefficients among them.
+#[cube(launch_unchecked, address_type = "dynamic")]
+pub fn update_many<U: Update, N: Size>(
+    weights: &mut Words,
+    state: &mut Words,
+    master: &mut Words,
+    grads: &Words,
+    all_factors: &[u32],
+    words: &[u32],
+    tiles: &table::Tiles,
+    #[comptime] coefficients: usize,
+    #[comptime] formats: Formats,
+    #[comptime] team: Team,
+) {
+    let arrays = state.count();
+    let (first, end) = team_jobs(tiles.count, team);
+    for job in first..end {
+        let segment = Segment::of_tile(words, tiles, job);
+        let (step, factors) = factors_of(all_factors, segment.part, coefficients);
+        let mut origins = Sequence::<usize>::new();
+        #[unroll]
+        for _ in 0..arrays {
+            origins.push(segment.state);
+        }
+        let at = Origins {
+            span: segment.span,
+            weights: segment.weights,
+            grad: segment.grad,
+            state: origins,
+            master: segment.master,
+        };
+        if step != 0 {
+            let noise = Noise::new(segment.key_low, segment.key_high, step);
+            let (tile, of_tensor) = (segment.tile, segment.tiles_before + segment.tile);
+            update_tile::<U, N>(
+                weights, state, master, grads, &at, &factors, &noise, tile, of_tensor, formats,
+                team,
+            );
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! The update of one tile: its bursts are loaded, handed to the rule as f32, rounded and stored.
+
+use cubecl::prelude::*;
+
+use crate::number::format::{Format, UPPER_HALF, bits_of, nearest, stochastic};
+use crate::number::noise::{Noise, draw};
+use crate::rules::Update;
+use crate::tile::memory::{Loaded, Origin, load, store};
+use crate::tile::rows::UnitRows;
+use crate::tile::state::{State, StateFormat};
+use crate::tile::walk::{Burst, NARROW_BURST, NARROW_UNITS, Span, TILE, Team, member};
+use crate::tile::words::Words;
+
+/// How a launch's arrays hold their numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Formats {
+    pub weights: Format,
+    pub grad: Format,
+    pub state: StateFormat,
+    /// Whether the weights have a master copy in f32. If not, they round stochastically.
+    pub master: bool,
+}
+
+impl Formats {
+    /// Whether any array has fewer than 32 bits an element.
+    pub fn narrow(self) -> bool {
+        (self.weights, self.grad, self.state) != (Format::F32, Format::F32, StateFormat::F32)
+    }
+
+    /// Whether a unit loads its next burst before it works on the present one. With narrow state there is
+    /// so much arithmetic for each byte that other units do not hide the wait.
+    fn loads_ahead(self) -> bool {
+        self.state != StateFormat::F32 && !self.master
+    }
+}
+
+/// Where one segment lies in each array.
+#[derive(CubeType, CubeLaunch)]
+pub struct Origins {
+    pub span: Span,
+    pub weights: Origin,
+    pub grad: Origin,
+    /// The origin in each state array.
+    pub state: Sequence<usize>,
+    /// The origin in the master copy, if there is one.
+    pub master: usize,
+}
+
+/// The numbers that hold for a whole segment in one step.
+#[derive(CubeType, CubeLaunch)]
+pub struct Factors {
+    pub grad_scale: f32,
+    /// A further scale, which is 1 unless the whole scale is past the range of f32.
+    pub second_scale: f32,
+    pub lr: f32,
+    pub k: Sequence<f32>,
+}
+
+/// Starts to load a burst of each of the rule's arrays, and then of the weights, the gradient and any master
+/// copy, in that order.
+#[cube]
+fn fetch<N: Size>(
+    weights: &Words,
+    arrays: &Words,
+    master: &Words,
+    grads: &Words,
+    state: &State,
+    at: &Origins,
+    rows: &UnitRows,
+    #[comptime] formats: Formats,
+) -> Sequence<Loaded<N>> {
+    // Every load comes before the first use, so that all are in flight together.
+    let grad = load::<N>(grads, &at.grad, rows, formats.grad);
+    let old = load::<N>(weights, &at.weights, rows, formats.weights);
+    let mut loaded = Sequence::<Loaded<N>>::new();
+    state.fetch::<N>(arrays, rows, &mut loaded);
+    loaded.push(old);
+    loaded.push(grad);
+    if comptime!(formats.master) {
+        loaded.push(load::<N>(master, &master_origin(at), rows, Format::F32));
+    }
+    loaded
+}
+
+/// Updates and stores what [`fetch()`] loaded. `hash` is the block's [noise](Noise::of_block).
+#[cube]
+fn update_rows<U: Update, N: Size>(
+    weights: &mut Words,
+    arrays: &mut Words,
+    master: &mut Words,
+    loaded: &Sequence<Loaded<N>>,
+    state: &mut State,
+    at: &Origins,
+    factors: &Factors,
+    rows: &UnitRows,
+    hash: u32,
+    #[comptime] formats: Formats,
+) {
+    let count = comptime!(at.state.len());
+    let (old, grad) = (loaded.index(count), loaded.index(comptime!(count + 1)));
+    let mut new_weights = Sequence::<Vector<u32, N>>::new();
+    let mut new_master = Sequence::<Vector<u32, N>>::new();
+    let mut new_state = Sequence::<Vector<f32, N>>::new();
+    #[unroll]
+    for row in 0..comptime!(rows.burst.rows) {
+        let mut before = old.row(row);
+        if comptime!(formats.master) {
+            // Weights that are no longer the master's rounding were set from outside, and they count.
+            let exact = loaded[comptime!(count + 2)].row(row);
+            let rounded = nearest(exact, formats.weights) & Vector::new(UPPER_HALF);
+            before = select_many(rounded.equal(&old.bits(row)), exact, before);
+        }
+        let mut values = state.values::<N>(loaded, rows, row);
+        let mut scaled = grad.row(row) * Vector::new(factors.grad_scale);
+        if comptime!(!rows.whole) {
+            scaled *= Vector::new(factors.second_scale);
+        }
+        let after = if comptime!(formats.state == StateFormat::F32) {
+            U::apply::<N>(before, scaled, &mut values, factors.lr, &factors.k)
+        } else {
+            apply_quickly::<U, N>(before, scaled, &mut values, factors)
+        };
+
+        if comptime!(formats.master) {
+            new_master.push(bits_of(after));
+            new_weights.push(nearest(after, formats.weights));
+        } else {
+            new_weights.push(stochastic(after, draw::<N>(hash, row), formats.weights));
+        }
+        #[unroll]
+        for array in 0..values.len() {
+            new_state.push(values[array]);
+        }
+    }
+
+    store::<N>(weights, &at.weights, rows, &new_weights, formats.weights);
+    state.store::<N>(arrays, rows, &new_state, hash);
+    if comptime!(formats.master) {
+        store::<N>(master, &master_origin(at), rows, &new_master, Format::F32);
+    }
+}
+
+/// See [`newton`](crate::number::newton).
+#[cube(fast_math = cubecl::ir::FastMath::ReducedPrecision.into())]
+fn apply_quickly<U: Update, N: Size>(
+    weights: Vector<f32, N>,
+    grad: Vector<f32, N>,
+    state: &mut Sequence<Vector<f32, N>>,
+    factors: &Factors,
+) -> Vector<f32, N> {
+    U::apply::<N>(weights, grad, state, factors.lr, &factors.k)
+}
+
+#[cube]
+fn master_origin(at: &Origins) -> Origin {
+    Origin { slot: 0u32, index: at.master }
+}
+
+#[cube]
+fn copies<N: Size>(loaded: &Sequence<Loaded<N>>) -> Sequence<Loaded<N>> {
+    let mut copies = Sequence::<Loaded<N>>::new();
+    #[unroll]
+    for array in 0..loaded.len() {
+        copies.push(loaded[array].copied());
+    }
+    copies
+}
+
+/// The hash of a unit's block in the burst at `first`, given the number of its first block in the tile.
+#[cube]
+fn hash_of(noise: &Noise, first_block: usize, first: usize) -> u32 {
+    noise.of_block((first_block + first % TILE / NARROW_BURST * NARROW_UNITS) as u32)
+}
+
+/// Updates tile number `tile` of a segment, which is number `of_tensor` of its tensor.
+#[cube]
+pub fn update_tile<U: Update, N: Size>(
+    weights: &mut Words,
+    arrays: &mut Words,
+    master: &mut Words,
+    grads: &Words,
+    at: &Origins,
+    factors: &Factors,
+    noise: &Noise,
+    tile: usize,
+    of_tensor: usize,
+    #[comptime] formats: Formats,
+    #[comptime] team: Team,
+) {
+    let lanes = N::value();
+    let burst = comptime!(Burst::of_update(team));
+    let width = comptime!(burst.positions(lanes));
+    // A team that is smaller than a row plays each of its units in turn.
+    for turn in 0..comptime!(burst.units / team.units) {
+        let unit = turn * team.units + member(team);
+        let mut state = State::open(&*arrays, &at.state, tile, unit, formats.state);
+        let (start, end) = (tile * TILE, at.span.tile_end(tile));
+        let (first_whole, aligned_end) = at.span.whole_bursts(start, end, width);
+        // Only the guarded loop applies a second scale, so that the common loop saves a product.
+        let whole_end = select(factors.second_scale == 1.0, aligned_end, 0);
+        let first_block = of_tensor * (TILE / NARROW_BURST) * NARROW_UNITS + unit;
+
+        if first_whole < whole_end {
+            let mut next = if comptime!(formats.loads_ahead()) {
+                let rows = UnitRows::new(&at.span, first_whole, unit, burst, true);
+                copies(&fetch::<N>(
+                    &*weights, &*arrays, &*master, grads, &state, at, &rows, formats,
+                ))
+            } else {
+                Sequence::<Loaded<N>>::new()
+            };
+            for first in range_stepped(first_whole, whole_end, width) {
+                let rows = UnitRows::new(&at.span, first, unit, burst, true);
+                let loaded = if comptime!(formats.loads_ahead()) {
+                    copies(&next)
+                } else {
+                    fetch::<N>(&*weights, &*arrays, &*master, grads, &state, at, &rows, formats)
+                };
+                #[allow(
+                    clippy::collapsible_if,
+                    reason = "only the outer one is decided as the kernel is built"
+                )]
+                if comptime!(formats.loads_ahead()) {
+                    if first + width < whole_end {
+                        let rows = UnitRows::new(&at.span, first + width, unit, burst, true);
+                        let ahead = fetch::<N>(
+                            &*weights, &*arrays, &*master, grads, &state, at, &rows, formats,
+                        );
+                        #[unroll]
+                        for array in 0..next.len() {
+                            next.index_mut(array).replace(ahead.index(array));
+                        }
+                    }
+                }
+                let hash = hash_of(noise, first_block, first);
+                update_rows::<U, N>(
+                    weights, arrays, master, &loaded, &mut state, at, factors, &rows, hash, formats,
+                );
+            }
+        }
+        // A loop of its own: from two branches a compiler hoists all that they share, and holds it in registers.
+        for first in range_stepped(start, end, width) {
+            if first < first_whole || first >= whole_end {
+                let rows = UnitRows::new(&at.span, first, unit, burst, false);
+                let loaded =
+                    fetch::<N>(&*weights, &*arrays, &*master, grads, &state, at, &rows, formats);
+                let hash = hash_of(noise, first_block, first);
+                update_rows::<U, N>(
+                    weights, arrays, master, &loaded, &mut state, at, factors, &rows, hash, formats,
+                );
+            }
+        }
+        state.close(arrays, tile, unit);
+    }
+}

@@ -1,0 +1,95 @@
+//! The table that tells a launch over many segments what each tile is.
+//!
+//! It is one array of indices. A segment has a record of [`field::COUNT`] words, and a tile has one
+//! word, which is the index of its segment's record.
+
+use cubecl::prelude::*;
+
+use crate::tile::memory::Origin;
+use crate::tile::walk::Span;
+
+/// The place of each word in a segment's record.
+pub mod field {
+    pub const START: usize = 0;
+    pub const END: usize = 1;
+    pub const ALIGNED: usize = 2;
+    /// The index of the word of the segment's first tile.
+    pub const FIRST_TILE: usize = 3;
+    /// The index, in its slab, of the part whose step count and factors the segment takes.
+    pub const PART: usize = 4;
+    pub const WEIGHTS_SLOT: usize = 5;
+    pub const WEIGHTS_ORIGIN: usize = 6;
+    pub const GRAD_SLOT: usize = 7;
+    pub const GRAD_ORIGIN: usize = 8;
+    pub const STATE_ORIGIN: usize = 9;
+    pub const MASTER_ORIGIN: usize = 10;
+    /// The tiles of the tensor that come before the segment.
+    pub const TILES_BEFORE: usize = 11;
+    /// The halves of the key of the tensor's noise.
+    pub const KEY_LOW: usize = 12;
+    pub const KEY_HIGH: usize = 13;
+    pub const COUNT: usize = 14;
+}
+
+/// Word number `index`. With 64-bit indices a word is two u32, the low half first.
+#[cube]
+pub fn word(words: &[u32], index: usize) -> usize {
+    let bytes = usize::size();
+    if comptime!(bytes == 4) {
+        words[index] as usize
+    } else {
+        (words[2 * index] as u64 | (words[2 * index + 1] as u64) << 32) as usize
+    }
+}
+
+/// The tiles of one launch: `count` words of the table, from `first` on.
+#[derive(CubeType, CubeLaunch)]
+pub struct Tiles {
+    pub first: usize,
+    pub count: usize,
+}
+
+/// A segment's record, and one tile of it.
+#[derive(CubeType)]
+pub struct Segment {
+    pub span: Span,
+    pub weights: Origin,
+    pub grad: Origin,
+    pub state: usize,
+    pub master: usize,
+    pub part: usize,
+    pub key_low: u32,
+    pub key_high: u32,
+    pub tiles_before: usize,
+    /// The tile's number within the segment.
+    pub tile: usize,
+}
+
+#[cube]
+impl Segment {
+    pub fn of_tile(words: &[u32], tiles: &Tiles, job: usize) -> Segment {
+        let record = word(words, tiles.first + job);
+        Segment {
+            span: Span {
+                start: word(words, record + field::START),
+                end: word(words, record + field::END),
+                aligned: word(words, record + field::ALIGNED) as u32,
+            },
+            weights: Origin {
+                slot: word(words, record + field::WEIGHTS_SLOT) as u32,
+                index: word(words, record + field::WEIGHTS_ORIGIN),
+            },
+            grad: Origin {
+                slot: word(words, record + field::GRAD_SLOT) as u32,
+                index: word(words, record + field::GRAD_ORIGIN),
+            },
+            state: word(words, record + field::STATE_ORIGIN),
+            master: word(words, record + field::MASTER_ORIGIN),
+            part: word(words, record + field::PART),
+            key_low: word(words, record + field::KEY_LOW) as u32,
+            key_high: word(words, record + field::KEY_HIGH) as u32,
+            tiles_before: word(words, record + field::TILES_BEFORE),
+            tile: tiles.first + job - word(words, record + field::FIRST_TILE),
+        }
+    }
+}

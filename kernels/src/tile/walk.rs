@@ -1,0 +1,123 @@
+//! How work is cut up: segments into tiles, and tiles into rows.
+//!
+//! A *segment* is a tensor or a range of one. A *team* owns one tile of it at a time, and takes it
+//! a *burst* at a time. That is one or a few *rows*, each of which is one vector for each unit.
+
+use cubecl::prelude::*;
+
+/// Elements in a tile.
+pub const TILE: usize = 4096;
+
+/// The units that share a tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Team {
+    /// A power of two. More than one is a whole cube. One means that each unit of the cube works
+    /// alone, with no barrier and no shared memory.
+    pub units: usize,
+    /// Whether a buffer of scalars may be read and written as one of vectors.
+    pub vector_access: bool,
+    /// Whether any array has fewer than 32 bits an element. A vector then has four lanes.
+    pub narrow: bool,
+}
+
+impl Team {
+    /// Whether each unit works alone.
+    pub fn solo(self) -> bool {
+        self.units == 1
+    }
+
+    /// Whether the lanes of a vector in a whole burst are neighbouring elements.
+    pub fn adjacent_lanes(self) -> bool {
+        self.vector_access || self.narrow
+    }
+}
+
+/// The burst of a narrow update. It is the same on every device, since it decides which elements share
+/// a block and what noise each gets.
+pub const NARROW_UNITS: usize = 64;
+pub const NARROW_ROWS: usize = 4;
+pub const NARROW_LANES: usize = 4;
+pub const NARROW_BURST: usize = NARROW_UNITS * NARROW_ROWS * NARROW_LANES;
+
+/// The rows that are in flight together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Burst {
+    pub team: Team,
+    /// Vectors in a row.
+    pub units: usize,
+    pub rows: usize,
+}
+
+impl Burst {
+    pub fn new(team: Team, rows: usize) -> Self {
+        Self { team, units: team.units, rows }
+    }
+
+    pub fn of_update(team: Team) -> Self {
+        match team.narrow {
+            true => Self { team, units: NARROW_UNITS, rows: NARROW_ROWS },
+            false => Self::new(team, 1),
+        }
+    }
+
+    pub fn positions(self, lanes: usize) -> usize {
+        self.units * self.rows * lanes
+    }
+}
+
+/// The positions `start..end` that a segment covers.
+///
+/// Position 0 is the last vector boundary at or before the first element, so that a segment which
+/// starts off a boundary has one partial row and aligned ones after it.
+#[derive(CubeType, CubeLaunch, Clone, Copy)]
+pub struct Span {
+    pub start: usize,
+    pub end: usize,
+    /// Not 0 if position 0 is on a vector boundary in every array.
+    pub aligned: u32,
+}
+
+#[cube]
+impl Span {
+    /// Whether `count` positions from `first` on can be moved with no guard.
+    pub fn is_whole(&self, first: usize, count: usize) -> bool {
+        self.aligned != 0 && first >= self.start && first + count <= self.end
+    }
+
+    /// The positions of the whole bursts of `width` among those from `start` to `end`. There may be none.
+    pub fn whole_bursts(
+        &self,
+        start: usize,
+        end: usize,
+        #[comptime] width: usize,
+    ) -> (usize, usize) {
+        let first = select(start < self.start, start + width, start);
+        (first, select(self.aligned != 0, end / width * width, 0))
+    }
+
+    /// The end of the positions that tile number `tile` holds.
+    pub fn tile_end(&self, tile: usize) -> usize {
+        min((tile + 1) * TILE, self.end)
+    }
+}
+
+/// This unit's place in its team.
+#[cube]
+pub fn member(#[comptime] team: Team) -> usize {
+    if comptime!(team.solo()) { 0usize.runtime() } else { UNIT_POS as usize }
+}
+
+/// The range of `0..jobs` that this unit's team takes.
+///
+/// A cube takes one job, and the hardware balances them. A unit that works alone is a thread of the
+/// host: it takes one long run, which keeps the prefetcher ahead of it.
+#[cube]
+pub fn team_jobs(jobs: usize, #[comptime] team: Team) -> (usize, usize) {
+    if comptime!(team.solo()) {
+        let each = jobs.div_ceil(CUBE_DIM as usize);
+        let first = UNIT_POS as usize * each;
+        (first, min(first + each, jobs))
+    } else {
+        (CUBE_POS, min(CUBE_POS + 1, jobs))
+    }
+}

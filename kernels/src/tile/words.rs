@@ -1,0 +1,91 @@
+//! Allocations as arrays of 32-bit words, which every backend can bind.
+
+use cubecl::prelude::*;
+
+use crate::tile::slots::Slots;
+use crate::tile::walk::Team;
+
+/// The allocations of one argument, as 32-bit words. One of the two lists is empty.
+#[derive(CubeType, CubeLaunch)]
+pub struct Words {
+    plain: Slots<u32>,
+    /// For 16-bit arrays that are written, and in which a word may have two writers.
+    atomic: Slots<Atomic<u32>>,
+}
+
+#[cube]
+impl Words {
+    /// The number of allocations.
+    pub fn count(&self) -> comptime_type!(usize) {
+        comptime!(self.plain.len() + self.atomic.len())
+    }
+
+    /// `slot` must be a constant, here and below.
+    pub fn word(&self, slot: usize, index: usize) -> u32 {
+        if comptime!(self.atomic.len() == 0) {
+            self.plain.index(slot)[index]
+        } else {
+            self.atomic.index(slot)[index].load()
+        }
+    }
+
+    pub fn set_word(&mut self, slot: usize, index: usize, word: u32) {
+        if comptime!(self.atomic.len() == 0) {
+            self.plain.index_mut(slot)[index] = word;
+        } else {
+            self.atomic.index_mut(slot)[index].store(word);
+        }
+    }
+
+    /// Sets 16-bit element `index` to the upper half of `bits`. Its neighbour's bits are left alone.
+    pub fn set_half(&mut self, slot: usize, index: usize, bits: u32) {
+        let shift = (index % 2) as u32 * 16;
+        let old = self.word(slot, index / 2);
+        let change = (((old >> shift) ^ (bits >> 16)) & 0xffff) << shift;
+        if comptime!(self.atomic.len() == 0) {
+            self.plain.index_mut(slot)[index / 2] = old ^ change;
+        } else {
+            self.atomic.index_mut(slot)[index / 2].fetch_xor(change);
+        }
+    }
+}
+
+/// Vector number `index` of an allocation.
+#[cube]
+pub fn load_vector<N: Size>(
+    words: &Words,
+    slot: usize,
+    index: usize,
+    #[comptime] team: Team,
+) -> Vector<u32, N> {
+    let mut vector = Vector::<u32, N>::zeroed();
+    if comptime!(team.vector_access && words.atomic.len() == 0) {
+        vector = words.plain.index(slot).as_vectorized().with_vector_size::<N>()[index];
+    } else {
+        let lanes = N::value();
+        #[unroll]
+        for lane in 0..lanes {
+            vector.insert(lane, words.word(slot, index * lanes + lane));
+        }
+    }
+    vector
+}
+
+#[cube]
+pub fn store_vector<N: Size>(
+    words: &mut Words,
+    slot: usize,
+    index: usize,
+    vector: Vector<u32, N>,
+    #[comptime] team: Team,
+) {
+    if comptime!(team.vector_access && words.atomic.len() == 0) {
+        words.plain.index_mut(slot).as_vectorized_mut().with_vector_size_mut::<N>()[index] = vector;
+    } else {
+        let lanes = N::value();
+        #[unroll]
+        for lane in 0..lanes {
+            words.set_word(slot, index * lanes + lane, vector.extract(lane));
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! What the device is asked for: allocations, launches and compiled kernels. Nothing here is timed.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Result, ensure};
+use cubecl::MemoryScope;
+use cubestep::packed::{Attribute, Column, Input, Layout, Rows, Settings};
+use cubestep::{Buffer, Device, ErrorKind, Options, PackedAdam, Parameter, packed_adam_run};
+
+use super::model::{Model, adamw_on, default_settings};
+use super::smallest;
+use crate::compare::{expect, refused, same_bits};
+use crate::data::uniform;
+use crate::offline;
+use crate::suite::{Case, list};
+
+pub const CASES: &[Case] = list![
+    state_and_large_buffers_stay_out_of_the_pool,
+    a_buffer_does_not_pin_its_page,
+    tensors_that_are_added_one_by_one_share_slabs,
+    a_changing_set_of_experts_compiles_few_kernels,
+    what_no_device_could_hold_is_refused_at_once,
+    a_mask_is_split_with_its_scene,
+    a_client_is_refused_wherever_its_backend_is,
+];
+
+/// The bytes in use in CubeCL's pools, and in allocations of their own.
+fn in_use(device: &Device) -> Result<(u64, u64)> {
+    device.sync()?;
+    let streams = device.client().memory_report(MemoryScope::CurrentStream).streams;
+    let pooled =
+        streams.iter().flat_map(|stream| &stream.pools.dynamic).map(|pool| pool.usage.bytes_in_use);
+    Ok((pooled.sum(), streams.iter().map(|stream| stream.pools.dedicated.usage.bytes_in_use).sum()))
+}
+
+/// One large allocation in the pool would set the size of all its later pages.
+fn state_and_large_buffers_stay_out_of_the_pool(device: &Device) -> Result<()> {
+    const LEN: usize = 1 << 20;
+    let before = in_use(device)?;
+    let mut optimizer =
+        adamw_on(device, Options::new().max_grad_norm(1.0), [Parameter::zeros("w", LEN)])?;
+    let (slab, grad) = (optimizer.gradient_slab()?, Buffer::zeros(device, LEN)?);
+    let _recording = optimizer.record(slab.views())?;
+    optimizer.step([&grad])?;
+    let after = in_use(device)?;
+    let is_outside = after.0 < before.0 + (1 << 16) && after.1 >= 5 * 4 * LEN as u64;
+    expect(is_outside, || {
+        format!("the bytes in and outside the pool went from {before:?} to {after:?}")
+    })
+}
+
+fn a_buffer_does_not_pin_its_page(device: &Device) -> Result<()> {
+    let buffer = Buffer::filled(device, 100_000, 1.0f32)?;
+    device.sync()?;
+    device.client().flush()?;
+    expect(!buffer.handle().0.memory.is_bound(), || "the buffer holds a binding".into())
+}
+
+/// A device that runs nothing, and the kernel of each launch on it.
+fn counting_device() -> Result<(Device, Arc<Mutex<Vec<String>>>)> {
+    let launches = Arc::new(Mutex::new(Vec::new()));
+    let log = Arc::clone(&launches);
+    Ok((offline::watched_device(move |kernel| log.lock().unwrap().push(kernel))?, launches))
+}
+
+fn tensors_that_are_added_one_by_one_share_slabs(device: &Device) -> Result<()> {
+    let (idle, launches) = counting_device()?;
+    let mut optimizer = adamw_on(&idle, Options::new(), [])?;
+    (0..3000).try_for_each(|index| optimizer.add([Parameter::zeros(&index.to_string(), 8)]))?;
+    let slab = optimizer.gradient_slab()?;
+    optimizer.step(slab.views())?;
+    idle.sync()?;
+    let count = launches.lock().unwrap().len();
+    ensure!(count < 300, "adding and stepping took {count} launches");
+
+    let mut model = Model::new(device, Options::new(), &[])?;
+    for len in (0..40).map(|index| [37, 0, 5, 600][index % 4]) {
+        model.add(cubestep::Optimizer::DEFAULT_GROUP, default_settings().into(), &[len])?;
+        model.step(
+            &model
+                .grads(len as u64)
+                .into_iter()
+                .enumerate()
+                .map(|(i, grad)| grad.filter(|_| i % 8 < 2 || len == 600))
+                .collect(),
+            1.0,
+        )?;
+    }
+    model.check()
+}
+
+fn a_changing_set_of_experts_compiles_few_kernels(_: &Device) -> Result<()> {
+    let (device, launches) = counting_device()?;
+    let experts = (0..16).map(|_| Buffer::zeros(&device, 128)).collect::<Result<Vec<_>, _>>()?;
+    let half = |index: usize, start: usize| experts[index % 16].slice(start..start + 64);
+    let weights = (0..16).map(|index| Ok(Parameter::adopted(&index.to_string(), &half(index, 0)?)));
+    let mut optimizer = adamw_on(&device, Options::new(), weights.collect::<Result<Vec<_>>>()?)?;
+    let mut rng = fastrand::Rng::with_seed(1);
+    for step in 0..100 {
+        // Each gradient lies beside its own weights, or beside another expert's.
+        let grads = (0..16).map(|index| rng.bool().then(|| half(index + step % 2, 64)).transpose());
+        optimizer.step(&grads.collect::<Result<Vec<_>, _>>()?)?;
+    }
+    device.sync()?;
+    let launches = launches.lock().unwrap();
+    let updates: HashSet<_> =
+        launches.iter().filter(|kernel| kernel.contains("UpdateMany")).collect();
+    ensure!((1..=5).contains(&updates.len()), "there are {} variants of the update", updates.len());
+    Ok(())
+}
+
+fn what_no_device_could_hold_is_refused_at_once(device: &Device) -> Result<()> {
+    let mut optimizer = adamw_on(device, Options::new(), [])?;
+    let added =
+        optimizer.add((0..99_999).map(|index| Parameter::zeros(&index.to_string(), 1 << 40)));
+    let is_typed =
+        added.as_ref().is_err_and(|error| matches!(error.kind(), ErrorKind::OutOfMemory { .. }));
+    ensure!(is_typed && optimizer.parts().is_empty(), "the result is {added:?}");
+    let mut in_small_buffers =
+        adamw_on(&smallest(&offline::idle_device(u64::MAX)?)?, Options::new(), [])?;
+    refused(
+        in_small_buffers.add([Parameter::zeros("w", 1 << 35)]),
+        "the number of parts is 2097152",
+    )?;
+
+    let mut scene = PackedAdam::new(
+        device,
+        &Settings::new(),
+        0,
+        [Attribute::owned("a", 4096, Layout::RowMajor, &[])],
+    )?;
+    refused(scene.densify(&[Rows::Zeros(u32::MAX as usize)]), "out of device memory")
+}
+
+fn a_mask_is_split_with_its_scene(device: &Device) -> Result<()> {
+    const ROWS: usize = 40_000;
+    let (weights, grad, settings) = (
+        uniform(0, 2 * ROWS),
+        uniform(1, 2 * ROWS),
+        Settings::new().columns(0..2, Column::new().lr(0.01)),
+    );
+    let pairs: Vec<_> = uniform(2, 2 * ROWS).into_iter().map(|x| [x, x * x]).collect();
+    let mask: Vec<_> = uniform(3, ROWS).into_iter().map(|x| u32::from(x > 0.0)).collect();
+    for input in
+        [Input::row_major(ROWS, &weights, &grad), Input::column_major(ROWS, &weights, &grad)]
+    {
+        let input = input.moments(&pairs).visible(&mask);
+        let (got, want) = (
+            packed_adam_run(&smallest(device)?, &settings, 3, input)?,
+            packed_adam_run(device, &settings, 3, input)?,
+        );
+        same_bits("the weights", &got.0, &want.0)?;
+        same_bits("the moments", got.1.as_flattened(), want.1.as_flattened())?;
+    }
+    Ok(())
+}
+
+fn a_client_is_refused_wherever_its_backend_is(device: &Device) -> Result<()> {
+    let own = Device::from_client(device.client().clone())?;
+    expect(own.backend().is_some_and(|backend| backend.is_compiled()), || {
+        format!("{own} is {:?}", own.backend())
+    })?;
+    refused(offline::software_spirv_device(), "from_client: no device: vulkan: there is no GPU")?;
+    Ok(())
+}
