@@ -1,0 +1,45 @@
+"""The keys and the checksums of the file format, which `docs/checkpoints.md` describes."""
+
+import ctypes
+import zlib
+from collections.abc import Mapping
+
+import torch
+
+#: The version that the converter writes, in which every array is f32.
+VERSION = "1"
+#: The newest version that it reads, in which every array is as the device held it.
+COMPACT = 2
+
+VERSION_KEY = "cubestep.version"
+MANIFEST_KEY = "cubestep.manifest"
+SHARE_KEY = "cubestep.share"
+CHECKSUMS_KEY = "cubestep.checksums"
+#: Tells an importer whose layouts the tensors have. PyTorch's `Linear` weights are [out, in].
+ORIGIN_KEY = "cubestep.origin"
+USER_PREFIX = "user."
+
+STEP = "step"
+WEIGHTS = "weights"
+MASTER = "master_weights"
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, with no copy and no NumPy."""
+    size = tensor.numel() * tensor.element_size()
+    if size == 0:
+        return memoryview(b"")
+    array = (ctypes.c_char * size).from_address(tensor.data_ptr())
+    # The view keeps the array alive, and the array must keep the tensor alive.
+    array.tensor = tensor
+    return memoryview(array)
+
+
+def metadata_checksum(metadata: Mapping[str, str]) -> int:
+    """The CRC-32 of cubestep's and the user's keys and values, each followed by a zero byte."""
+    checksum = 0
+    # The order of code points, by which Python sorts, is that of their UTF-8 bytes.
+    for key in sorted(metadata):
+        if key != CHECKSUMS_KEY and key.startswith(("cubestep.", USER_PREFIX)):
+            checksum = zlib.crc32(f"{key}\0{metadata[key]}\0".encode(), checksum)
+    return checksum

@@ -1,0 +1,94 @@
+"""Runs that move to the Rust library and back. `CUBESTEP_RUNNER` is the command of its runner."""
+
+import copy
+import os
+import shlex
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import Make, holding, manifest_of, set_gradients, snapshot, train, trained
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+
+from cubestep_torch import load, save
+
+RUNNER = shlex.split(os.environ.get("CUBESTEP_RUNNER", ""))
+pytestmark = pytest.mark.skipif(not RUNNER, reason="CUBESTEP_RUNNER is not set")
+
+
+def step_in_cubestep(model: nn.Module, path: Path, *flags: str, scale: float = 1.0) -> str:
+    """One step on the model's gradients. It returns the runner's error, if there is one."""
+    grads = {name: p.grad * scale for name, p in model.named_parameters() if p.grad is not None}
+    real = {k: torch.view_as_real(v) if v.is_complex() else v for k, v in grads.items()}
+    save_file({k: v.contiguous() for k, v in real.items()}, file := path.with_name("grads"))
+    arguments = [*RUNNER, "example", "continue_torch", str(path), str(file), *flags]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    return f"status {done.returncode}: {done.stderr}" if done.returncode else ""
+
+
+def build() -> nn.Module:
+    model: Any = holding({"conv": (4, 3, 2, 2), "é": (5,), "frozen": (2,), "late": (3,)})
+    model.conv.data = model.conv.data.contiguous(memory_format=torch.channels_last)
+    model.complex = nn.Parameter(torch.full((3,), 1 + 2j))
+    model.frozen.requires_grad_(False)
+    model.late.requires_grad_(False)
+    built: nn.Module = model
+    return built
+
+
+def named_groups(model: nn.Module) -> list[dict[str, Any]]:
+    first, *rest = model.parameters()
+    return [{"params": [first], "name": "one", "lr": 0.05}, {"params": rest, "name": "two"}]
+
+
+OPTIMIZERS: dict[str, Make] = {
+    "adamw": lambda m: AdamW(named_groups(m), lr=torch.tensor(0.01), weight_decay=0.1),
+    "adam": lambda m: Adam(m.parameters(), lr=0.01, weight_decay=0.1, amsgrad=True, maximize=True),
+    "sgd": lambda m: SGD(m.parameters(), lr=0.1, weight_decay=0.1),
+    "momentum": lambda m: SGD(named_groups(m), lr=0.1, momentum=0.9, dampening=0.5),
+}
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_steps_in_cubestep_continue_a_run(kind: str, path: Path) -> None:
+    model, optimizer = trained(OPTIMIZERS[kind], build())
+    optimizer.param_groups[0]["initial_lr"] = 0.5
+    save(model, optimizer, path, metadata={"époque": "3"})
+    # This parameter takes its first step in cubestep.
+    model.get_parameter("late").requires_grad_(True)
+    for step in (3, 4):
+        train(model, optimizer, [step])
+        assert step_in_cubestep(model, path) == ""
+
+    resumed = OPTIMIZERS[kind](other := build())
+    assert load(other, resumed, path) == {"époque": "3"}
+    got, want = snapshot(other, resumed), snapshot(model, optimizer)
+    assert got["optimizer"].pop("param_groups") == want["optimizer"].pop("param_groups")
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-6)
+
+
+def test_cubestep_takes_the_loss_scale(path: Path) -> None:
+    model, optimizer = trained()
+    scaler = torch.amp.GradScaler("cpu", init_scale=512.0)
+    save(model, optimizer, path, scaler=scaler)
+    train(model, optimizer, [3])
+    want = copy.deepcopy(optimizer.state_dict()["state"])
+    assert step_in_cubestep(model, path, "--scaled", scale=512.0) == ""
+    assert manifest_of(path)["loss_scale"] == {"scale": 512.0, "clean_steps": 1}
+    load(model, optimizer, path)
+    torch.testing.assert_close(optimizer.state_dict()["state"], want, rtol=1e-5, atol=1e-6)
+
+
+def test_cubestep_checks_the_converters_checksums(path: Path) -> None:
+    model, optimizer = trained()
+    save(model, optimizer, path)
+    set_gradients(model, 3)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    assert 'tensor "2.bias" is damaged' in step_in_cubestep(model, path)
+    path.write_bytes(whole.replace(b'"torch"', b'"other"'))
+    assert "metadata is damaged" in step_in_cubestep(model, path)
