@@ -76,6 +76,11 @@ pub fn coarse_header(largest: u32, top_code: u32, coarse: u32) -> u32 {
     FIRST_COARSE + ((excess + ((COARSE_SPACING << 23) - 1)) >> 27)
 }
 
+#[cube]
+pub fn is_fine(header: u32) -> bool {
+    header < FIRST_COARSE
+}
+
 /// [`FINE`] or `coarse`.
 #[cube]
 pub fn grid_of(header: u32, coarse: u32) -> u32 {
@@ -104,18 +109,25 @@ pub fn needs_coarse_grid(smallest: u32, largest: u32) -> bool {
     bottom > SLACK && smallest < bottom - SLACK
 }
 
-/// Row number `row` of a block. Byte `r` of a lane of `codes` belongs to row `r`.
+/// Row number `row` of a block. Byte `r` of a lane of `codes` belongs to row `r`. With `as_fine`, the result is
+/// right only for a header of the fine grid.
 #[cube]
 pub fn decode<N: Size>(
     codes: Vector<u32, N>,
     header: u32,
     #[comptime] row: usize,
     #[comptime] code: Code,
+    #[comptime] as_fine: bool,
 ) -> Vector<f32, N> {
+    let (mut spacing, mut lowest) = ((1u32 << FINE).runtime(), header << 23);
+    if comptime!(!as_fine) {
+        spacing = select(is_fine(header), 1u32 << FINE, comptime!(1u32 << coarse(code)));
+        lowest = bottom(header);
+    }
     let height = (codes >> Vector::new(comptime!(8 * row as u32))
         & Vector::new(comptime!(top_code(code))))
-        * Vector::new(select(header < FIRST_COARSE, 1u32 << FINE, comptime!(1u32 << coarse(code))));
-    let mut bits = height + Vector::new(bottom(header));
+        * Vector::new(spacing);
+    let mut bits = height + Vector::new(lowest);
     if comptime!(code == Code::Signed) {
         // min(bits, -height) turns code 0 into 0.0 without a branch.
         bits = min(bits, Vector::zeroed() - height);

@@ -86,18 +86,20 @@ pub fn nearest<N: Size>(x: Vector<f32, N>, #[comptime] format: Format) -> Vector
 
 /// The bits of one of the two neighbours of `x`, chosen by uniform `noise` so that their mean is `x`.
 /// A finite `x` stays finite: past the largest number of the format, it becomes that number.
+/// `is_ordinary` promises that `x` is [ordinary](are_ordinary), which saves the test.
 #[cube]
 pub fn stochastic<N: Size>(
     x: Vector<f32, N>,
     noise: Vector<u32, N>,
     #[comptime] format: Format,
+    #[comptime] is_ordinary: bool,
 ) -> Vector<u32, N> {
     if comptime!(format == Format::F16) {
         let nudge = noise >> Vector::new(19);
         let tiny = bits_of(x.abs() + Vector::new(LEAST_NORMAL)) - Vector::new(LEAST_NORMAL_BITS);
         to_f16(x, nudge, (tiny + nudge) >> Vector::new(13), F16_LARGEST)
     } else if comptime!(format == Format::Bf16) {
-        to_bf16(x, noise >> Vector::new(16))
+        to_bf16(x, noise >> Vector::new(16), is_ordinary)
     } else {
         bits_of(x)
     }
@@ -105,17 +107,40 @@ pub fn stochastic<N: Size>(
 
 /// A moment as a bf16, by [`stochastic()`] rounding. Only zero becomes zero.
 #[cube]
-pub fn bf16_moment<N: Size>(x: Vector<f32, N>, noise: Vector<u32, N>) -> Vector<u32, N> {
+pub fn bf16_moment<N: Size>(
+    x: Vector<f32, N>,
+    noise: Vector<u32, N>,
+    #[comptime] is_ordinary: bool,
+) -> Vector<u32, N> {
     let is_tiny = magnitude_bits(x).less_than(&Vector::new(1u32 << 16));
-    to_bf16(x, select_many(is_tiny, Vector::new(0xffff), noise >> Vector::new(16)))
+    to_bf16(x, select_many(is_tiny, Vector::new(0xffff), noise >> Vector::new(16)), is_ordinary)
 }
 
 /// `x` as a bf16, cut off after `nudge` has been added to the bits that go. A number that the nudge could
 /// take to infinity gets none.
 #[cube]
-fn to_bf16<N: Size>(x: Vector<f32, N>, nudge: Vector<u32, N>) -> Vector<u32, N> {
-    let has_room = magnitude_bits(x).less_than(&Vector::new(BF16_LARGEST));
-    select_many(has_room, bits_of(x) + nudge, bits_of(x))
+fn to_bf16<N: Size>(
+    x: Vector<f32, N>,
+    nudge: Vector<u32, N>,
+    #[comptime] is_ordinary: bool,
+) -> Vector<u32, N> {
+    if comptime!(is_ordinary) {
+        bits_of(x) + nudge
+    } else {
+        let has_room = magnitude_bits(x).less_than(&Vector::new(BF16_LARGEST));
+        select_many(has_room, bits_of(x) + nudge, bits_of(x))
+    }
+}
+
+/// Whether all of `values` are finite and below 2e19, by one product for each.
+#[cube]
+pub fn are_ordinary<N: Size>(values: &Sequence<Vector<f32, N>>) -> bool {
+    let mut squares = Vector::<f32, N>::zeroed();
+    #[unroll]
+    for index in 0..values.len() {
+        squares += values[index] * values[index];
+    }
+    is_finite(squares.vector_sum())
 }
 
 /// `x` as an f16, cut off after `nudge` has been added to the bits that go. `tiny` is the magnitude of

@@ -3,16 +3,10 @@
 //! CubeCL gives CUDA only the exactly rounded ones, each of which branches around a slow path. With narrow
 //! state a step has no time for that, and its moments are far less exact than this.
 
-use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 
 use crate::number::format::{bits_of, float_of};
-
-/// Whether the caller has asked for `FastMath::ReducedPrecision`.
-#[cube]
-pub fn is_allowed() -> comptime_type!(bool) {
-    intrinsic!(|scope| scope.state().modes.fp_math_mode.contains(FastMath::ReducedPrecision))
-}
+use crate::number::mode::is_draft;
 
 /// The bits of the least normal f32.
 const LEAST_NORMAL: u32 = f32::MIN_POSITIVE.to_bits();
@@ -38,7 +32,9 @@ pub fn twice_sqrt<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
 /// `a / b`, for a positive `b`. Above 1e37 the quotient is too small, and from 1.6e38 on it is 0.
 #[cube]
 pub fn divide<N: Size>(a: Vector<f32, N>, b: Vector<f32, N>) -> Vector<f32, N> {
-    let b = min(b, Vector::new(AS_INFINITE));
+    // Without the limit, a larger `b` gives a quotient that is not finite, which a draft may have.
+    let is_draft = is_draft();
+    let b = if comptime!(is_draft) { b } else { min(b, Vector::new(AS_INFINITE)) };
     // Negating the bits negates the exponent. The error is 5%, and each step squares it.
     let guess = float_of(Vector::new(RECIPROCAL) - bits_of(b));
     let mut error = Vector::new(1.0) - b * guess;

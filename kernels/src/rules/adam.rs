@@ -14,7 +14,7 @@
 
 use cubecl::prelude::*;
 
-use crate::number::newton;
+use crate::number::{mode, newton};
 use crate::rules::{Update, with_decay};
 
 /// The place of each coefficient.
@@ -68,7 +68,7 @@ pub fn descent<N: Size>(
     lr: Vector<f32, N>,
     k: &Sequence<f32>,
 ) -> Vector<f32, N> {
-    let quick = newton::is_allowed();
+    let quick = mode::is_approximate();
     let root = if comptime!(quick) { newton::twice_sqrt(exp_avg_sq) } else { exp_avg_sq.sqrt() };
     let boost = if comptime!(quick) { 0.5 * k[k::BOOST2] } else { k[k::BOOST2] };
     let denominator = root * Vector::new(boost) + Vector::new(k[k::EPS]);
@@ -118,9 +118,13 @@ impl Update for AdamUpdate {
             divisor = select_many(state[MAX_EXP_AVG_SQ].greater_than(&v), state[MAX_EXP_AVG_SQ], v);
             state[MAX_EXP_AVG_SQ] = divisor;
         }
-        // An infinite weight stays infinite, as in PyTorch, and does not become `inf - inf`.
-        let finite = max(min(weights, Vector::new(f32::MAX)), Vector::new(f32::MIN));
-        weights - with_decay(descent(m, divisor, Vector::new(lr), k), finite, lr * k[k::DECAY])
+        let is_draft = mode::is_draft();
+        let mut finite = weights;
+        if comptime!(!is_draft) {
+            // An infinite weight stays infinite, as in PyTorch, and does not become `inf - inf`.
+            finite = max(min(weights, Vector::new(f32::MAX)), Vector::new(f32::MIN));
+        }
+        weights - (descent(m, divisor, Vector::new(lr), k) + Vector::new(lr * k[k::DECAY]) * finite)
     }
 
     fn prepare(k: &mut Sequence<f32>, step: u32) {

@@ -1,8 +1,12 @@
 //! The update of one tile: its bursts are loaded, handed to the rule as f32, rounded and stored.
+//!
+//! There are two loops over the bursts. The common loop takes those that are whole and aligned. The guarded
+//! loop takes all others, and has the code for every rare case.
 
+use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 
-use crate::number::format::{Format, UPPER_HALF, bits_of, nearest, stochastic};
+use crate::number::format::{Format, UPPER_HALF, are_ordinary, bits_of, nearest, stochastic};
 use crate::number::noise::{Noise, draw};
 use crate::rules::Update;
 use crate::tile::memory::{Loaded, Origin, load, store};
@@ -82,7 +86,11 @@ fn fetch<N: Size>(
     loaded
 }
 
-/// Updates and stores what [`fetch()`] loaded. `hash` is the block's [noise](Noise::of_block).
+/// Updates what [`fetch()`] loaded, and returns whether it stored that. `hash` is the block's
+/// [noise](Noise::of_block).
+///
+/// With narrow state, the common loop has no time to test each number for a rare case. It computes a
+/// [draft](crate::number::mode::is_draft), and leaves the burst to the guarded loop unless all of it is ordinary.
 #[cube]
 fn update_rows<U: Update, N: Size>(
     weights: &mut Words,
@@ -95,11 +103,11 @@ fn update_rows<U: Update, N: Size>(
     rows: &UnitRows,
     hash: u32,
     #[comptime] formats: Formats,
-) {
+) -> bool {
+    let is_draft = comptime!(rows.whole && formats.state != StateFormat::F32);
     let count = comptime!(at.state.len());
     let (old, grad) = (loaded.index(count), loaded.index(comptime!(count + 1)));
-    let mut new_weights = Sequence::<Vector<u32, N>>::new();
-    let mut new_master = Sequence::<Vector<u32, N>>::new();
+    let mut new_weights = Sequence::<Vector<f32, N>>::new();
     let mut new_state = Sequence::<Vector<f32, N>>::new();
     #[unroll]
     for row in 0..comptime!(rows.burst.rows) {
@@ -110,39 +118,77 @@ fn update_rows<U: Update, N: Size>(
             let rounded = nearest(exact, formats.weights) & Vector::new(UPPER_HALF);
             before = select_many(rounded.equal(&old.bits(row)), exact, before);
         }
-        let mut values = state.values::<N>(loaded, rows, row);
+        let mut values = state.values::<N>(loaded, rows, row, is_draft);
         let mut scaled = grad.row(row) * Vector::new(factors.grad_scale);
         if comptime!(!rows.whole) {
             scaled *= Vector::new(factors.second_scale);
         }
-        let after = if comptime!(formats.state == StateFormat::F32) {
+        new_weights.push(if comptime!(formats.state == StateFormat::F32) {
             U::apply::<N>(before, scaled, &mut values, factors.lr, &factors.k)
+        } else if comptime!(is_draft) {
+            apply_as_draft::<U, N>(before, scaled, &mut values, factors)
         } else {
-            apply_quickly::<U, N>(before, scaled, &mut values, factors)
-        };
-
-        if comptime!(formats.master) {
-            new_master.push(bits_of(after));
-            new_weights.push(nearest(after, formats.weights));
-        } else {
-            new_weights.push(stochastic(after, draw::<N>(hash, row), formats.weights));
-        }
+            apply_approximately::<U, N>(before, scaled, &mut values, factors)
+        });
         #[unroll]
         for array in 0..values.len() {
             new_state.push(values[array]);
         }
     }
 
-    store::<N>(weights, &at.weights, rows, &new_weights, formats.weights);
-    state.store::<N>(arrays, rows, &new_state, hash);
+    let mut is_stored = true;
+    if comptime!(is_draft) {
+        is_stored = are_ordinary::<N>(&new_weights) && state.are_ordinary::<N>(rows, &new_state);
+    }
+    if is_stored {
+        store_weights::<N>(weights, master, &new_weights, at, rows, hash, formats, is_draft);
+        state.store::<N>(arrays, rows, &new_state, hash, is_draft);
+    }
+    is_stored
+}
+
+/// Rounds and stores the rows of new weights, and stores their master copy if there is one.
+#[cube]
+fn store_weights<N: Size>(
+    weights: &mut Words,
+    master: &mut Words,
+    new: &Sequence<Vector<f32, N>>,
+    at: &Origins,
+    rows: &UnitRows,
+    hash: u32,
+    #[comptime] formats: Formats,
+    #[comptime] is_ordinary: bool,
+) {
+    let mut rounded = Sequence::<Vector<u32, N>>::new();
+    let mut exact = Sequence::<Vector<u32, N>>::new();
+    #[unroll]
+    for row in 0..new.len() {
+        if comptime!(formats.master) {
+            exact.push(bits_of(new[row]));
+            rounded.push(nearest(new[row], formats.weights));
+        } else {
+            rounded.push(stochastic(new[row], draw::<N>(hash, row), formats.weights, is_ordinary));
+        }
+    }
+    store::<N>(weights, &at.weights, rows, &rounded, formats.weights);
     if comptime!(formats.master) {
-        store::<N>(master, &master_origin(at), rows, &new_master, Format::F32);
+        store::<N>(master, &master_origin(at), rows, &exact, Format::F32);
     }
 }
 
-/// See [`newton`](crate::number::newton).
-#[cube(fast_math = cubecl::ir::FastMath::ReducedPrecision.into())]
-fn apply_quickly<U: Update, N: Size>(
+/// See [`mode`](crate::number::mode).
+#[cube(fast_math = FastMath::ReducedPrecision.into())]
+fn apply_approximately<U: Update, N: Size>(
+    weights: Vector<f32, N>,
+    grad: Vector<f32, N>,
+    state: &mut Sequence<Vector<f32, N>>,
+    factors: &Factors,
+) -> Vector<f32, N> {
+    U::apply::<N>(weights, grad, state, factors.lr, &factors.k)
+}
+
+#[cube(fast_math = FastMath::ReducedPrecision | FastMath::AllowContraction)]
+fn apply_as_draft<U: Update, N: Size>(
     weights: Vector<f32, N>,
     grad: Vector<f32, N>,
     state: &mut Sequence<Vector<f32, N>>,
@@ -172,6 +218,12 @@ fn hash_of(noise: &Noise, first_block: usize, first: usize) -> u32 {
     noise.of_block((first_block + first % TILE / NARROW_BURST * NARROW_UNITS) as u32)
 }
 
+/// The bit of the narrow burst at `first` among those of its tile.
+#[cube]
+fn burst_bit(first: usize) -> u32 {
+    1u32 << (first % TILE / NARROW_BURST) as u32
+}
+
 /// Updates tile number `tile` of a segment, which is number `of_tensor` of its tensor.
 #[cube]
 pub fn update_tile<U: Update, N: Size>(
@@ -199,6 +251,8 @@ pub fn update_tile<U: Update, N: Size>(
         // Only the guarded loop applies a second scale, so that the common loop saves a product.
         let whole_end = select(factors.second_scale == 1.0, aligned_end, 0);
         let first_block = of_tensor * (TILE / NARROW_BURST) * NARROW_UNITS + unit;
+        // A bit for each burst whose draft was dropped.
+        let mut dropped = 0u32;
 
         if first_whole < whole_end {
             let mut next = if comptime!(formats.loads_ahead()) {
@@ -233,14 +287,15 @@ pub fn update_tile<U: Update, N: Size>(
                     }
                 }
                 let hash = hash_of(noise, first_block, first);
-                update_rows::<U, N>(
+                let is_stored = update_rows::<U, N>(
                     weights, arrays, master, &loaded, &mut state, at, factors, &rows, hash, formats,
                 );
+                dropped |= select(is_stored, 0u32, burst_bit(first));
             }
         }
         // A loop of its own: from two branches a compiler hoists all that they share, and holds it in registers.
         for first in range_stepped(start, end, width) {
-            if first < first_whole || first >= whole_end {
+            if first < first_whole || first >= whole_end || dropped & burst_bit(first) != 0 {
                 let rows = UnitRows::new(&at.span, first, unit, burst, false);
                 let loaded =
                     fetch::<N>(&*weights, &*arrays, &*master, grads, &state, at, &rows, formats);

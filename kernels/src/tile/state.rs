@@ -7,7 +7,7 @@
 use cubecl::prelude::*;
 
 use crate::number::blocks::{self, Code, FINE};
-use crate::number::format::{Format, bf16_moment, bits_of, float_of};
+use crate::number::format::{Format, INFINITE, are_ordinary, bf16_moment, bits_of, float_of};
 use crate::number::noise::draw;
 use crate::tile::memory::{Loaded, Origin, load, store};
 use crate::tile::rows::UnitRows;
@@ -49,8 +49,6 @@ pub struct State {
     #[cube(comptime)]
     storage: StateFormat,
 }
-
-const INFINITY: u32 = f32::INFINITY.to_bits();
 
 /// Words in a whole tile of an 8-bit array.
 pub const TILE_WORDS: usize = NARROW_UNITS + TILE / 4;
@@ -109,6 +107,10 @@ impl State {
         Origin { slot: comptime!(array as u32), index: self.origins[array] }
     }
 
+    fn header(&self, rows: &UnitRows, #[comptime] array: usize) -> u32 {
+        (self.headers[array] >> header_shift(rows)) & 0xff
+    }
+
     /// The index of the vector that holds this unit's codes.
     fn vector_of_codes(&self, rows: &UnitRows, #[comptime] array: usize) -> usize {
         (self.origins[array] + codes_index(rows.first)) / 4 + rows.unit
@@ -144,18 +146,19 @@ impl State {
         loaded: &Sequence<Loaded<N>>,
         rows: &UnitRows,
         #[comptime] row: usize,
+        #[comptime] is_ordinary: bool,
     ) -> Sequence<Vector<f32, N>> {
         let mut values = Sequence::<Vector<f32, N>>::new();
         #[unroll]
         for array in 0..self.origins.len() {
             #[allow(unused_mut, reason = "CubeCL makes a variable only of a `mut` binding")]
             let mut value = if comptime!(self.storage.in_blocks()) {
-                let header = (self.headers[array] >> header_shift(rows)) & 0xff;
                 blocks::decode::<N>(
                     loaded[array].bits(0usize),
-                    header,
+                    self.header(rows, array),
                     row,
                     comptime!(self.storage.code(array)),
+                    is_ordinary,
                 )
             } else {
                 loaded[array].row(row)
@@ -163,6 +166,25 @@ impl State {
             values.push(value);
         }
         values
+    }
+
+    /// Whether the burst is ordinary, given its new `values`: it is not on the coarse grid, and it needs neither
+    /// that grid nor saturation.
+    pub fn are_ordinary<N: Size>(
+        &self,
+        rows: &UnitRows,
+        values: &Sequence<Vector<f32, N>>,
+    ) -> bool {
+        if comptime!(self.storage.in_blocks()) {
+            let mut is_fine = !self.is_spread::<N>(rows, values);
+            #[unroll]
+            for array in 0..self.origins.len() {
+                is_fine = is_fine && blocks::is_fine(self.header(rows, array));
+            }
+            is_fine
+        } else {
+            are_ordinary::<N>(values)
+        }
     }
 
     /// `values` has each array's vector for the first row, then for the second, and so on. The first
@@ -173,9 +195,17 @@ impl State {
         rows: &UnitRows,
         values: &Sequence<Vector<f32, N>>,
         hash: u32,
+        #[comptime] is_ordinary: bool,
     ) {
-        if comptime!(self.storage.in_blocks()) {
-            self.store_blocks::<N>(arrays, rows, values, hash);
+        if comptime!(self.storage.in_blocks() && is_ordinary) {
+            self.store_blocks::<N>(arrays, rows, values, hash, false);
+        } else if comptime!(self.storage.in_blocks()) {
+            if self.is_spread::<N>(rows, values) {
+                let kept = self.without_dead_moments::<N>(values);
+                self.store_blocks::<N>(arrays, rows, &kept, hash, true);
+            } else {
+                self.store_blocks::<N>(arrays, rows, values, hash, false);
+            }
         } else {
             let (count, height) = (self.origins.len(), comptime!(rows.burst.rows));
             #[unroll]
@@ -186,7 +216,7 @@ impl State {
                     let value = values[comptime!(row * count + array)];
                     if comptime!(self.storage == StateFormat::Bf16) {
                         let noise = draw::<N>(hash, comptime!((array + 1) * height + row));
-                        bits.push(bf16_moment(value, noise));
+                        bits.push(bf16_moment(value, noise, is_ordinary));
                     } else {
                         bits.push(bits_of(value));
                     }
@@ -197,86 +227,74 @@ impl State {
         }
     }
 
+    /// The rows of one array, with `padding` in the lanes outside the segment.
+    fn block<N: Size>(
+        &self,
+        rows: &UnitRows,
+        values: &Sequence<Vector<f32, N>>,
+        #[comptime] array: usize,
+        padding: f32,
+    ) -> Sequence<Vector<f32, N>> {
+        let (count, mut block) = (self.origins.len(), Sequence::<Vector<f32, N>>::new());
+        #[unroll]
+        for row in 0..comptime!(rows.burst.rows) {
+            block.push(rows.masked::<N>(row, values[comptime!(row * count + array)], padding));
+        }
+        block
+    }
+
+    /// Whether some array of second moments needs the coarse grid.
+    fn is_spread<N: Size>(&self, rows: &UnitRows, values: &Sequence<Vector<f32, N>>) -> bool {
+        let mut spread = false;
+        #[unroll]
+        for array in 0..self.origins.len() {
+            if comptime!(self.storage.code(array) == Code::Square) {
+                // The padding is neither the largest number nor the smallest.
+                let largest = blocks::largest_of::<N>(
+                    &self.block::<N>(rows, values, array, 0.0f32),
+                    Code::Square,
+                );
+                spread = spread
+                    || blocks::is_spread::<N>(
+                        &self.block::<N>(rows, values, array, f32::MAX),
+                        largest,
+                    );
+            }
+        }
+        spread
+    }
+
+    /// Beside an infinite second moment, a first moment never moves its weight again. It becomes 0, which
+    /// leaves the window to its neighbours.
+    fn without_dead_moments<N: Size>(
+        &self,
+        values: &Sequence<Vector<f32, N>>,
+    ) -> Sequence<Vector<f32, N>> {
+        let (count, mut kept) = (self.origins.len(), Sequence::<Vector<f32, N>>::new());
+        #[unroll]
+        for index in 0..values.len() {
+            let (array, mut bits) = (comptime!(index % count), bits_of(values[index]));
+            #[unroll]
+            for other in 0..count {
+                if comptime!(
+                    self.storage.code(array) == Code::Signed
+                        && self.storage.code(other) == Code::Square
+                ) {
+                    let second = bits_of(values[comptime!(index - array + other)]);
+                    bits =
+                        select_many(second.equal(&Vector::new(INFINITE)), Vector::zeroed(), bits);
+                }
+            }
+            kept.push(float_of(bits));
+        }
+        kept
+    }
+
     fn store_blocks<N: Size>(
         &mut self,
         arrays: &mut Words,
         rows: &UnitRows,
         values: &Sequence<Vector<f32, N>>,
-        hash: u32,
-    ) {
-        let count = self.origins.len();
-        let mut own = Sequence::<Sequence<Vector<f32, N>>>::new();
-        let mut largest = Sequence::<u32>::new();
-        let mut spread = false;
-        #[unroll]
-        for array in 0..count {
-            let code = comptime!(self.storage.code(array));
-            let mut block = Sequence::<Vector<f32, N>>::new();
-            #[unroll]
-            for row in 0..comptime!(rows.burst.rows) {
-                // What a rule makes of the padding must not move the block's window.
-                block.push(rows.masked::<N>(row, values[comptime!(row * count + array)], 0.0f32));
-            }
-            largest.push(blocks::largest_of::<N>(&block, code));
-            if comptime!(code == Code::Square) {
-                // Nor is the padding a zero beside a spike.
-                let mut padded = Sequence::<Vector<f32, N>>::new();
-                #[unroll]
-                for row in 0..block.len() {
-                    padded.push(rows.masked::<N>(row, block[row], f32::MAX));
-                }
-                spread = spread || blocks::is_spread::<N>(&padded, largest[array]);
-            }
-            own.push(block);
-        }
-        if spread {
-            self.store_coarse::<N>(arrays, rows, &own, hash);
-        } else {
-            self.store_on_grid::<N>(arrays, rows, &own, &largest, hash, false);
-        }
-    }
-
-    /// Beside an infinite second moment, a first moment never moves its weight again. It is stored as 0, which
-    /// leaves the window to its neighbours.
-    fn store_coarse<N: Size>(
-        &mut self,
-        arrays: &mut Words,
-        rows: &UnitRows,
-        own: &Sequence<Sequence<Vector<f32, N>>>,
-        hash: u32,
-    ) {
-        let count = self.origins.len();
-        let mut kept = Sequence::<Sequence<Vector<f32, N>>>::new();
-        let mut largest = Sequence::<u32>::new();
-        #[unroll]
-        for array in 0..count {
-            let code = comptime!(self.storage.code(array));
-            let mut block = Sequence::<Vector<f32, N>>::new();
-            #[unroll]
-            for row in 0..comptime!(rows.burst.rows) {
-                let mut bits = bits_of(own.index(array)[row]);
-                #[unroll]
-                for other in 0..count {
-                    if comptime!(code == Code::Signed && self.storage.code(other) == Code::Square) {
-                        let overflowed =
-                            bits_of(own.index(other)[row]).equal(&Vector::new(INFINITY));
-                        bits = select_many(overflowed, Vector::zeroed(), bits);
-                    }
-                }
-                block.push(float_of(bits));
-            }
-            largest.push(blocks::largest_of::<N>(&block, code));
-            kept.push(block);
-        }
-        self.store_on_grid::<N>(arrays, rows, &kept, &largest, hash, true);
-    }
-
-    fn store_on_grid<N: Size>(
-        &mut self,
-        arrays: &mut Words,
-        rows: &UnitRows,
-        own: &Sequence<Sequence<Vector<f32, N>>>,
-        largest: &Sequence<u32>,
         hash: u32,
         #[comptime] is_coarse: bool,
     ) {
@@ -285,8 +303,11 @@ impl State {
             let first_draw = comptime!(rows.burst.rows * if is_coarse { 1 } else { array + 1 });
             let code = comptime!(self.storage.code(array));
             let grid = comptime!(if is_coarse { blocks::coarse(code) } else { FINE });
+            // What a rule makes of the padding must not move the block's window.
+            let block = self.block::<N>(rows, values, array, 0.0f32);
+            let largest = blocks::largest_of::<N>(&block, code);
             let (codes, header) =
-                blocks::encode::<N>(own.index(array), largest[array], hash, first_draw, code, grid);
+                blocks::encode::<N>(&block, largest, hash, first_draw, code, grid);
             let index = self.vector_of_codes(rows, array);
             store_vector::<N>(arrays, array, index, codes, comptime!(rows.burst.team));
             let shift = header_shift(rows);

@@ -61,6 +61,14 @@ fn ptx(function: &str, identity: &str, kernel: KernelDefinition) -> Result<()> {
         bail!("no PTX came out");
     };
     let text = String::from_utf8_lossy(bytemuck::cast_slice(&module.ptx));
+    if let Some(folder) = std::env::var_os("CUBESTEP_PTX_DIR") {
+        let mut file = tempfile::Builder::new()
+            .prefix(function)
+            .suffix(".ptx")
+            .disable_cleanup(true)
+            .tempfile_in(folder)?;
+        write!(file, "/* {identity} */\n{}", text.trim_end_matches('\0'))?;
+    }
     // Four elements: 128 bits, or 64 of a 16-bit array.
     let narrow = identity.contains("narrow: true");
     let wide = [".v4.f32", ".v4.b32", ".v2.b64", ".v2.b32"];

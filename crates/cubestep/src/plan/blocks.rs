@@ -2,8 +2,8 @@
 //! [`cubestep_kernels::tile::state`] their layout.
 
 use cubestep_kernels::number::blocks::{
-    Code, LAST_BINADE, bottom, coarse, coarse_header, fine_header, grid_of, least_that_counts,
-    needs_coarse_grid, top_code,
+    Code, FINE, LAST_BINADE, bottom, coarse, coarse_header, fine_header, grid_of, is_fine,
+    least_that_counts, needs_coarse_grid, top_code,
 };
 use cubestep_kernels::number::format::{MAGNITUDE, SIGN};
 use cubestep_kernels::tile::state::{codes_index, headers_index};
@@ -69,7 +69,7 @@ fn header_of(
     let smallest = smallest_from((code == Code::Signed).into());
     let fits = |header: u32| smallest >= bottom(header) + (1 << grid_of(header, coarse(code)));
     let fine = fine_header(largest, top_code(code));
-    if fits(fine) || largest == 0 {
+    if fits(fine) {
         return fine;
     }
     let wide = coarse_header(largest, top_code(code), coarse(code));
@@ -80,39 +80,86 @@ fn header_of(
     if is_exact || is_spread { wide } else { fine }
 }
 
+/// The bits of a burst's elements.
+type Burst = [[u32; ROW]; NARROW_ROWS];
+
+/// The header of each block of a burst, of which `len` elements are in the array.
+///
+/// Most blocks fit the fine grid. The loops that find that out run along rows, so that they are vectorised.
+fn headers_of(burst: &Burst, len: usize, code: Code) -> [u32; NARROW_UNITS] {
+    // A signed code holds zero, which the subtraction wraps round to the top.
+    let skipped = u32::from(code == Code::Signed);
+    let (mut largest, mut smallest) = ([0; ROW], [i32::MAX; ROW]);
+    for row in burst {
+        for column in 0..ROW {
+            largest[column] = largest[column].max((row[column] & MAGNITUDE) as i32);
+            smallest[column] =
+                smallest[column].min((row[column].wrapping_sub(skipped) & MAGNITUDE) as i32);
+        }
+    }
+    let (largest, smallest) =
+        (largest.as_chunks::<NARROW_LANES>().0, smallest.as_chunks::<NARROW_LANES>().0);
+    std::array::from_fn(|unit| {
+        let largest = largest[unit].into_iter().fold(0, i32::max) as u32;
+        let smallest = smallest[unit].into_iter().fold(i32::MAX, i32::min) as u32 + skipped;
+        let fine = fine_header(largest, top_code(code));
+        if smallest >= bottom(fine) + (1 << FINE) || largest == 0 {
+            return fine;
+        }
+        let place =
+            |index: usize| (index / NARROW_LANES, unit * NARROW_LANES + index % NARROW_LANES);
+        let magnitudes =
+            std::array::from_fn(|index| burst[place(index).0][place(index).1] & MAGNITUDE);
+        header_of(&magnitudes, |index| place(index).0 * ROW + place(index).1 < len, largest, code)
+    })
+}
+
+/// The word of codes of each column of a burst. `grid` gives the grid of a header.
+fn codes_of(
+    burst: &Burst,
+    headers: &[u32; NARROW_UNITS],
+    code: Code,
+    grid: impl Fn(u32) -> u32,
+) -> [u32; ROW] {
+    let headers: [u32; ROW] = std::array::from_fn(|column| headers[column / NARROW_LANES]);
+    let bottoms = headers.map(bottom);
+    let (mut least, sign) = ([0; ROW], if code == Code::Signed { SIGN } else { 0 });
+    if code == Code::Square {
+        // A square is 0 only if its whole block is.
+        for (unit, least) in least.as_chunks_mut::<NARROW_LANES>().0.iter_mut().enumerate() {
+            let block = burst.iter().flat_map(|row| &row[unit * NARROW_LANES..][..NARROW_LANES]);
+            least.fill((block.fold(0, |all, bits| all | bits) & MAGNITUDE != 0).into());
+        }
+    }
+    let mut words = [0; ROW];
+    for row in burst.iter().rev() {
+        for column in 0..ROW {
+            let (magnitude, grid) = (row[column] & MAGNITUDE, grid(headers[column]));
+            let half = if magnitude < LAST_BINADE { 1 << (grid - 1) } else { 0 };
+            let height = (magnitude + half).wrapping_sub(bottoms[column]) as i32 >> grid;
+            words[column] =
+                words[column] << 8 | height.max(least[column]) as u32 | (row[column] & sign) >> 24;
+        }
+    }
+    words
+}
+
 /// The bytes of the codes that are nearest to `values`.
 pub(super) fn encode(values: &[f32], code: Code) -> Vec<u8> {
     let mut bytes = vec![0; 4 * words(values.len())];
     for (first, given) in (0..).step_by(NARROW_BURST).zip(values.chunks(NARROW_BURST)) {
-        let mut burst = [0.0f32; NARROW_BURST];
-        burst[..given.len()].copy_from_slice(given);
-        for unit in 0..NARROW_UNITS {
-            let element = |index: usize| {
-                index / NARROW_LANES * ROW + unit * NARROW_LANES + index % NARROW_LANES
-            };
-            let block: Block = std::array::from_fn(|index| burst[element(index)].to_bits());
-            let magnitudes = block.map(|bits| bits & MAGNITUDE);
-            let largest = magnitudes.into_iter().fold(0, u32::max);
-            let header =
-                header_of(&magnitudes, |index| element(index) < given.len(), largest, code);
-            let (bottom, grid) = (bottom(header), grid_of(header, coarse(code)));
-            let (least, sign) = match code {
-                Code::Signed => (0, SIGN),
-                _ => (u32::from(largest != 0), 0),
-            };
-            let codes = block.map(|bits| {
-                let half = if bits & MAGNITUDE < LAST_BINADE { 1 << (grid - 1) } else { 0 };
-                let height = ((bits & MAGNITUDE) + half).saturating_sub(bottom) >> grid;
-                height.max(least) | (bits & sign) >> 24
-            });
-            let words: [u32; NARROW_LANES] = std::array::from_fn(|lane| {
-                (0..NARROW_ROWS)
-                    .fold(0, |word, row| word | codes[row * NARROW_LANES + lane] << (8 * row))
-            });
+        let mut burst: Burst = [[0; ROW]; NARROW_ROWS];
+        burst.as_flattened_mut()[..given.len()].copy_from_slice(bytemuck::cast_slice(given));
+        let headers = headers_of(&burst, given.len(), code);
+        let codes = match headers.into_iter().all(is_fine) {
+            true => codes_of(&burst, &headers, code, |_| FINE),
+            false => codes_of(&burst, &headers, code, |header| grid_of(header, coarse(code))),
+        };
+        for (unit, header) in headers.into_iter().enumerate() {
             bytes[header_byte(first, unit)] = header as u8;
-            bytes[4 * (codes_index(first) + unit * NARROW_LANES)..][..size_of_val(&words)]
-                .copy_from_slice(bytemuck::cast_slice(&words));
         }
+        bytes[4 * codes_index(first)..][..size_of_val(&codes)]
+            .copy_from_slice(bytemuck::cast_slice(&codes));
     }
     bytes
 }
