@@ -59,7 +59,8 @@ fn run(args: &[OsString]) -> Result<()> {
         Some("example") if mentions(args, "burn_digits") || mentions(args, "burn_transformer") => {
             Runner::burn(&shell, args)?.run(args)?;
         }
-        Some("demo" | "vectors" | "suite" | "programs" | "bench" | "chart" | "example") => {
+        Some("demo") => Runner::demo(&shell)?.run(&args[1..])?,
+        Some("vectors" | "suite" | "programs" | "bench" | "chart" | "example") => {
             Runner::core(&shell)?.run(args)?;
         }
         Some(other) => bail!("there is no command {other:?}\n\n{USAGE}"),

@@ -51,15 +51,24 @@ pub fn mentions(args: &[impl AsRef<OsStr>], word: &str) -> bool {
 
 impl<'a> Runner<'a> {
     pub fn core(shell: &'a Shell) -> Result<Self> {
+        Self::with_every_backend(shell, "cubestep-runner")
+    }
+
+    /// The demo alone. The runner's package is selected but not built, so that both share one build of CubeCL.
+    pub fn demo(shell: &'a Shell) -> Result<Self> {
+        Self::with_every_backend(shell, "cubestep-demo")
+    }
+
+    fn with_every_backend(shell: &'a Shell, program: &str) -> Result<Self> {
         setup::llvm(shell)?;
-        let path = target_dir()?.join("release/cubestep-runner");
-        if !path.exists() {
-            eprintln!(
-                "The first build compiles CubeCL, which takes about 12 minutes on two cores."
-            );
+        let folder = target_dir()?.join("release");
+        if !folder.exists() {
+            eprintln!("The first build compiles CubeCL, which takes some minutes.");
         }
-        cmd!(shell, "cargo build {CORE...}").quiet().run()?;
-        Ok(Self { shell, path })
+        cmd!(shell, "cargo build {CORE...} --package cubestep-examples --bin {program}")
+            .quiet()
+            .run()?;
+        Ok(Self { shell, path: folder.join(program) })
     }
 
     /// The sharded optimizer's runner. It is built beside the core one, whose features it so shares.

@@ -12,12 +12,7 @@ use cubestep::{Backend, Device};
 #[derive(Parser)]
 enum Command {
     /// Train a network on handwritten digits
-    Demo {
-        #[arg(long, default_value = "cpu")]
-        backend: Backend,
-        #[command(flatten)]
-        run: cubestep_examples::demo::Run,
-    },
+    Demo(cubestep_examples::demo::OnBackend),
     /// Run an example, which checks its own result
     Example {
         #[arg(long, default_value = "cpu", global = true)]
@@ -46,7 +41,7 @@ enum Command {
 /// Whether the command passed.
 fn run(command: Command) -> Result<bool> {
     match command {
-        Command::Demo { backend, run } => run.run(&Device::open(backend)?)?,
+        Command::Demo(demo) => demo.run()?,
         Command::Example { backend, example } => example.run(&Device::open(backend)?)?,
         Command::Suite(selection) => return Ok(cubestep_tests::suite::run(selection)),
         Command::Programs(args) => return cubestep_tests::programs::run(&args),

@@ -5,7 +5,7 @@ pub mod network;
 use std::f64::consts::PI;
 
 use anyhow::{Result, ensure};
-use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter, Report, Rule};
+use cubestep::{AdamW, Backend, Buffer, Device, Optimizer, Options, Parameter, Report, Rule};
 
 pub use network::Digit;
 use network::{NAMES, Weights};
@@ -47,6 +47,22 @@ pub struct Run {
     /// Seeds the initial weights and stochastic rounding
     #[arg(long, default_value_t = 1)]
     pub seed: u64,
+}
+
+/// The demo's options, with the backend that it runs on.
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct OnBackend {
+    #[arg(long, default_value = "cpu")]
+    backend: Backend,
+    #[command(flatten)]
+    run: Run,
+}
+
+impl OnBackend {
+    /// Opens a device, and runs the demo on it.
+    pub fn run(self) -> Result<()> {
+        self.run.run(&Device::open(self.backend)?)
+    }
 }
 
 /// How a run ended.
