@@ -13,7 +13,9 @@ MAX_FILES = 12
 # Each layer imports only from the layers before it.
 LAYERS = {
     "kernels/src": "number tile reduce rules step ops packed custom",
-    "crates/cubestep/src": "backend dtype error check plan runtime rules checkpoint ops optimizer packed custom",
+    "crates/cubestep/src": (
+        "backend dtype error check plan runtime rules checkpoint ops optimizer packed custom"
+    ),
 }
 
 Module = tuple[str, ...]
@@ -48,7 +50,7 @@ class Crate:
             yield path.split("::")
 
     def resolve(self, module: Module, path: list[str]) -> Module | None:
-        """The module that defines `path`, as `module` names it, or None for a path into another crate."""
+        """The module that defines what `module` calls `path`, or None if another crate does."""
         if path[0] not in ("crate", "super", "self") and (*module, path[0]) not in self.code:
             return None
         for name in path:
@@ -93,7 +95,8 @@ def faults(folder: str, layers: list[str]) -> Iterator[str]:
         try:
             graphlib.TopologicalSorter(graph).prepare()
         except graphlib.CycleError as error:
-            yield f"{folder}/{'/'.join(parent)} has an import cycle: {' -> '.join(reversed(error.args[1]))}"
+            cycle = " -> ".join(reversed(error.args[1]))
+            yield f"{folder}/{'/'.join(parent)} has an import cycle: {cycle}"
 
 
 def main() -> None:
