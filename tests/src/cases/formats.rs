@@ -139,7 +139,12 @@ fn compact_shares_load_into_any_number_of_shards(device: &Device) -> Result<()> 
         {
             let mut own = shard(range)?;
             choice.train(&mut own, 0..2)?;
-            own.save_share_with(&set, share, &compact())?;
+            // The shares of a set need not have one form.
+            own.save_share_with(
+                &set,
+                share,
+                &if share == 0 { SaveOptions::new() } else { compact() },
+            )?;
         }
         set.commit()?;
         [0..total, TILE..3 * TILE, 5 * TILE..total].into_iter().try_for_each(|range| {

@@ -26,6 +26,9 @@ pub const CASES: &[Case] = list![
     a_missing_setting_takes_its_default,
     a_save_follows_links_and_replaces_only_plain_files,
     state_outlives_a_failed_capture,
+    settings_and_writes_outlive_a_failed_capture,
+    a_callers_capture_can_allocate_large_buffers,
+    an_empty_shard_with_no_arrays_has_no_say_in_the_count,
     recording_beside_a_reading_thread_succeeds,
     zero_renews_a_failed_slab,
 ];
@@ -149,7 +152,74 @@ fn a_set_that_would_not_load_is_not_committed(device: &Device) -> Result<()> {
         refused(commit(id, second)?, message)?;
         shard(device, 0..2, true)?.load(&folder)?;
     }
-    Ok(())
+
+    let (set, damaged) = (
+        ShareSet::new(folder.path(), 9, 1),
+        folder.path().join("share-0.0000000000000009.safetensors"),
+    );
+    shard(device, 0..2, true)?.save_share(&set, 0, NONE)?;
+    let mut bytes = std::fs::read(&damaged)?;
+    bytes.last_mut().into_iter().for_each(|byte| *byte ^= 1);
+    std::fs::write(&damaged, bytes)?;
+    refused(set.commit(), "is damaged")?;
+    Ok(shard(device, 0..2, true)?.load(&folder).map(drop)?)
+}
+
+/// Plain SGD on lent weights has no array whose length would show which shard is empty.
+fn an_empty_shard_with_no_arrays_has_no_say_in_the_count(device: &Device) -> Result<()> {
+    let shard = |len: usize, count| -> Result<_> {
+        let mut optimizer = Optimizer::new(device, cubestep::Sgd::new(), Options::new())?;
+        optimizer.add([Parameter::lent("w", len).range_of(0, 10)])?;
+        optimizer.set_step_count("w", count)?;
+        Ok(optimizer)
+    };
+    let (folder, mut whole) = (tempfile::tempdir()?, shard(10, 0)?);
+    let set = ShareSet::new(folder.path(), 0, 2);
+    shard(0, 9)?.save_share(&set, 0, NONE)?;
+    shard(10, 1)?.save_share(&set, 1, NONE)?;
+    set.commit()?;
+    whole.load(&folder)?;
+    equal("the step count", whole.step_count("w")?, 1)
+}
+
+/// Within the capture, neither the new rate's upload nor the fill runs.
+fn settings_and_writes_outlive_a_failed_capture(device: &Device) -> Result<()> {
+    let (client, grad) = (device.client(), Buffer::filled(device, 4, 1.0f32)?);
+    let mut optimizer = Optimizer::new(device, cubestep::Sgd::new().lr(1.0), Options::new())?;
+    optimizer.add([Parameter::zeros("w", 4)])?;
+    let captures = client.graph_prepare().is_ok() && client.is_capturing();
+    optimizer.step([&grad])?;
+    captures.then(|| client.start_capture()).transpose()?;
+    optimizer.set_lr(Optimizer::DEFAULT_GROUP, 0.25)?;
+    if captures {
+        let _refused = (
+            optimizer.step([&grad]),
+            optimizer.set_step_count("w", 7),
+            grad.fill(5.0f32),
+            grad.read::<f32>(),
+        );
+        expect(client.stop_capture().is_err(), || "the capture succeeded".into())?;
+    }
+    optimizer.step([&grad])?;
+    equal("the step count", optimizer.step_count("w")?, 2)?;
+    equal("the weights", optimizer.read("w", "weights", ..)?, vec![-1.25; 4])
+}
+
+fn a_callers_capture_can_allocate_large_buffers(device: &Device) -> Result<()> {
+    let (client, out) = (device.client(), Buffer::zeros(device, 1)?);
+    let body = || -> Result<_> {
+        cubestep::sumsq(&Buffer::filled(device, 1 << 20, 1.0f32)?, &out)?;
+        Ok(Buffer::zeros(device, 1).map(drop)?)
+    };
+    let captures = client.graph_prepare().is_ok() && client.is_capturing();
+    body()?;
+    if captures {
+        client.start_capture()?;
+        let recorded = body();
+        client.stop_capture()?;
+        recorded?;
+    }
+    equal("the sum", out.read::<f32>()?, vec![1_048_576.0])
 }
 
 fn an_open_checkpoint_outlives_a_save(device: &Device) -> Result<()> {
@@ -260,7 +330,7 @@ fn state_outlives_a_failed_capture(device: &Device) -> Result<()> {
     let grads = model.upload(&model.grads(0))?;
     model.optimizer.step(&grads)?;
 
-    // The caller records a graph of its own round the step, and a write from the host spoils it.
+    // The caller records a graph of its own round the step, and a transfer spoils it.
     let captures = client.graph_prepare().is_ok() && client.is_capturing();
     let has_graphs = client.properties().hardware.num_cpu_cores.is_none();
     equal("whether the device captures", captures, has_graphs)?;
@@ -268,7 +338,7 @@ fn state_outlives_a_failed_capture(device: &Device) -> Result<()> {
     if captures {
         client.start_capture()?;
         model.optimizer.step(&grads)?;
-        let _refused = other.write(&[1.0f32]);
+        let _refused = (other.write(&[1.0f32]), other.read::<f32>());
         expect(client.stop_capture().is_err(), || "the capture succeeded".into())?;
     }
 

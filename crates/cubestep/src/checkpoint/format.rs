@@ -47,6 +47,9 @@ pub(super) struct TensorRecord {
     pub start: usize,
     /// The length of the whole tensor.
     pub total: usize,
+    /// The elements that the file holds, where the tensor has no array to show that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub len: Option<usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shape: Option<Vec<usize>>,
     /// The first release did not write it.

@@ -92,6 +92,13 @@ impl Checkpoint<'_> {
         self.contents[tensor].holder == Some(Holder::Lent)
     }
 
+    /// The master copy that one file has of its entry `weights` of tensor number `tensor`.
+    fn master_beside(&self, tensor: usize, weights: &FileEntry) -> Option<FileEntry> {
+        let masters = self.contents[tensor].arrays.get(MASTER)?;
+        let found = masters.binary_search_by_key(&weights.file, |master| master.file).ok()?;
+        Some(masters[found].clone()).filter(|master| master.entry.range == weights.entry.range)
+    }
+
     /// Whether the checkpoint has a master copy for tensor number `tensor`. The first release wrote zeros for
     /// lent weights that had never had a gradient, and did not mark them.
     fn has_master(&mut self, tensor: usize) -> Checked<bool> {
@@ -217,15 +224,6 @@ impl LoadPlan {
             let source = match spec.role {
                 Role::Rule => spec.name,
                 _ if options.keep_weights => continue,
-                // Compact files have owned weights twice, and the master copy is the more exact.
-                Role::Weights
-                    if owned
-                        && has(WEIGHTS)
-                        && has_master
-                        && checkpoint.entries_over(theirs, MASTER, &range).is_ok() =>
-                {
-                    MASTER
-                }
                 Role::Weights if owned => WEIGHTS,
                 Role::Weights if replaces_weights => MASTER,
                 Role::Weights => continue,
@@ -241,7 +239,11 @@ impl LoadPlan {
             if !has(source) {
                 return Err(ErrorKind::Missing { name: describe(source) });
             }
-            for from in checkpoint.entries_over(theirs, source, &range)? {
+            for mut from in checkpoint.entries_over(theirs, source, &range)? {
+                // A compact file has owned weights twice, and the master copy is the more exact.
+                if source == WEIGHTS {
+                    from = checkpoint.master_beside(theirs, &from).unwrap_or(from);
+                }
                 check::same(
                     format_args!("the extent of {}", describe(source)),
                     from.entry.extent,

@@ -382,9 +382,10 @@ impl<'a> Checkpoint<'a> {
 }
 
 impl FileTensor {
-    /// A file does not say where a shard ends, so one with no array at all counts as empty.
+    /// The first release did not say where a shard ends, so there a shard with no array at all counts as empty.
     fn has_elements(&self) -> bool {
-        self.arrays.values().any(|entry| !entry.range.is_empty())
+        self.record.len.is_some_and(|len| len > 0)
+            || self.arrays.values().any(|entry| !entry.range.is_empty())
     }
 }
 

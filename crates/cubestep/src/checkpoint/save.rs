@@ -99,6 +99,7 @@ impl Snapshot<'_> {
         let (tensor, mut arrays) = (&self.tensors[index], BTreeMap::new());
         let owned = tensor.holder == Holder::Owned;
         entries.push((key(&tensor.name, STEP), Content::Step(self.steps[index])));
+        let without_arrays = entries.len();
         for (array, spec) in tensor.specs.iter().enumerate() {
             let is_saved = match spec.role {
                 Role::Rule => true,
@@ -126,6 +127,7 @@ impl Snapshot<'_> {
             group: tensor.group.to_string(),
             start: tensor.range.start,
             total: tensor.total,
+            len: (entries.len() == without_arrays).then_some(tensor.range.len()),
             shape: tensor.shape.as_deref().map(<[_]>::to_vec),
             holder: Some(tensor.holder),
             arrays,

@@ -25,12 +25,14 @@ impl ShareSet {
     /// Makes this set the one that the folder loads as, and then deletes the shares of other sets.
     ///
     /// It is an error, and the set before stays, unless the shares would load: all are there, they agree in
-    /// their tensors, settings and step counts, and they hold each element once. It reads their headers and
-    /// not their arrays.
+    /// their tensors, settings and step counts, they hold each element once, and they match their
+    /// checksums. For that it reads all of them.
     pub fn commit(&self) -> Result<()> {
         named("commit", || {
             self.0.check_count()?;
-            Checkpoint::of_set(&self.0)?.check_whole()?;
+            let mut checkpoint = Checkpoint::of_set(&self.0)?;
+            checkpoint.check_whole()?;
+            checkpoint.verify_files(0..self.0.count)?;
             self.0.write_index()?;
             // The save has happened. A file that cannot be deleted now is tried again at the next commit.
             for entry in fs::read_dir(&self.0.folder).into_iter().flatten().flatten() {

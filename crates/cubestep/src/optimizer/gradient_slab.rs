@@ -63,6 +63,9 @@ impl Optimizer {
 /// A part whose weights are f32 zeros, for each of `model`.
 fn accumulators(model: &Parts) -> Checked<Parts> {
     let device = &model.device;
+    device.check_room(
+        model.list.iter().map(|part| (part.range.len() * size_of::<f32>()) as u64).sum(),
+    )?;
     let specs: Arc<[_]> = [StateSpec::new(WEIGHTS, Role::Weights, Storage::F32)].into();
     let (mut layouts, mut places) = (vec![StateSlab::empty_layout(1, device.limits())], Vec::new());
     for part in &model.list {

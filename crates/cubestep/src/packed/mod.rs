@@ -47,6 +47,7 @@ pub use storage::Part;
 use crate::check;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
+use crate::runtime::capture::UploadMark;
 use crate::runtime::{Buffer, Device, DisjointRanges, Placement};
 use settings::Shared;
 use storage::HeldAttribute;
@@ -68,6 +69,7 @@ pub struct PackedAdam {
     /// The device's copy of `columns`.
     table: Buffer,
     table_is_current: bool,
+    table_uploaded: UploadMark,
     rows: usize,
     attributes: Vec<HeldAttribute>,
     written: DisjointRanges,
@@ -112,6 +114,7 @@ impl PackedAdam {
             shared: settings.shared,
             table: Buffer::allocate(device, DType::F32, 4 * columns.len(), Placement::Held)?,
             table_is_current: false,
+            table_uploaded: UploadMark::default(),
             columns,
             rows: 0,
             attributes: Vec::new(),

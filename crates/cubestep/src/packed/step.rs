@@ -12,6 +12,7 @@ use crate::check;
 use crate::dtype::DType;
 use crate::error::{Checked, Result, named};
 use crate::plan::limits::{Work, address_for};
+use crate::runtime::capture::UploadMark;
 use crate::runtime::launch::{self, Binding, Launch};
 use crate::runtime::{Buffer, operand};
 
@@ -45,10 +46,11 @@ impl PackedAdam {
         self.check_step(grads, visible)?;
         let step = self.steps.saturating_add(1);
         let coefficients = self.shared.coefficients(step)?;
-        if !self.table_is_current {
+        if !self.table_is_current || self.table_uploaded.is_void(self.device.client()) {
             self.table
                 .copy_from(&self.columns.iter().flat_map(Column::values).collect::<Vec<_>>())?;
-            self.table_is_current = true;
+            (self.table_is_current, self.table_uploaded) =
+                (true, UploadMark::now(self.device.client()));
         }
 
         let common = Common {

@@ -3,6 +3,8 @@
 //! Every page of CubeCL's pool is as large as the largest allocation so far. One large buffer in that pool
 //! would make each later page as large, so large buffers get device memory of their own.
 
+use cubecl::MemoryScope;
+
 use super::buffer::Buffer;
 use super::device::Device;
 use crate::check;
@@ -23,11 +25,12 @@ pub(crate) enum Placement {
 }
 
 impl Placement {
-    fn is_pooled(self, bytes: usize) -> bool {
+    /// A capture can allocate only what its warm-up left behind, and only the pool keeps that.
+    fn is_pooled(self, bytes: usize, is_capturing: bool) -> bool {
         match self {
             Self::Temporary => true,
-            Self::Caller => bytes <= 1 << 20,
-            Self::Cached => bytes <= 1 << 16,
+            Self::Caller => is_capturing || bytes <= 1 << 20,
+            Self::Cached => is_capturing || bytes <= 1 << 16,
             Self::Held => false,
         }
     }
@@ -72,10 +75,14 @@ impl Buffer {
         // wgpu binds whole words, and at least one element of a kernel's widest type.
         let size = (bytes as usize).next_multiple_of(4).max(16);
         let handle = device.exclusive(|client| {
-            let handle = match placement.is_pooled(size) {
+            let is_capturing = client.is_capturing();
+            let handle = match placement.is_pooled(size, is_capturing) {
                 true => client.empty(size),
                 false => device.dedicated(size),
             };
+            if is_capturing {
+                device.captures().note_new(&handle);
+            }
             match client.check([&handle]) {
                 Ok(()) => Ok(handle),
                 Err(error) => Err(ErrorKind::OutOfMemory { bytes, reason: error::reason(&error) }),
@@ -101,16 +108,23 @@ impl Buffer {
 }
 
 impl Device {
-    /// Refuses at once what the device could never hold, so that no time or host memory goes into planning it.
+    /// Refuses at once what the device has no room for, so that no time or host memory goes into planning it.
     pub(crate) fn check_room(&self, bytes: u64) -> Checked {
         // Where a driver does not state its memory, 1 TiB is above that of any card.
         let capacity = self.client().properties().memory.max_memory().unwrap_or(1 << 40);
-        if bytes <= capacity {
+        // The CPU would grant more than it has, and the system would then end the process.
+        let in_use = match self.limits().is_cpu && bytes > 1 << 24 {
+            true => self.client().memory_report(MemoryScope::Device).usage().bytes_in_use,
+            false => 0,
+        };
+        if bytes.saturating_add(in_use) <= capacity {
             return Ok(());
         }
         Err(ErrorKind::OutOfMemory {
             bytes,
-            reason: format!("the device has at most {capacity} bytes"),
+            reason: format!(
+                "the device has at most {capacity} bytes, of which {in_use} are known to be in use"
+            ),
         })
     }
 

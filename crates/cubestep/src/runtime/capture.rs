@@ -4,35 +4,110 @@
 //! written as failed, though no byte has changed. For weights and state, that mark is taken off again.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError, RwLock};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use cubecl::prelude::{BufferArg, Client, CubeCount, CubeDim};
 use cubecl::server::{BufferBinding, Handle, WeakBufferBinding};
 use cubestep_kernels::ops::fill::touch;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-/// CUDA and ROCm capture in a mode in which any thread's wait fails the capture, and fails itself. So our
-/// own waits, on whichever device, share this lock, and our own captures take it alone.
-pub(crate) static GATE: RwLock<()> = RwLock::new(());
+/// What holds a [`Gate`].
+#[derive(Clone, Copy)]
+pub(super) enum Holding {
+    Wait,
+    Capture,
+}
 
-/// The allocations that were updated in place within a capture whose outcome is not known.
+/// Keeps our own waits and our own captures apart, on all devices.
+///
+/// CUDA and ROCm capture in a mode in which any thread's wait fails the capture, and fails itself.
+pub(super) struct Gate(Holding);
+
+/// How many gates are held for each [`Holding`].
+static HELD: Mutex<[usize; 2]> = Mutex::new([0; 2]);
+static RELEASED: Condvar = Condvar::new();
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Gate {
+    /// Waits until nothing holds a gate for the other purpose. Other backends need no gate.
+    pub fn pass(client: &Client, holding: Holding) -> Option<Self> {
+        /// The holder may itself be waiting for this thread, as in a collective, so the wait has an end.
+        const PATIENCE: Duration = Duration::from_secs(5);
+        if !["cuda", "hip"].contains(&client.name()) {
+            return None;
+        }
+        let (own, other) = (holding as usize, 1 - holding as usize);
+        // A capture counts at once, so that a stream of waits cannot hold it off.
+        let early = usize::from(matches!(holding, Holding::Capture));
+        let mut held = locked(&HELD);
+        held[own] += early;
+        let waited = RELEASED.wait_timeout_while(held, PATIENCE, |held| held[other] > 0);
+        waited.unwrap_or_else(PoisonError::into_inner).0[own] += 1 - early;
+        Some(Self(holding))
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        locked(&HELD)[self.0 as usize] -= 1;
+        RELEASED.notify_all();
+    }
+}
+
+/// Whether a table was uploaded within the caller's capture, where an upload is recorded and may never run.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct UploadMark(bool);
+
+impl UploadMark {
+    pub fn now(client: &Client) -> Self {
+        Self(client.is_capturing())
+    }
+
+    /// Whether that capture has ended, so that the table must be uploaded again.
+    pub fn is_void(self, client: &Client) -> bool {
+        self.0 && !client.is_capturing()
+    }
+}
+
+/// The allocations that were changed in place within a capture whose outcome is not known.
 #[derive(Default)]
 pub(crate) struct CaptureLog {
     is_pending: AtomicBool,
     updated: Mutex<FxHashMap<usize, WeakBufferBinding>>,
+    /// The allocations that were made within the capture, and so had no contents before it.
+    new: Mutex<FxHashSet<usize>>,
+}
+
+fn id_of(handle: &Handle) -> usize {
+    handle.clone().binding().claim_key().0.value
 }
 
 impl CaptureLog {
-    pub fn note(&self, handle: &Handle) {
-        let binding = handle.clone().binding();
-        let mut updated = self.updated.lock().unwrap_or_else(PoisonError::into_inner);
-        updated.insert(binding.claim_key().0.value, binding.downgrade());
+    pub fn note_update(&self, handle: &Handle) {
+        locked(&self.updated).insert(id_of(handle), handle.clone().binding().downgrade());
         self.is_pending.store(true, Ordering::Release);
+    }
+
+    pub fn note_new(&self, handle: &Handle) {
+        locked(&self.new).insert(id_of(handle));
+        self.is_pending.store(true, Ordering::Release);
+    }
+
+    /// Notes a write from the host or a fill, if a capture is under way and the allocation had contents before.
+    pub fn note_write(&self, client: &Client, handle: &Handle) {
+        if client.is_capturing() && !locked(&self.new).contains(&id_of(handle)) {
+            self.note_update(handle);
+        }
     }
 
     /// Empties the log, and returns what it held.
     pub fn take(&self) -> FxHashMap<usize, WeakBufferBinding> {
-        let mut updated = self.updated.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut updated = locked(&self.updated);
+        locked(&self.new).clear();
         self.is_pending.store(false, Ordering::Release);
         std::mem::take(&mut updated)
     }

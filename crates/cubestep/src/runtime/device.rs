@@ -9,7 +9,7 @@ use cubecl::server::Handle;
 use cubestep_kernels::tile::walk::TILE;
 use rustc_hash::FxHashSet;
 
-use super::capture::{CaptureLog, GATE};
+use super::capture::{CaptureLog, Gate, Holding};
 use super::client::{WGSL, check_driver, wgpu};
 use crate::backend::Backend;
 use crate::check;
@@ -229,7 +229,7 @@ impl Device {
             // The CPU runtime's reads are views of live memory, which no launch may write meanwhile.
             self.exclusive(task)
         } else {
-            let _no_capture = GATE.read().unwrap_or_else(PoisonError::into_inner);
+            let _no_capture = Gate::pass(self.client(), Holding::Wait);
             caught(|| {
                 self.captures().recover(self.client());
                 task(self.client())

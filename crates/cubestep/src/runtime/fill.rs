@@ -54,6 +54,7 @@ impl Buffer {
                 );
             })
         }];
+        device.captures().note_write(device.client(), self.allocation().handle());
         match launch::run(device, &launches) {
             // Nothing is left of what failed once every element has been replaced.
             Err(ErrorKind::Device { .. }) if self.is_whole_allocation() => {

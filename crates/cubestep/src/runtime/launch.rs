@@ -16,7 +16,7 @@ use cubestep_kernels::tile::words::WordsLaunch;
 use rustc_hash::{FxBuildHasher, FxHashSet, FxHasher};
 
 use super::buffer::Buffer;
-use super::capture::GATE;
+use super::capture::{Gate, Holding};
 use super::device::{Device, LaunchCache};
 use crate::error::Checked;
 use crate::plan::limits::{LaunchShape, MAX_BINDINGS};
@@ -262,7 +262,7 @@ fn enqueue(device: &Device, cache: &LaunchCache, launches: &[Launch]) {
                 _ => unreachable!("padding has been prepared, and an alias has no memory"),
             };
             if is_capturing && access == Access::Update {
-                device.captures().note(handle);
+                device.captures().note_update(handle);
             }
             match slot {
                 Slot::Padding(_) => {
@@ -289,7 +289,7 @@ pub(crate) fn run(device: &Device, launches: &[Launch]) -> Checked {
 pub(crate) fn record(device: &Device, launches: &[Launch]) -> Checked<Option<Graph>> {
     /// A wait by a thread that does not go through cubestep can still fail a capture, so one is tried again.
     const TRIES: usize = 3;
-    let _no_waits = GATE.write().unwrap_or_else(std::sync::PoisonError::into_inner);
+    let _no_waits = Gate::pass(device.client(), Holding::Capture);
     let attempt = || {
         device.exclusive(|client| {
             let mut cache = device.launch_cache();

@@ -7,6 +7,7 @@ use cubecl::bytes::Bytes;
 use cubecl::server::Handle;
 
 use super::buffer::Buffer;
+use super::capture::{Gate, Holding};
 use super::operand;
 use crate::check;
 use crate::dtype::{DType, Element};
@@ -63,8 +64,11 @@ impl Buffer {
                 true => std::mem::take(&mut bytes).into_owned(),
                 false => bytes[range].to_vec(),
             };
-            self.device().exclusive(|client| {
-                if words.size_in_used() != piece.len() as u64 {
+            let (device, is_ragged) = (self.device(), words.size_in_used() != piece.len() as u64);
+            let _no_capture = is_ragged.then(|| Gate::pass(device.client(), Holding::Wait));
+            device.exclusive(|client| {
+                device.captures().note_write(client, self.allocation().handle());
+                if is_ragged {
                     let old = client.read_one(words.clone())?;
                     piece = [&old[..within.start], &piece, &old[within.end..]].concat();
                 }

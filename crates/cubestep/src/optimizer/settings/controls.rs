@@ -6,6 +6,7 @@ use super::group_list::GroupList;
 use super::options::Options;
 use crate::dtype::DType;
 use crate::error::Checked;
+use crate::runtime::capture::UploadMark;
 use crate::runtime::{Buffer, Device, Placement};
 
 pub(in crate::optimizer) struct Controls {
@@ -13,6 +14,7 @@ pub(in crate::optimizer) struct Controls {
     pub values: Buffer,
     /// Whether `values` has the host's present settings.
     pub are_current: bool,
+    uploaded: UploadMark,
     pub grad_scale: f32,
     /// The last [`decision`].
     pub decision: Buffer,
@@ -25,6 +27,7 @@ impl Controls {
         Ok(Self {
             values: Buffer::allocate(device, DType::F32, control::COUNT, Placement::Held)?,
             are_current: false,
+            uploaded: UploadMark::default(),
             grad_scale: 1.0,
             decision: Buffer::upload(device, &[0u32; decision::COUNT], Placement::Held)?,
             loss_scale: Buffer::upload(device, &[loss_scale], Placement::Held)?,
@@ -46,7 +49,8 @@ impl Controls {
     /// Brings the device's copy of the settings up to date. With `hold`, steps change nothing until the next
     /// upload.
     pub fn upload(&mut self, options: &Options, groups: &GroupList, hold: bool) -> Checked {
-        if self.are_current && !hold {
+        let client = self.values.device().client();
+        if self.are_current && !hold && !self.uploaded.is_void(client) {
             return Ok(());
         }
         let mut values = vec![0.0; control::COUNT];
@@ -56,7 +60,7 @@ impl Controls {
         values.extend(groups.list.iter().flat_map(|group| &group.values));
         self.are_current = false;
         self.values.copy_from(&values)?;
-        self.are_current = !hold;
+        (self.are_current, self.uploaded) = (!hold, UploadMark::now(client));
         Ok(())
     }
 }

@@ -12,6 +12,7 @@ use crate::error::Checked;
 use crate::optimizer::store::Parts;
 use crate::plan::batch::{BatchKey, Batches, SegmentSpec};
 use crate::plan::state::Role;
+use crate::runtime::capture::UploadMark;
 use crate::runtime::{Buffer, Placement};
 
 /// It names allocations by number alone, so it serves every step whose buffers have its `locations`.
@@ -21,6 +22,7 @@ pub(in crate::optimizer) struct StepPlan {
     pub table: Buffer,
     /// Each tile's partial sum of squares.
     pub partials: Buffer,
+    uploaded: UploadMark,
 }
 
 /// A plan, and the buffers of one step that it fits.
@@ -36,7 +38,11 @@ pub(in crate::optimizer) struct PlanCache(pub Option<Arc<StepPlan>>);
 
 impl PlanCache {
     pub fn plan(&mut self, grads: CheckedGrads, parts: &Parts) -> Checked<PlannedStep> {
-        let planned = match self.0.take().filter(|plan| plan.locations == grads.locations) {
+        let client = parts.device.client();
+        let fits = |plan: &Arc<StepPlan>| {
+            plan.locations == grads.locations && !plan.uploaded.is_void(client)
+        };
+        let planned = match self.0.take().filter(fits) {
             Some(plan) => PlannedStep { plan, allocations: grads.allocations },
             None => PlannedStep::new(grads, parts, Placement::Cached)?,
         };
@@ -63,6 +69,7 @@ impl PlannedStep {
             table: Buffer::upload(&parts.device, &words, placement)?,
             partials: Buffer::allocate(&parts.device, DType::F32, 4 * batches.tiles, placement)?,
             batches,
+            uploaded: UploadMark::now(parts.device.client()),
         };
         Ok(Self { plan: Arc::new(plan), allocations })
     }
