@@ -26,7 +26,7 @@ impl Positions {
     }
 }
 
-/// What a kernel reads. Indices count its elements in logical, row-major order.
+/// A buffer or a view that a kernel reads. Indices count its elements in logical, row-major order.
 #[derive(CubeType, CubeLaunch)]
 pub struct Input<E: CubePrimitive> {
     data: Box<[E]>,
@@ -46,7 +46,7 @@ impl<E: Numeric> Input<E> {
     }
 }
 
-/// What a kernel writes, and may read. Indices count its elements in logical, row-major order.
+/// A buffer or a view that a kernel writes, and may read. Indices count its elements in logical, row-major order.
 #[derive(CubeType, CubeLaunch)]
 pub struct Output<E: CubePrimitive> {
     data: Box<[E]>,
@@ -73,7 +73,7 @@ impl<E: Numeric> Output<E> {
     }
 }
 
-/// What many units add to at once.
+/// A buffer or a view that many units can add to at once.
 #[derive(CubeType, CubeLaunch)]
 pub struct Sums<E: Numeric> {
     data: Box<[Atomic<E>]>,

@@ -1,4 +1,5 @@
-//! What a sharded optimizer is made from. Nothing is checked until all ranks are there to hear of it.
+//! The settings and tensors of a sharded optimizer. They are checked only in `init`, where all ranks learn of an
+//! error.
 
 use cubestep::{
     Buffer, Device, ErrorKind, Groups, MAX_TENSORS, Options, Parameter, Precision, Rounding, Rule,
@@ -89,7 +90,8 @@ impl Config {
         Self { groups: self.groups.precision(group, precision), ..self }
     }
 
-    /// Sets the elements that pass through the host at a time: up to 2^28, and 2^22 by default.
+    /// Sets the length of a *bucket*, which is the elements that pass through the host at a time: up to 2^28, and
+    /// 2^22 by default.
     #[must_use]
     pub fn bucket_len(mut self, len: usize) -> Self {
         self.bucket_len = len;
@@ -98,8 +100,9 @@ impl Config {
 
     /// Makes this rank's optimizer, and gives every rank the weights of rank 0.
     ///
-    /// All ranks of `communicator` must call it. If they differ in their tensors, in their order or in any
-    /// setting, or if one fails, all get an error. Drop the optimizer before MPI's `Universe`.
+    /// All ranks of `communicator` must make this call. If the ranks differ in their tensors, in the tensors' order
+    /// or in any setting, or if one rank fails, every rank gets an error. Drop the optimizer before MPI's
+    /// `Universe`.
     pub fn init(
         self,
         communicator: &impl Communicator,
@@ -132,7 +135,7 @@ impl Config {
         Optimizer::new(exchange, local, slab, weights)
     }
 
-    /// An optimizer with no tensors yet, and its description, if `tensors` are fit to be written.
+    /// An optimizer with no tensors yet, and its description. It is an error if a step could not write `tensors`.
     fn checked(
         self,
         device: &Device,
@@ -142,7 +145,8 @@ impl Config {
             let (name, expected) = ("bucket_len".into(), format!("from 1 to {MAX_BUCKET_LEN}"));
             return Err(ErrorKind::Setting { name, value: self.bucket_len as f64, expected }.into());
         }
-        // An optimizer with no state checks their names, types, device and overlaps, and holds next to nothing.
+        // An optimizer with no state checks the tensors' names, types, device and overlaps, and holds next to
+        // nothing.
         let stateless = Options::new().precision(Precision::new().rounding(Rounding::Stochastic));
         let whole = tensors.iter().map(|tensor| Parameter::adopted(&tensor.name, &tensor.weights));
         cubestep::Optimizer::new(device, Sgd::new(), stateless)?.add(whole)?;

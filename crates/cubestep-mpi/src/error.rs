@@ -13,17 +13,17 @@ pub enum Error {
     /// Another rank failed.
     #[error("rank {rank} failed: {message}")]
     Peer {
-        /// The lowest that did.
+        /// The lowest rank that failed.
         rank: usize,
-        /// Its error.
+        /// That rank's error.
         message: String,
     },
     /// The ranks differ in their tensors, their settings, or the call that they make.
     #[error("rank {rank} disagrees with rank 0: {difference}")]
     Disagreement {
-        /// The lowest that differs from rank 0.
+        /// The lowest rank that differs from rank 0.
         rank: usize,
-        /// The first thing that differs, as each has it.
+        /// The first thing that differs, as each of the two ranks has it.
         difference: String,
     },
 }

@@ -1,7 +1,8 @@
 //! Moves gradients and weights between the ranks, through the host, a bucket at a time.
 //!
-//! A bucket has an equal window of each rank's share. A rank whose device fails goes on taking part
-//! until the others have heard of it.
+//! A rank's *share* is the elements that it updates. A *window* is a range of positions within a share, and a
+//! *bucket* holds the same window of every rank's share. A rank whose device fails goes on taking part until the
+//! other ranks have learnt of the failure.
 
 use std::ops::Range;
 
@@ -96,7 +97,7 @@ impl Exchange {
                 let mut pieces = self.shares.pieces(self.ranks.own(), &window);
                 pieces.try_for_each(|piece| append(&mut own, &self.in_shard(shards, &piece)?))
             });
-            // Or the zeros of a rank that failed would replace weights.
+            // Stop before the gather, or a rank that failed would send zeros that replace weights.
             self.ranks.all_succeed(outcome)?;
             own.resize(size, 0);
             self.ranks.communicator().all_gather_into(&own[..], &mut all[..]);
@@ -112,7 +113,7 @@ impl Exchange {
         self.ranks.all_succeed(outcome)
     }
 
-    /// Hands our share of the `weights` of rank 0 to `shards`, by tensor and first element.
+    /// Calls `shards(tensor, first element, values)` for each piece of our share of rank 0's `weights`.
     pub fn broadcast(
         &self,
         weights: &[Buffer],
@@ -142,7 +143,7 @@ impl Exchange {
     }
 }
 
-/// Waits for the device, or the copies that wait for it would pile up on the host.
+/// Waits for the device, so that queued copies do not pile up on the host.
 fn settle(buffers: &[Buffer]) -> Result {
     Ok(buffers.first().map_or(Ok(()), Buffer::sync)?)
 }

@@ -16,11 +16,11 @@ use crate::exchange::Exchange;
 
 /// One rank's share of an optimizer, from [`Config::init`](crate::Config::init).
 ///
-/// [`step`](Self::step), [`save`](Self::save) and [`load`](Self::load) are collective: all ranks must call
-/// them in the same order, and with the same settings. Each succeeds on all ranks, or is an error on all.
+/// [`step`](Self::step), [`save`](Self::save) and [`load`](Self::load) are collective: all ranks must call them in
+/// the same order, and with the same settings. Each call succeeds on all ranks, or fails on all ranks.
 pub struct Optimizer {
     exchange: Exchange,
-    /// It owns this rank's shard of every tensor, which may be empty.
+    /// The optimizer that owns this rank's shard of every tensor, which may be empty.
     local: cubestep::Optimizer,
     /// The mean gradient of each shard.
     slab: GradientSlab,
@@ -39,11 +39,12 @@ impl Optimizer {
         optimizer.gather().map(|()| optimizer)
     }
 
-    /// Takes a step on the mean of the ranks' gradients. Then all have the same bits in their weights.
+    /// Takes a step on the mean of the ranks' gradients. Afterwards, all ranks have the same bits in their weights.
     ///
-    /// `grads` has a `&Buffer`, or an `Option` of one, for each tensor in order. One that only some ranks
-    /// have counts as zeros on the others, and a tensor that none has one for is untouched. The report is of
-    /// the whole model. A bad argument changes nothing. If a device fails within the step, load a checkpoint.
+    /// `grads` has a `&Buffer`, or an `Option` of one, for each tensor in order. A gradient that only some ranks
+    /// have counts as zeros on the other ranks. A tensor with no gradient on any rank is untouched. The report
+    /// covers the whole model. A bad argument changes nothing. If a device fails within the step, load a
+    /// checkpoint.
     pub fn step<'a>(
         &mut self,
         grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>,
@@ -96,7 +97,7 @@ impl Optimizer {
         Ok(())
     }
 
-    /// All ranks make `call`, with the same settings, and have `checked` their arguments.
+    /// Checks that all ranks are making `call` with the same settings, and that `checked` is `Ok` on every rank.
     fn begin<T>(&self, call: &str, checked: Result<T>) -> Result<T> {
         let ranks = &self.exchange.ranks;
         let (value, settings) =
@@ -147,8 +148,8 @@ impl Optimizer {
         ranks.all_succeed(committed.map_err(Into::into))
     }
 
-    /// Loads the state and the weights from the folder of any number of ranks, or from the file of a plain
-    /// optimizer that owned its weights. It returns the metadata. What does not fit changes nothing.
+    /// Loads the state and the weights from a folder that any number of ranks saved, or from the file of a plain
+    /// optimizer that owned its weights. It returns the metadata. A checkpoint that does not fit changes nothing.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
         Ok(self.restore(path, &LoadOptions::new())?.metadata)
     }
@@ -172,22 +173,22 @@ impl Optimizer {
         self.gather().map(|()| loaded)
     }
 
-    /// This rank's share, to read its state, its footprint, the groups or the loss scale.
+    /// The optimizer of this rank's share. Use it to read the state, the footprint, the groups or the loss scale.
     pub fn local(&self) -> &cubestep::Optimizer {
         &self.local
     }
 
-    /// Sets a group's learning rate. Every rank must set the same before the next step.
+    /// Sets a group's learning rate. Every rank must set the same rate before the next step.
     pub fn set_lr(&mut self, group: &str, lr: f64) -> Result {
         Ok(self.local.set_lr(group, lr)?)
     }
 
-    /// Replaces a group's settings, likewise.
+    /// Replaces a group's settings. Every rank must give the same settings before the next step.
     pub fn set_group(&mut self, name: &str, rule: impl Rule) -> Result {
         Ok(self.local.set_group(name, rule)?)
     }
 
-    /// Multiplies the mean gradient as it is read, likewise.
+    /// Multiplies the mean gradient as it is read. Every rank must set the same scale before the next step.
     pub fn set_grad_scale(&mut self, grad_scale: f64) -> Result {
         Ok(self.local.set_grad_scale(grad_scale)?)
     }

@@ -64,7 +64,7 @@ impl Ranks {
         (first < self.count()).then(|| (first, self.text_of(first, own.unwrap_or_default())))
     }
 
-    /// `outcome`, unless another rank's is an error.
+    /// `outcome`, unless another rank's outcome is an error.
     pub fn all_succeed<T>(&self, outcome: Result<T>) -> Result<T> {
         match (self.first_complaint(outcome.as_ref().err().map(Error::to_string)), outcome) {
             (Some((rank, message)), Ok(_)) => Err(Error::Peer { rank, message }),
@@ -72,7 +72,7 @@ impl Ranks {
         }
     }
 
-    /// Every rank has the same `lines`, none of which holds a line break.
+    /// Checks that every rank has the same `lines`. No line may hold a line break.
     pub fn all_agree(&self, lines: &[String]) -> Result {
         let first = self.text_of(0, lines.join("\n"));
         let (mut own, mut first) = (lines.iter().map(String::as_str), first.lines());

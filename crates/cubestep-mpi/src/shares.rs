@@ -8,7 +8,7 @@ use cubestep::TILE;
 pub(crate) struct Shares {
     /// Where each tensor begins, and then where the last ends.
     starts: Vec<usize>,
-    /// The same for each share.
+    /// Where each share begins, and then where the last ends.
     cuts: Vec<usize>,
 }
 
@@ -19,7 +19,7 @@ pub(crate) struct Piece {
 }
 
 impl Shares {
-    /// Each cut is the edge of a tile or of a tensor that is nearest to an even one.
+    /// Cuts the tensors into equal shares, and moves each cut to the nearest edge of a tile or a tensor.
     pub fn new(lengths: impl Iterator<Item = usize>, ranks: usize) -> Self {
         let mut starts = vec![0];
         lengths.for_each(|len| starts.push(starts[starts.len() - 1] + len));
@@ -39,7 +39,7 @@ impl Shares {
         self.cuts.windows(2).map(|cut| cut[1] - cut[0]).max().unwrap_or(0)
     }
 
-    /// The elements of `tensor` in the share of `rank`. If there are none, they lie at one of its ends.
+    /// The elements of `tensor` in the share of `rank`. An empty range lies at one of the tensor's ends.
     pub fn range(&self, rank: usize, tensor: usize) -> Range<usize> {
         self.within(tensor, self.cuts[rank]..self.cuts[rank + 1])
     }

@@ -23,7 +23,7 @@ pub(crate) fn non_negative(name: impl Display, value: f64) -> Checked<f64> {
     setting(name, value, holds, "at least 0 and finite in f32")
 }
 
-/// A limit, which may be infinite.
+/// Checks a limit, which may be infinite.
 pub(crate) fn limit(name: impl Display, value: f64) -> Checked<f64> {
     setting(name, value, value >= 0.0, "at least 0")
 }
@@ -51,7 +51,7 @@ pub(crate) fn at_most(name: impl Display, size: u64, limit: u64) -> Checked {
     Err(ErrorKind::TooLarge { name: name.to_string(), size, limit })
 }
 
-/// A name of the user's.
+/// Checks the length of a name that the user chose.
 pub(crate) fn name(what: &str, name: &str) -> Checked {
     at_most(format_args!("the length of {what} in bytes"), name.len() as u64, 1024)
 }
@@ -71,7 +71,7 @@ pub(crate) fn same<T: PartialEq + std::fmt::Debug>(
     })
 }
 
-/// A tensor of `total` elements can have `shape`.
+/// Checks that a tensor of `total` elements can have `shape`.
 pub(crate) fn shape(name: impl Display, shape: &[usize], total: usize) -> Checked {
     const MAX_AXES: u64 = 64;
     at_most(format_args!("the number of axes of {name}"), shape.len() as u64, MAX_AXES)?;

@@ -22,9 +22,9 @@
 //! }
 //! ```
 //!
-//! A kernel that reaches memory only through [`Input`], [`Output`] and [`Sums`] cannot leave its buffers.
-//! Left to you are: races between its units, the bounds of its own arrays and shared memory, loops that
-//! end, and any plain CubeCL buffer that it takes beside these, which stays `unsafe` to bind.
+//! A kernel that reaches memory only through [`Input`], [`Output`] and [`Sums`] cannot leave its buffers. You must
+//! still avoid races between units, stay within the kernel's own arrays and shared memory, and make sure that loops
+//! end. Binding a plain CubeCL buffer beside the checked arguments stays `unsafe`.
 
 use cubecl::ir::features::AtomicUsage;
 use cubecl::prelude::*;
@@ -61,8 +61,8 @@ const MAX_INDEX: u64 = u32::MAX as u64;
 impl Launch {
     /// A grid of `cubes`, each of `units`, along x, y and z. Errors will begin with `operation`.
     ///
-    /// It refuses an empty grid or cube, and one that is too large for the device. On the CPU a unit is a
-    /// thread, so a cube has at most one for each core.
+    /// It refuses a grid or a cube that is empty, or too large for the device. On the CPU a unit is a thread, so a
+    /// cube has at most one unit for each core.
     pub fn new(
         device: &Device,
         operation: &'static str,
@@ -174,8 +174,8 @@ impl Launch {
     /// Calls `launch`, which launches one kernel with the client, the shape and this launch's arguments.
     /// It does not wait for the device.
     ///
-    /// It is an error if an argument is the result of a failure, or if the kernel does not compile or
-    /// launch. The outputs then hold what they held before.
+    /// It is an error if an earlier kernel that should have written an argument failed, or if the kernel does not
+    /// compile or launch. The outputs then hold what they held before.
     pub fn run(self, launch: impl FnOnce(&Client, CubeCount, CubeDim) + Send) -> Result<()> {
         let ([x, y, z], [across, down, deep]) = (self.cubes, self.units);
         let handles =

@@ -30,12 +30,13 @@ impl DType {
         }
     }
 
-    /// Whether `len` elements from `offset` on share a word with another, which someone else may write.
+    /// Whether `len` elements from `offset` on are *ragged*: they share a 32-bit word with an element outside them,
+    /// which someone else may write.
     pub(crate) fn is_ragged(self, offset: usize, len: usize) -> bool {
         self.size() == 2 && (offset | len) % 2 == 1
     }
 
-    /// How cubestep's kernels move it. To them, a u32 is the bits of an f32.
+    /// The format in which cubestep's kernels load and store this type. They treat a u32 as the bits of an f32.
     pub(crate) fn format(self) -> Format {
         match self {
             Self::F32 | Self::U32 => Format::F32,

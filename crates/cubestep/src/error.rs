@@ -113,11 +113,11 @@ pub enum ErrorKind {
     /// The device could not allocate a buffer. It stays usable.
     #[error("out of device memory for {bytes} bytes: {reason}")]
     OutOfMemory { bytes: u64, reason: String },
-    /// A kernel did not compile or launch, or an argument is the result of one that did not.
+    /// A kernel did not compile or launch, or an argument is the output of a kernel that failed.
     #[error("the device reported: {reason}")]
     Device { reason: String },
-    /// The recording is of another optimizer, or since it was made, tensors or groups were added or skipping
-    /// was turned on or off.
+    /// The recording belongs to another optimizer, or it is out of date: since it was made, tensors or groups were
+    /// added, or skipping was turned on.
     #[error("the recording is not of this optimizer's present tensors and groups; record again")]
     StaleRecording,
     /// A file is not a whole checkpoint.
@@ -152,7 +152,7 @@ pub(crate) fn reason(error: &ServerError) -> String {
     message.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-/// The result of a step inside an operation, which [`named`] turns into a [`Result`].
+/// The result of a function inside an operation, which [`named`] turns into a [`Result`].
 pub(crate) type Checked<T = ()> = std::result::Result<T, ErrorKind>;
 
 /// Runs the body of the public call `operation`.

@@ -5,31 +5,32 @@
 //! - On the *fine* grid, a code is the exponent and the first three fraction bits of an f32, counted up from
 //!   the bottom of the window. [`Code`] says what becomes of a number below the window.
 //! - On the *coarse* grid, a first moment keeps one fraction bit and a second moment none, so their windows
-//!   span 63 binades and all of f32. A block takes this grid while one second moment dwarfs another. On the
-//!   fine grid the smaller one would be raised to the window, and its weight would stand still until the larger
-//!   one had decayed. An element's moments share their noise here and so tend to round the same way. That
-//!   keeps a rounding from raising `m / sqrt(v)` more than 1.5 times.
+//!   span 63 powers of two and all of f32, respectively. A block takes this grid while one second moment dwarfs
+//!   another. On the fine grid the smaller moment would be raised to the window, and its weight would stand still
+//!   until the larger moment had decayed. On the coarse grid an element's moments share their noise, and so tend
+//!   to round the same way. That keeps a rounding from raising `m / sqrt(v)` more than 1.5 times.
 //!
-//! Neither grid moves with the window, so coding a block twice changes nothing.
-//! The host calls the functions that take only scalars too.
+//! Neither grid moves with the window, so coding a block twice changes nothing. The functions that take only
+//! scalars are called on the host too.
 
 use cubecl::prelude::*;
 
 use crate::number::format::{MAGNITUDE, SIGN, bits_of, float_of};
 use crate::number::noise::draw;
 
-/// How a state array is held in 8 bits. Either code has eight numbers in each binade.
+/// How a state array is held in 8 bits. Elements share a range in blocks of 16. Either code has eight numbers in
+/// each *binade*, which is the span between two neighbouring powers of two.
 ///
-/// A square has twice the binades of a signed number. The two err in opposite ways below their range, so an
-/// update that divides a first moment by the root of a second can only shrink there.
+/// `Square` covers twice as many binades as `Signed`. Below its block's range, `Signed` rounds a number down and
+/// `Square` rounds it up, so an update that divides a first moment by the root of a second can only shrink there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Code {
     /// For a first moment. A number some 2^15 times smaller than the largest in its block becomes 0.
     Signed,
-    /// For a second moment, which is never negative. It becomes 0 only if its whole block is 0. When it is
-    /// some 2^35 times smaller than the largest in its block, or 0 beside a spike, all the block's arrays switch to a coarser grid,
-    /// which gives them the range that they need.
+    /// For a second moment, which is never negative. A number becomes 0 only if its whole block is 0. If a number
+    /// is some 2^35 times smaller than the largest in its block, or is 0 beside a number of 2^10 or more, then that
+    /// block trades precision for range in all the state arrays.
     Square,
 }
 
@@ -41,21 +42,22 @@ pub fn top_code(code: Code) -> u32 {
 /// The bits of an f32 that lie below those of a code on the fine grid.
 pub const FINE: u32 = 20;
 
-/// The same on the coarse grid.
+/// The bits of an f32 that lie below those of a code on the coarse grid.
 pub fn coarse(code: Code) -> u32 {
     if code == Code::Signed { 22 } else { 23 }
 }
 
-/// The headers from this one on are of the coarse grid. No fine window reaches that high.
+/// Headers from this value on select the coarse grid. No fine window reaches that high.
 const FIRST_COARSE: u32 = 242;
 /// The binades between the windows of two neighbouring coarse headers.
 const COARSE_SPACING: u32 = 16;
 /// A second moment this far below the fine window asks for the coarse grid: 4 binades, as bits. A zero that
 /// was raised to the window falls a little below it at each step, and must not ask.
 const SLACK: u32 = 4 << 23;
-/// What a zero becomes on the coarse grid. Second moments up to this one count as zero.
+/// What a zero becomes on the coarse grid. Second moments up to this value count as zero.
 const AS_ZERO: u32 = 1 << 23;
-/// Beside a second moment this large, 2^10, the bottom of the fine window would hold ordinary gradients back.
+/// A *spike* is a second moment of 2^10 or more. Beside a spike, the bottom of the fine window would hold ordinary
+/// gradients back.
 const SPIKE: u32 = 1024f32.to_bits();
 /// From this magnitude on, rounding up could reach infinity, so a number rounds down.
 pub const LAST_BINADE: u32 = 0x7f00_0000;
@@ -67,7 +69,7 @@ pub fn fine_header(largest: u32, top_code: u32) -> u32 {
     (select(ceiling > top_code, ceiling, top_code) - top_code) >> 3
 }
 
-/// The same on the coarse grid.
+/// The header of a block on the coarse grid whose largest magnitude has the bits `largest`.
 #[cube]
 pub fn coarse_header(largest: u32, top_code: u32, coarse: u32) -> u32 {
     let ceiling =
@@ -81,7 +83,7 @@ pub fn is_fine(header: u32) -> bool {
     header < FIRST_COARSE
 }
 
-/// [`FINE`] or `coarse`.
+/// The grid that `header` selects, as the number of f32 bits below a code: [`FINE`] or `coarse`.
 #[cube]
 pub fn grid_of(header: u32, coarse: u32) -> u32 {
     select(header < FIRST_COARSE, FINE, coarse)
@@ -136,7 +138,7 @@ pub fn decode<N: Size>(
     float_of(bits)
 }
 
-/// The bits of `x` that a code keeps apart from its sign.
+/// The bits of `x`, without the sign if the code is signed.
 #[cube]
 fn magnitudes<N: Size>(x: Vector<f32, N>, #[comptime] code: Code) -> Vector<u32, N> {
     bits_of(x) & Vector::new(comptime!(if code == Code::Signed { MAGNITUDE } else { u32::MAX }))
@@ -161,7 +163,7 @@ pub fn largest_of<N: Size>(rows: &Sequence<Vector<f32, N>>, #[comptime] code: Co
 /// Whether a block of second moments, whose largest has the bits `largest`, needs the coarse grid.
 #[cube]
 pub fn is_spread<N: Size>(rows: &Sequence<Vector<f32, N>>, largest: u32) -> bool {
-    // The subtraction wraps numbers that do not count round to the top, where the minimum passes them over.
+    // Numbers below `least` wrap round to huge values in the subtraction, so the minimum ignores them.
     let least = least_that_counts(largest);
     let mut lanes = Vector::<u32, N>::new(MAGNITUDE);
     #[unroll]
@@ -199,7 +201,7 @@ pub fn encode<N: Size>(
     } else {
         select(largest == 0, 0i32, comptime!(1i32 << grid))
     };
-    // A fine block near infinity has only huge numbers. A coarse block's small ones still need their noise.
+    // A fine block near infinity has only huge numbers. A coarse block's small numbers still need their noise.
     let hash =
         if comptime!(grid == FINE) { select(largest < LAST_BINADE, hash, 0u32) } else { hash };
 

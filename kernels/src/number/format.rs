@@ -8,11 +8,11 @@ use cubecl::prelude::*;
 /// How an array holds each element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
-    /// A word for each.
+    /// One element in each 32-bit word.
     F32,
-    /// Two in a word, the first in its lower half.
+    /// Two elements in each word, the first in the lower half.
     F16,
-    /// The same.
+    /// Two elements in each word, as for `F16`.
     Bf16,
 }
 
@@ -66,7 +66,7 @@ pub fn widen<N: Size>(bits: Vector<u32, N>, #[comptime] format: Format) -> Vecto
     }
 }
 
-/// The bits of the nearest number, or in a tie of the even one. Lower halves are left undefined.
+/// The bits of the nearest number of `format`, with ties to even. For 16 bits, each lane's lower half is undefined.
 #[cube]
 pub fn nearest<N: Size>(x: Vector<f32, N>, #[comptime] format: Format) -> Vector<u32, N> {
     let (bits, one) = (bits_of(x), Vector::<u32, N>::new(1));
@@ -116,8 +116,8 @@ pub fn bf16_moment<N: Size>(
     to_bf16(x, select_many(is_tiny, Vector::new(0xffff), noise >> Vector::new(16)), is_ordinary)
 }
 
-/// `x` as a bf16, cut off after `nudge` has been added to the bits that go. A number that the nudge could
-/// take to infinity gets none.
+/// `x` as a bf16, cut off after `nudge` has been added to the bits that go. A number that the nudge could take to
+/// infinity is not nudged.
 #[cube]
 fn to_bf16<N: Size>(
     x: Vector<f32, N>,
@@ -132,7 +132,7 @@ fn to_bf16<N: Size>(
     }
 }
 
-/// Whether all of `values` are finite and below 2e19, by one product for each.
+/// Whether `values` are *ordinary*: their sum of squares is finite, so each is finite and below 2e19.
 #[cube]
 pub fn are_ordinary<N: Size>(values: &Sequence<Vector<f32, N>>) -> bool {
     let mut squares = Vector::<f32, N>::zeroed();

@@ -1,7 +1,7 @@
-//! What the update kernel allows a rule to leave out.
+//! The shortcuts that the update kernel allows a rule to take.
 //!
-//! [`Update::apply`](crate::rules::Update::apply) has no argument for that, so it travels in CubeCL's fast-math
-//! flags. The two that are used allow nothing that a backend would not do anyway.
+//! [`Update::apply`](crate::rules::Update::apply) has no argument for these permissions, so they travel in CubeCL's
+//! fast-math flags. The two flags that are used allow nothing that a backend would not do anyway.
 
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;

@@ -1,7 +1,7 @@
 //! Square roots and quotients by Newton's method, within 1e-6.
 //!
-//! CubeCL gives CUDA only the exactly rounded ones, each of which branches around a slow path. With narrow
-//! state a step has no time for that, and its moments are far less exact than this.
+//! CubeCL gives CUDA only exactly rounded roots and quotients, which branch around a slow path. With 16-bit or
+//! 8-bit state a step has no time for that branch, and its moments are far less exact than 1e-6.
 
 use cubecl::prelude::*;
 

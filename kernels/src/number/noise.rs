@@ -23,7 +23,7 @@ impl Noise {
         Noise { key: key_low, step: mix(step ^ key_high) }
     }
 
-    /// The one hash that all the draws of block number `block` of the tensor come from.
+    /// The hash from which block number `block` of the tensor draws all its noise.
     pub fn of_block(&self, block: u32) -> u32 {
         mix(mix(block ^ self.key) + self.step)
     }

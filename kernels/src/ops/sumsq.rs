@@ -1,6 +1,6 @@
 //! The sum of squares, `x[0]^2 + x[1]^2 + ...`. An element moves its own size.
 //!
-//! A first launch writes one partial sum for each team. A second adds them up.
+//! A first launch writes one partial sum for each chunk of tiles. A second launch adds them up.
 
 use cubecl::prelude::*;
 

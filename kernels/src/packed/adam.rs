@@ -11,7 +11,7 @@
 //!
 //! With `huge` off, a weight that is not finite stays so.
 //!
-//! An element of a visible row moves 28 bytes, and one of an unseen row none. Rows are seldom a whole
+//! An element of a visible row moves 28 bytes, and an element of a hidden row moves none. Rows are seldom a whole
 //! number of vectors, so neighbouring units take neighbouring scalars, several at a time.
 
 use cubecl::prelude::*;
@@ -29,7 +29,7 @@ type Pair = Vector<f32, Const<2>>;
 /// Elements that a unit has in flight.
 const BURST: usize = 4;
 
-/// What holds for all columns. A limit that is off is `f32::MAX`.
+/// The settings that all columns share. A limit that is off is `f32::MAX`.
 #[derive(CubeType, CubeLaunch)]
 pub struct Clamps {
     pub huge: f32,
@@ -97,10 +97,10 @@ pub struct Region {
 /// Which rows are visible.
 #[derive(CubeType, CubeLaunch)]
 pub struct Mask<M: Numeric> {
-    /// No allocation if all are, or one.
+    /// The mask's one allocation, or none if all rows are visible.
     pub data: crate::tile::slots::Slots<M>,
     pub origin: usize,
-    /// The bits of which a visible row has one. That leaves out the sign of a float.
+    /// A row is visible if its mask value has any of these bits. For a float mask, they leave out the sign.
     pub bits: u32,
 }
 
@@ -118,8 +118,8 @@ pub struct Walk {
     /// The columns that lie side by side in memory: all if row-major, else 1. As a constant, it makes
     /// the division that finds an element's row cheap.
     pub across: usize,
-    /// Whether a team first lists its visible rows, so that its units are all busy with those. It then
-    /// has a row for each unit.
+    /// Whether a team first lists its visible rows, so that no unit idles on a hidden row. A job then has one row
+    /// for each unit.
     pub compacts: bool,
     /// Whether a pair can be moved as a vector.
     pub aligned_pairs: bool,
@@ -127,7 +127,7 @@ pub struct Walk {
     pub keeps_broken: bool,
 }
 
-/// Writes the visible ones among `rows` rows from `first` on to `list`, and counts them.
+/// Fills `list` with the visible rows among the `rows` rows from `first` on, and returns their number.
 #[cube]
 fn list_visible<M: Numeric>(list: &mut [u32], mask: &Mask<M>, first: usize, rows: usize) -> usize {
     let count = Shared::<[Atomic<u32>]>::new_slice(1usize);

@@ -26,7 +26,7 @@ impl Strided {
 pub struct RowNumbers {
     /// One allocation of row numbers, or none for rows in order.
     pub numbers: Slots<u32>,
-    /// Where the first row's number is, or with no allocation, that number.
+    /// The index in `numbers` of the first row's number. With no allocation, it is the row number itself.
     pub first: usize,
     /// The numbers of the rows that the source holds. A target row with another number is left alone.
     pub source_start: usize,

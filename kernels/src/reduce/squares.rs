@@ -4,14 +4,15 @@
 //! scaled up by as much. Then no sum of up to 2^43 finite squares leaves the range of f32, and no
 //! square is subnormal. So a sum is non-finite exactly if an input was.
 //!
-//! Classes are told apart by their bits, since a compiler with fast-math may drop a test for NaN.
+//! The three *classes* of magnitude (large, middle and small) are told apart by their bits, since a compiler with
+//! fast-math may drop a test for NaN.
 
 use cubecl::prelude::*;
 
 use crate::number::format::magnitude_bits;
 
-/// The lanes `[large, middle, small, peak]`: three sums, and the largest magnitude that was sorted into a
-/// class. Two of them [merge](merged()).
+/// The lanes `[large, middle, small, peak]`: three sums, and the largest magnitude that was sorted into a class.
+/// Two such values [merge](merged()).
 pub type Squares = Vector<f32, Const<4>>;
 
 pub const LARGE: usize = 0;
@@ -37,7 +38,7 @@ pub struct Lanes<N: Size> {
     large: Vector<f32, N>,
     middle: Vector<f32, N>,
     small: Vector<f32, N>,
-    /// As bits.
+    /// The bits of the largest magnitude.
     peak: u32,
 }
 
@@ -72,8 +73,8 @@ impl<N: Size> Lanes<N> {
 
     /// Adds the squares of several vectors.
     ///
-    /// Sorting each element into its class takes more instructions than a GPU has time for. So the plain
-    /// sum comes first, and stands if it lies where nothing can have overflowed or been lost.
+    /// Sorting each element into its class takes more instructions than a GPU has time for. So the plain sum comes
+    /// first, and is kept if its size shows that no square can have overflowed or been lost.
     pub fn push_all(&mut self, rows: &Sequence<Vector<f32, N>>) {
         let mut plain = Vector::<f32, N>::zeroed();
         #[unroll]
@@ -125,7 +126,8 @@ pub fn peak(sum: Squares) -> f32 {
 
 /// The sum as `(value, unit)`, where it equals `value * unit * unit`.
 ///
-/// The largest class that is present takes in the next. The one below that is too small to count.
+/// The largest class that is present absorbs the next smaller class. Beside a large sum, the small class is
+/// negligible.
 #[cube]
 pub fn resolve(sum: Squares) -> (f32, f32) {
     let mut value = sum.extract(SMALL);

@@ -5,12 +5,12 @@ use cubecl::prelude::*;
 use crate::reduce::squares::{Squares, merged};
 use crate::tile::walk::{Team, member};
 
-/// The sum of every unit's `own` value. Only the team's first unit gets it. All must call.
+/// The sum of every unit's `own` value. Only the team's first unit gets the sum, but every unit must make the call.
 #[cube]
 pub fn team_sum(own: Squares, #[comptime] team: Team) -> Squares {
     let mut sum = own;
     if comptime!(!team.solo()) {
-        // Two levels of about the square root each need only two barriers.
+        // Two levels, each of about sqrt(units) terms, need only two barriers.
         let leaders = comptime!(1usize << (team.units.ilog2() / 2));
         let mut shared = Shared::<[Squares]>::new_slice(team.units);
         let unit = member(team);
@@ -39,7 +39,7 @@ const BURST: usize = 8;
 /// Terms that one accumulator takes in a row.
 const RUN: usize = 64;
 
-/// The sum of `partials[first..end]`, for the team's first unit. All must call.
+/// The sum of `partials[first..end]`, for the team's first unit. Every unit must make the call.
 ///
 /// Four levels of accumulators keep the error small up to millions of partials for each unit.
 #[cube]
@@ -56,7 +56,7 @@ pub fn sum_of(partials: &[Squares], first: usize, end: usize, #[comptime] team: 
                 let mut of_burst = Squares::zeroed();
                 #[unroll]
                 for term in 0..BURST {
-                    // A branch around the load would make each wait for the one before.
+                    // A branch around the load would make each load wait for the previous load.
                     let index = start + comptime!(term * team.units);
                     let value = partials[min(index, end - 1)];
                     of_burst = merged(of_burst, select(index < end, value, Squares::zeroed()));

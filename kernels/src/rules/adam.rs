@@ -39,7 +39,7 @@ pub mod k {
     pub const COUNT: usize = 10;
 }
 
-/// The place of each state array. The last is there only with amsgrad.
+/// The place of each state array. The last array exists only with amsgrad.
 const EXP_AVG: usize = 0;
 const EXP_AVG_SQ: usize = 1;
 const MAX_EXP_AVG_SQ: usize = 2;
@@ -79,8 +79,8 @@ pub fn descent<N: Size>(
 
 /// The bias correction `1 - beta^step`, given `rest = 1 - beta`.
 ///
-/// It squares and multiplies on complements, so it needs neither f64 nor `pow`, and it keeps its
-/// precision for a beta that f32 would round to 1.
+/// It raises to the power by squaring, and holds each power `p` as `1 - p`. So it needs neither f64 nor `pow`, and
+/// it keeps its precision for a beta that f32 would round to 1.
 #[cube]
 pub fn correction(rest: f32, step: u32) -> f32 {
     let mut result = 0.0f32;

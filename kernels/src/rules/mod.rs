@@ -11,8 +11,8 @@ use cubecl::prelude::*;
 pub trait Update: Send + Sync + 'static {
     /// Returns the new weights, and leaves the new state in `state`.
     ///
-    /// `grad` is already unscaled and clipped. `state` has one vector for each of the rule's named
-    /// arrays, and `k` holds its coefficients.
+    /// `grad` is already unscaled and clipped. `state` has one vector for each of the rule's named arrays, and `k`
+    /// holds the rule's coefficients.
     fn apply<N: Size>(
         weights: Vector<f32, N>,
         grad: Vector<f32, N>,

@@ -1,6 +1,7 @@
 //! The third phase of a step: each part that has a gradient counts the step, and gets its factors.
 //!
-//! A part's [factors](factor) are all that the update needs to know of the settings and the decision.
+//! A part's [factors](factor) are its step number, gradient scale, learning rate and coefficients. They are all
+//! that the update needs to know of the settings and the decision.
 
 use cubecl::prelude::*;
 
@@ -12,7 +13,7 @@ use crate::tile::walk::{Team, member, team_jobs};
 /// Counts a step for each of `count` parts, and writes their factors.
 ///
 /// From `first` on, `table` has two words for each part: its index, and where its group's values begin in
-/// `controls`. `decided` is read only if the step `is_decided`, which it is if it measures its gradients.
+/// `controls`. `decided` is read only with `is_decided`, which is set for a step that measures its gradients.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn advance<U: Update>(
     steps: &mut [u32],

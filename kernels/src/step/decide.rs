@@ -18,7 +18,7 @@ use crate::reduce::sum::sum_of;
 use crate::step::layout::{control, decision};
 use crate::tile::walk::{Team, member};
 
-/// A dynamic loss scale stays within these.
+/// A dynamic loss scale stays within these bounds.
 pub const MAX_LOSS_SCALE: f32 = 16_777_216.0;
 pub const MIN_LOSS_SCALE: f32 = 1.0 / MAX_LOSS_SCALE;
 
@@ -40,7 +40,7 @@ pub fn clip_factor(norm: f32, max_norm: f32) -> f32 {
     factor
 }
 
-/// How the loss scale moves. With a `growth_interval` of 0 it is fixed.
+/// How the loss scale moves. With a `growth_interval` of 0, the scale is fixed.
 #[derive(CubeType, CubeLaunch)]
 pub struct Dynamics {
     pub init_scale: f32,
@@ -49,7 +49,7 @@ pub struct Dynamics {
     pub growth_interval: u32,
 }
 
-/// Whether gradients can be divided by `scale`. The caller may have written anything to that buffer.
+/// Whether gradients can be divided by `scale`. The caller may have written anything to the loss scale's buffer.
 #[cube]
 fn is_usable(scale: f32) -> bool {
     u32::reinterpret(scale) >= LEAST_NORMAL && u32::reinterpret(scale) < INFINITE
@@ -98,8 +98,8 @@ fn moved_scale(out: &mut [u32], scale: f32, clean: bool, dynamics: &Dynamics) ->
     select(is_usable(scale), moved, dynamics.init_scale)
 }
 
-/// Decides a step from `partials[..count]`, and moves a dynamic loss scale. One team runs it, for `jobs`
-/// of 0 or 1.
+/// Decides a step from `partials[..count]`, and moves a dynamic loss scale. One team does all the work. `jobs` is
+/// 1, or 0 for a launch that must touch no memory.
 #[cube(launch_unchecked)]
 pub fn decide(
     out: &mut [u32],

@@ -23,7 +23,7 @@ pub mod decision {
     pub const SECOND_FACTOR: usize = 5;
     /// Not 0 if the step is skipped.
     pub const SKIPPED: usize = 6;
-    /// The clean steps since the loss scale last changed.
+    /// The *clean* steps, which are those not skipped, since the loss scale last changed.
     pub const CLEAN_STEPS: usize = 7;
     /// All the steps that have been skipped.
     pub const SKIPPED_STEPS: usize = 8;

@@ -10,7 +10,7 @@ use crate::tile::table::{Segment, Tiles};
 use crate::tile::walk::{Team, member, team_jobs};
 use crate::tile::words::Words;
 
-/// Writes the partial sum of each tile of a table's gradients, at the index of the tile's word.
+/// Writes the partial sum of each tile of a table's gradients, at the index that the tile has in the table.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn measure_many<N: Size>(
     partials: &mut [Squares],

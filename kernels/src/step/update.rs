@@ -17,7 +17,7 @@ use crate::tile::words::Words;
 /// One f32 in device memory, or none.
 #[derive(CubeType, CubeLaunch)]
 pub struct Cell {
-    /// No allocation, or one.
+    /// The allocation that holds the f32, if there is one.
     pub data: Words,
     pub index: usize,
 }
@@ -34,8 +34,8 @@ impl Cell {
     }
 }
 
-/// Updates one segment, whose weights and state are f32. `lr` replaces the one in `factors`, and
-/// `grad_scale` multiplies the scale there. `master` binds nothing.
+/// Updates one segment, whose weights and state are f32. If they are bound, `lr` replaces `factors.lr`, and
+/// `grad_scale` multiplies `factors.grad_scale`. `master` binds nothing.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn update_one<U: Update, N: Size>(
     weights: &mut Words,

@@ -1,7 +1,7 @@
 //! The update of one tile: its bursts are loaded, handed to the rule as f32, rounded and stored.
 //!
-//! There are two loops over the bursts. The common loop takes those that are whole and aligned. The guarded
-//! loop takes all others, and has the code for every rare case.
+//! There are two loops over the bursts. The common loop takes the bursts that are *whole*: aligned, and fully
+//! within the segment. The guarded loop takes all others, and has the code for every rare case.
 
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
@@ -21,7 +21,7 @@ pub struct Formats {
     pub weights: Format,
     pub grad: Format,
     pub state: StateFormat,
-    /// Whether the weights have a master copy in f32. If not, they round stochastically.
+    /// Whether the weights have a master copy in f32. If not, 16-bit weights round stochastically.
     pub master: bool,
 }
 
@@ -86,7 +86,7 @@ fn fetch<N: Size>(
     loaded
 }
 
-/// Updates what [`fetch()`] loaded, and returns whether it stored that. `hash` is the block's
+/// Updates what [`fetch()`] loaded, and returns whether it stored the result. `hash` is the block's
 /// [noise](Noise::of_block).
 ///
 /// With narrow state, the common loop has no time to test each number for a rare case. It computes a
@@ -113,7 +113,7 @@ fn update_rows<U: Update, N: Size>(
     for row in 0..comptime!(rows.burst.rows) {
         let mut before = old.row(row);
         if comptime!(formats.master) {
-            // Weights that are no longer the master's rounding were set from outside, and they count.
+            // A weight that differs from its rounded master copy was written by the caller, and replaces the copy.
             let exact = loaded[comptime!(count + 2)].row(row);
             let rounded = nearest(exact, formats.weights) & Vector::new(UPPER_HALF);
             before = select_many(rounded.equal(&old.bits(row)), exact, before);
@@ -218,13 +218,13 @@ fn hash_of(noise: &Noise, first_block: usize, first: usize) -> u32 {
     noise.of_block((first_block + first % TILE / NARROW_BURST * NARROW_UNITS) as u32)
 }
 
-/// The bit of the narrow burst at `first` among those of its tile.
+/// The bit for the narrow burst at `first`, in a mask with one bit for each burst of a tile.
 #[cube]
 fn burst_bit(first: usize) -> u32 {
     1u32 << (first % TILE / NARROW_BURST) as u32
 }
 
-/// Updates tile number `tile` of a segment, which is number `of_tensor` of its tensor.
+/// Updates tile number `tile` of a segment, which is tile number `of_tensor` of the whole tensor.
 #[cube]
 pub fn update_tile<U: Update, N: Size>(
     weights: &mut Words,
@@ -293,7 +293,8 @@ pub fn update_tile<U: Update, N: Size>(
                 dropped |= select(is_stored, 0u32, burst_bit(first));
             }
         }
-        // A loop of its own: from two branches a compiler hoists all that they share, and holds it in registers.
+        // The guarded loop. As a branch of the common loop, it would cost registers: a compiler hoists all that two
+        // branches share.
         for first in range_stepped(start, end, width) {
             if first < first_whole || first >= whole_end || dropped & burst_bit(first) != 0 {
                 let rows = UnitRows::new(&at.span, first, unit, burst, false);

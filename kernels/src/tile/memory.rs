@@ -16,11 +16,11 @@ pub struct Origin {
     pub index: usize,
 }
 
-/// What [`load()`] fetched. Nothing has waited for it yet, so that more loads can follow at once.
+/// What [`load()`] fetched. No instruction has used the values yet, so more loads can start without a wait.
 #[derive(CubeType)]
 pub struct Loaded<N: Size> {
     rows: Sequence<Vector<u32, N>>,
-    /// In place of `rows`: four 16-bit elements for each.
+    /// Used in place of `rows` for a whole burst of 16-bit elements: each row's four elements, in two words.
     pairs: Sequence<Vector<u32, Const<2>>>,
     #[cube(comptime)]
     format: Format,
@@ -44,7 +44,7 @@ impl<N: Size> Loaded<N> {
         }
     }
 
-    /// Makes a copy one of `other`.
+    /// Overwrites these values with those of `other`. `self` must come from `copied`.
     pub fn replace(&mut self, other: &Loaded<N>) {
         #[unroll]
         for row in 0..self.rows.len() {
@@ -141,8 +141,8 @@ pub fn load<N: Size>(
     Loaded::<N> { rows: vectors, pairs, format }
 }
 
-/// The loops of a burst that is not whole end at a position, so that no compiler unrolls them: the
-/// registers that this rare path would then take cost the whole kernel its occupancy.
+/// Loads a burst that is not whole. The loop's end is known only at run time, so that no compiler unrolls it.
+/// Unrolled, this rare path would take enough registers to lower the whole kernel's occupancy.
 #[cube]
 fn load_guarded<N: Size>(
     vectors: &mut Sequence<Vector<u32, N>>,
@@ -180,7 +180,7 @@ fn load_guarded<N: Size>(
     }
 }
 
-/// Writes this unit's vectors of `rows`, from their `bits`. Memory outside the span keeps its own.
+/// Writes this unit's vectors of `rows`, from their `bits`. Memory outside the span is left alone.
 #[cube]
 pub fn store<N: Size>(
     words: &mut Words,

@@ -4,11 +4,11 @@ use std::ops::{Deref, DerefMut};
 
 use cubecl::prelude::*;
 
-/// The allocations that an array's segments lie in. CubeCL has no table of pointers, so each is a
-/// binding of its own.
+/// The allocations that an array's segments lie in. CubeCL has no table of pointers, so each allocation takes a
+/// binding of its own, which is called a *slot*.
 ///
-/// In a kernel this is a [`Sequence`]. On the host it costs much less than one, which looks up the
-/// element type and adds to the kernel's identity for each of hundreds of buffers.
+/// In a kernel this is a [`Sequence`]. On the host it is much cheaper than a `Sequence`, which looks up the element
+/// type and adds to the kernel's identity for each of hundreds of buffers.
 pub struct Slots<E: CubePrimitive>(Sequence<Box<[E]>>);
 
 impl<E: CubePrimitive> Deref for Slots<E> {
@@ -29,7 +29,7 @@ impl<E: CubePrimitive> CubeType for Slots<E> {
     type ExpandType = SequenceExpand<Box<[E]>>;
 }
 
-/// What a kernel is compiled for.
+/// What a compiled kernel depends on in a `Slots` argument.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SlotsKey {
     count: usize,

@@ -14,13 +14,13 @@ use crate::tile::rows::UnitRows;
 use crate::tile::walk::{NARROW_BURST, NARROW_UNITS, TILE};
 use crate::tile::words::{Words, load_vector, store_vector};
 
-/// How state arrays hold their numbers. Those that round do so stochastically, since the change that a
-/// slow decay makes in a step is far below their spacing.
+/// How state arrays hold their numbers. The 16-bit and 8-bit formats round stochastically, since a slow decay
+/// changes a number by far less than their spacing in one step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StateFormat {
     F32,
     Bf16,
-    /// With the code of each array. See [`blocks`].
+    /// 8-bit blocks, with the code of each array. See [`blocks`].
     Blocks(&'static [Code]),
 }
 
@@ -44,7 +44,7 @@ impl StateFormat {
 #[derive(CubeType)]
 pub struct State {
     origins: Sequence<usize>,
-    /// In blocks: the unit's word of headers in each array.
+    /// With 8-bit state, the unit's word of headers in each array.
     headers: Sequence<u32>,
     #[cube(comptime)]
     storage: StateFormat,
@@ -53,7 +53,7 @@ pub struct State {
 /// Words in a whole tile of an 8-bit array.
 pub const TILE_WORDS: usize = NARROW_UNITS + TILE / 4;
 
-/// The index of the word with a unit's headers in tile number `tile`. Byte `b` is that of burst `b`.
+/// The index of the word with a unit's headers in tile number `tile`. Byte `b` is the header of burst `b`.
 #[cube]
 pub fn headers_index(tile: usize, unit: usize) -> usize {
     tile * TILE_WORDS + unit
@@ -187,8 +187,8 @@ impl State {
         }
     }
 
-    /// `values` has each array's vector for the first row, then for the second, and so on. The first
-    /// draws of `hash`, one for each row, are left to the weights.
+    /// Rounds and stores a burst of each array. `values` has each array's vector for the first row, then for the
+    /// second, and so on. The first draws of `hash`, one for each row, are left to the weights.
     pub fn store<N: Size>(
         &mut self,
         arrays: &mut Words,
@@ -264,8 +264,8 @@ impl State {
         spread
     }
 
-    /// Beside an infinite second moment, a first moment never moves its weight again. It becomes 0, which
-    /// leaves the window to its neighbours.
+    /// Beside an infinite second moment, a first moment never moves its weight again. Such a first moment becomes
+    /// 0, so that it does not hold the block's window above its neighbours.
     fn without_dead_moments<N: Size>(
         &self,
         values: &Sequence<Vector<f32, N>>,

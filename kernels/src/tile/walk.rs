@@ -1,7 +1,7 @@
 //! How work is cut up: segments into tiles, and tiles into rows.
 //!
-//! A *segment* is a tensor or a range of one. A *team* owns one tile of it at a time, and takes it
-//! a *burst* at a time. That is one or a few *rows*, each of which is one vector for each unit.
+//! A *segment* is a tensor or a range of one. A *team* owns one tile of it at a time, and takes it a *burst* at a
+//! time. A burst is one or a few *rows*, each of which is one vector for each unit.
 
 use cubecl::prelude::*;
 
@@ -11,8 +11,8 @@ pub const TILE: usize = 4096;
 /// The units that share a tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Team {
-    /// A power of two. More than one is a whole cube. One means that each unit of the cube works
-    /// alone, with no barrier and no shared memory.
+    /// A power of two. A team of several units is a whole cube. With 1, each unit of the cube works alone, with no
+    /// barrier and no shared memory.
     pub units: usize,
     /// Whether a buffer of scalars may be read and written as one of vectors.
     pub vector_access: bool,
@@ -67,8 +67,8 @@ impl Burst {
 
 /// The positions `start..end` that a segment covers.
 ///
-/// Position 0 is the last vector boundary at or before the first element, so that a segment which
-/// starts off a boundary has one partial row and aligned ones after it.
+/// Position 0 is the last vector boundary at or before the first element, so that a segment which starts off a
+/// boundary has one partial row, and aligned rows after it.
 #[derive(CubeType, CubeLaunch, Clone, Copy)]
 pub struct Span {
     pub start: usize,
@@ -109,8 +109,8 @@ pub fn member(#[comptime] team: Team) -> usize {
 
 /// The range of `0..jobs` that this unit's team takes.
 ///
-/// A cube takes one job, and the hardware balances them. A unit that works alone is a thread of the
-/// host: it takes one long run, which keeps the prefetcher ahead of it.
+/// A cube takes one job, and the hardware balances them. A unit that works alone is a thread of the host: it takes
+/// one long run of jobs, which the CPU can prefetch.
 #[cube]
 pub fn team_jobs(jobs: usize, #[comptime] team: Team) -> (usize, usize) {
     if comptime!(team.solo()) {

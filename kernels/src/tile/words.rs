@@ -20,7 +20,7 @@ impl Words {
         comptime!(self.plain.len() + self.atomic.len())
     }
 
-    /// `slot` must be a constant, here and below.
+    /// Word `index` of an allocation. In every function of this file, `slot` must be a compile-time constant.
     pub fn word(&self, slot: usize, index: usize) -> u32 {
         if comptime!(self.atomic.len() == 0) {
             self.plain.index(slot)[index]

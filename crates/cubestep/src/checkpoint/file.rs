@@ -20,9 +20,10 @@ use crate::plan::span::pieces;
 use crate::plan::state::{Extent, STEP, Storage};
 use crate::plan::values::Values;
 
-/// Above the header of 100,000 tensors with the longest names, in which every character is escaped.
+/// A limit that is larger than the header of 100,000 tensors with the longest names, in which every character is
+/// escaped.
 const MAX_HEADER_BYTES: u64 = 1 << 33;
-/// The most elements in a tensor. Sizes in bytes cannot overflow below it.
+/// The most elements in a tensor. Below this length, sizes in bytes cannot overflow.
 const MAX_LEN: u64 = 1 << 48;
 /// The bytes that are checked at a time.
 const VERIFIED_BYTES: usize = 1 << 18;
@@ -66,7 +67,7 @@ pub(super) struct CheckpointFile<'a> {
     pub user_metadata: BTreeMap<String, String>,
     /// The CRC-32 of all its metadata, which holds the checksums of its entries.
     pub fingerprint: u32,
-    /// What has still to be verified. Files of the first release have no checksums.
+    /// The checksums that have still to be verified. Files of the first release have no checksums.
     checksums: Vec<Checksum>,
     is_metadata_damaged: bool,
 }
@@ -80,7 +81,8 @@ pub(super) fn open_plain(path: &Path) -> Checked<Box<dyn Source>> {
     Ok(Box::new(open().map_err(io_error(path))?))
 }
 
-/// The safetensors header, and where the arrays begin. That library's own reader wants the whole file in memory.
+/// The safetensors header, and where the arrays begin. The `safetensors` crate's reader wants the whole file in
+/// memory.
 fn read_header(path: &Path, source: &mut dyn Source) -> Checked<(Metadata, u64)> {
     let failed = io_error(path);
     let start = source.stream_position().map_err(&failed)?;
@@ -102,7 +104,7 @@ fn read_header(path: &Path, source: &mut dyn Source) -> Checked<(Metadata, u64)>
     if size < 8 + length {
         return Err(truncated(8 + length));
     }
-    // It is parsed as it is read, so a damaged length costs no memory.
+    // The header is parsed as it is read, so a damaged length costs no memory.
     let header: Metadata =
         serde_json::from_reader(BufReader::new(source.take(length))).map_err(|error| {
             if error.is_io() {

@@ -1,4 +1,4 @@
-//! A checkpoint in several files: a folder of shares, and an index that names the set which counts.
+//! A checkpoint in several files: a folder of shares, and an index that names the set of shares to load.
 
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
@@ -39,7 +39,7 @@ impl SetFiles {
         self.folder.join(format!("share-{share}.{}.safetensors", self.name()))
     }
 
-    /// What a share's file says of itself, so that a copy under another name is found out.
+    /// The label that a share stores in its metadata, so that a file that was copied or renamed is detected.
     pub fn label(&self, share: usize) -> String {
         format!("share {share} of {} in set {}", self.count, self.name())
     }

@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use crate::error::ErrorKind;
 use crate::plan::state::{Extent, Storage};
 
-/// Every array is f32.
+/// The format version in which every array is f32.
 pub(super) const PORTABLE: u32 = 1;
-/// Every array is as the device holds it. This is the newest version.
+/// The format version in which every array is as the device holds it. This is the newest version.
 pub(super) const COMPACT: u32 = 2;
 
 /// Keys of the safetensors metadata.
@@ -47,12 +47,12 @@ pub(super) struct TensorRecord {
     pub start: usize,
     /// The length of the whole tensor.
     pub total: usize,
-    /// The elements that the file holds, where the tensor has no array to show that.
+    /// The number of elements that the file holds. It is written only for a tensor with no saved array.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub len: Option<usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shape: Option<Vec<usize>>,
-    /// The first release did not write it.
+    /// `None` in a file of the first release.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub holder: Option<Holder>,
     /// In a compact file, the arrays that their entry's type does not describe in full.

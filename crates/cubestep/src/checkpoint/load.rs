@@ -35,8 +35,9 @@ pub(crate) struct LoadPlan {
 }
 
 impl Checkpoint<'_> {
-    /// The settings that each of `groups`, given by name and rule, takes from the checkpoint, if it takes any.
-    /// A group with no tensors need not be in both, nor have one rule in both unless it is the only group.
+    /// The settings that each of `groups`, given by name and rule, takes from the checkpoint, if it takes any. A
+    /// group with no tensors may be absent from the checkpoint or from the optimizer. Its rule may differ between
+    /// the two, unless it is the optimizer's only group.
     pub(crate) fn settings_for(
         &self,
         groups: &[(&str, &str)],
@@ -86,13 +87,13 @@ impl Checkpoint<'_> {
         corrupt(self.path(), format!("the settings of group {group:?}: {error}"))
     }
 
-    /// Whether the master copy of tensor number `tensor` is that of weights which were lent. It may then be
-    /// older than the weights, or never have been filled.
+    /// Whether the master copy of tensor number `tensor` belongs to lent weights. Such a copy may be older than the
+    /// weights, or never have been filled.
     fn has_doubtful_master(&self, tensor: usize) -> bool {
         self.contents[tensor].holder == Some(Holder::Lent)
     }
 
-    /// The master copy that one file has of its entry `weights` of tensor number `tensor`.
+    /// The master copy of tensor number `tensor` that has the same file and the same range as the entry `weights`.
     fn master_beside(&self, tensor: usize, weights: &FileEntry) -> Option<FileEntry> {
         let masters = self.contents[tensor].arrays.get(MASTER)?;
         let found = masters.binary_search_by_key(&weights.file, |master| master.file).ok()?;
@@ -273,7 +274,8 @@ impl LoadPlan {
         }
     }
 
-    /// Every entry can be cut as `arrays` needs. Only a file that cubestep did not write can fail this.
+    /// Checks that each transfer begins at a multiple of its tensor's `granule`, and is not from an 8-bit entry.
+    /// Only a file that cubestep did not write can fail this check.
     pub fn check_granules(
         &self,
         checkpoint: &Checkpoint,
@@ -299,7 +301,8 @@ impl LoadPlan {
         arrays: &dyn Arrays,
         device: &Device,
     ) -> Checked {
-        /// Copies wait on the host until the device takes them, so it is waited for after so many bytes.
+        /// Copies wait on the host until the device takes them, so the load waits for the device after this many
+        /// bytes.
         const BYTES_IN_FLIGHT: usize = 32 << 20;
         let mut in_flight = 0;
         for Transfer { from, tensor, array, range } in &self.transfers {

@@ -1,6 +1,7 @@
 //! Checkpoints: listing them, and the options for saving and loading them.
 //!
-//! [`Optimizer`](crate::Optimizer) and [`PackedAdam`](crate::PackedAdam) save and load through the one driver here.
+//! [`Optimizer`](crate::Optimizer) and [`PackedAdam`](crate::PackedAdam) save and load through the same code, which
+//! is in this module.
 //!
 //! ```
 //! use cubestep::{AdamW, Checkpoint, Device, LoadOptions, Optimizer, Options, Parameter, SaveOptions};

@@ -19,17 +19,17 @@ const MAX_OPEN_FILES: usize = 128;
 
 /// A checkpoint whose header has been read. It needs no device. The [module](super) has an example.
 ///
-/// It keeps its files open, so a save to the same path meanwhile does not change what it loads as. Of a set
-/// with more than 64 shares it keeps only some open, and a commit meanwhile can then fail a load.
+/// It keeps its files open, so a later save to the same path does not change what it loads. If a set has more than
+/// 64 shares, only some of the files stay open. A later commit to that folder can then make a load fail.
 pub struct Checkpoint<'a> {
     path: PathBuf,
     files: Vec<CheckpointFile<'a>>,
     groups: Vec<GroupInfo>,
     tensors: Vec<TensorInfo>,
     pub(super) group_records: Vec<GroupRecord>,
-    /// For each of `tensors`.
+    /// The contents of each of `tensors`.
     pub(super) contents: Vec<Contents>,
-    /// Of each file.
+    /// The loss scale of each file.
     loss_scales: Vec<Option<LossScaleRecord>>,
     pub(crate) skipped_steps: u32,
     open_files: usize,
@@ -57,9 +57,9 @@ pub struct TensorInfo {
     pub group: String,
     /// The number of elements in the whole tensor, also if the file is one share.
     pub len: usize,
-    /// Its shape, if the optimizer that saved it knew one.
+    /// The tensor's shape, if it was given one before it was saved.
     pub shape: Option<Vec<usize>>,
-    /// The steps that it has taken.
+    /// The number of steps that the tensor has taken.
     pub step: u32,
     /// The names of its arrays, in alphabetical order.
     pub arrays: Vec<String>,
@@ -71,7 +71,7 @@ pub(super) struct Contents {
     /// `None` in a file of the first release.
     pub holder: Option<Holder>,
     pub arrays: BTreeMap<String, Vec<FileEntry>>,
-    /// Whether the step count is that of a file with some of the tensor's elements.
+    /// Whether the step count comes from a file with some of the tensor's elements.
     has_elements: bool,
 }
 
@@ -281,18 +281,19 @@ impl<'a> Checkpoint<'a> {
         &self.tensors
     }
 
-    /// The items of your own that were saved. A set of shares has those of share 0.
+    /// The metadata that you saved. For a set of shares, this is the metadata of share 0.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.files[0].user_metadata
     }
 
-    /// A number that tells one save from another, so that processes can check that they opened the same one.
-    /// In a file with no checksums, it covers only the metadata. It may differ between releases.
+    /// A number that tells one save from another, so that processes can check that they opened the same save. In a
+    /// file with no checksums, the number covers only the metadata. It may differ between releases.
     pub fn fingerprint(&self) -> u32 {
         self.files[0].fingerprint
     }
 
-    /// The path of the file or of the folder. For a reader or bytes, it is a word that errors name them by.
+    /// The path of the file or of the folder. For a reader or for bytes, it is the placeholder that error messages
+    /// use.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -336,7 +337,7 @@ impl<'a> Checkpoint<'a> {
     }
 
     /// The entries that hold `wanted` of an array of tensor number `tensor`, in order. Each element must be in
-    /// exactly one.
+    /// exactly one entry.
     pub(super) fn entries_over(
         &self,
         tensor: usize,
@@ -360,7 +361,7 @@ impl<'a> Checkpoint<'a> {
         if next < wanted.end { Err(ErrorKind::Missing { name: name(next) }) } else { Ok(entries) }
     }
 
-    /// The checkpoint would load into an optimizer that holds whole tensors.
+    /// Checks that the checkpoint would load into an optimizer that holds whole tensors.
     pub(super) fn check_whole(&self) -> Checked {
         self.loss_scale()?;
         for (index, (tensor, contents)) in self.tensors.iter().zip(&self.contents).enumerate() {
@@ -382,7 +383,8 @@ impl<'a> Checkpoint<'a> {
 }
 
 impl FileTensor {
-    /// The first release did not say where a shard ends, so there a shard with no array at all counts as empty.
+    /// Files of the first release do not say where a shard ends, so in them a shard with no array at all counts as
+    /// empty.
     fn has_elements(&self) -> bool {
         self.record.len.is_some_and(|len| len > 0)
             || self.arrays.values().any(|entry| !entry.range.is_empty())

@@ -66,14 +66,14 @@ impl LoadOptions {
         self
     }
 
-    /// Allows tensors and groups that the checkpoint lacks. They stay as they are.
+    /// Allows the optimizer to have tensors and groups that the checkpoint lacks. The load leaves them as they are.
     #[must_use]
     pub fn allow_missing(mut self) -> Self {
         self.allow_missing = true;
         self
     }
 
-    /// Allows tensors and groups that the optimizer lacks. They are passed over.
+    /// Allows the checkpoint to have tensors and groups that the optimizer lacks. The load ignores them.
     #[must_use]
     pub fn allow_extra(mut self) -> Self {
         self.allow_extra = true;
@@ -115,7 +115,7 @@ impl fmt::Debug for LoadOptions {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Loaded {
-    /// The items of your own that were saved.
+    /// The metadata that you saved.
     pub metadata: BTreeMap<String, String>,
     /// The optimizer's tensors that the checkpoint lacks, in the order in which they were added.
     pub missing: Vec<String>,

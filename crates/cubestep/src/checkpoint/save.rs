@@ -25,7 +25,7 @@ use crate::plan::state::{Extent, Role, STEP, Storage};
 pub(crate) struct Snapshot<'a> {
     pub groups: Vec<GroupRecord>,
     pub tensors: &'a [TensorSchema],
-    /// Of each tensor.
+    /// The step count of each tensor.
     pub steps: Vec<u32>,
     pub loss_scale: Option<LossScaleRecord>,
     pub skipped_steps: u32,
@@ -51,7 +51,8 @@ impl Content {
     }
 }
 
-/// The header of a safetensors file. That library's own writer cannot add checksums once the arrays are known.
+/// The header of a safetensors file. The `safetensors` crate's writer cannot add checksums once the arrays are
+/// known.
 #[derive(Serialize)]
 struct Header<'a> {
     #[serde(rename = "__metadata__")]
@@ -103,7 +104,7 @@ impl Snapshot<'_> {
         for (array, spec) in tensor.specs.iter().enumerate() {
             let is_saved = match spec.role {
                 Role::Rule => true,
-                // In f32, owned weights are read from their master copy, so that would be there twice.
+                // In f32, owned weights are read from their master copy, so saving the copy would repeat them.
                 Role::Master => compact || !owned,
                 Role::Weights => owned,
             };

@@ -1,4 +1,4 @@
-//! What an optimizer tells the driver of its tensors, and how the driver reaches their arrays.
+//! How an optimizer describes its tensors to the code that saves and loads, and how that code reaches their arrays.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ impl TensorSchema {
         self.specs.iter().position(|spec| spec.role == role)
     }
 
-    /// The numbers that the optimizer holds of an array. Only an array with a number for each element is cut.
+    /// The range of an array that the optimizer holds. Only an array with a number for each element is sharded.
     pub fn range_of(&self, spec: &StateSpec) -> Range<usize> {
         match spec.extent {
             Extent::Element => self.range.clone(),

@@ -9,10 +9,10 @@ use super::open::Checkpoint;
 use crate::check;
 use crate::error::{Checked, ErrorKind, Result, named};
 
-/// One save of a sharded optimizer: a file from each shard, in one folder.
+/// One save of a sharded optimizer: a folder with one file, called a *share*, from each shard.
 ///
-/// Each shard calls [`Optimizer::save_share`](crate::Optimizer::save_share) with an equal set. When all
-/// have, one of them calls [`commit`](Self::commit). Until then, the folder loads as the set before.
+/// Each shard calls [`Optimizer::save_share`](crate::Optimizer::save_share) with an equal set. When all shards have
+/// saved, one shard calls [`commit`](Self::commit). Until then, the folder loads as the previous set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ShareSet(SetFiles);
 
@@ -24,9 +24,9 @@ impl ShareSet {
 
     /// Makes this set the one that the folder loads as, and then deletes the shares of other sets.
     ///
-    /// It is an error, and the set before stays, unless the shares would load: all are there, they agree in
-    /// their tensors, settings and step counts, they hold each element once, and they match their
-    /// checksums. For that it reads all of them.
+    /// It first reads all the shares, and checks that they would load: all are there, they agree in their tensors,
+    /// settings and step counts, they hold each element once, and they match their checksums. If a check fails, the
+    /// folder keeps its previous set.
     pub fn commit(&self) -> Result<()> {
         named("commit", || {
             self.0.check_count()?;

@@ -24,7 +24,7 @@ pub struct Moments<T> {
     pub exp_avg: T,
     /// The running average of its square.
     pub exp_avg_sq: T,
-    /// The running maximum of `exp_avg_sq`. It is there with `amsgrad`, and only then.
+    /// The running maximum of `exp_avg_sq`. It must be given with `amsgrad`, and only then.
     pub max_exp_avg_sq: Option<T>,
 }
 
@@ -55,7 +55,7 @@ impl Moments<Vec<f32>> {
     }
 }
 
-/// What differs from one step to the next.
+/// The inputs of Adam that differ from step to step: the step's number, the gradient's scale and the learning rate.
 #[derive(Clone, Debug)]
 pub struct Step {
     bias: Bias,
@@ -92,14 +92,14 @@ impl Step {
         self
     }
 
-    /// Multiplies the gradient by the one f32 in `scalar` too, as it is when the kernel runs.
+    /// Also multiplies the gradient by the one f32 in `scalar`, which is read when the kernel runs.
     #[must_use]
     pub fn grad_scale_from(mut self, scalar: &Buffer) -> Self {
         self.device_grad_scale = Some(scalar.clone());
         self
     }
 
-    /// Takes the learning rate from the one f32 in `scalar`, as it is when the kernel runs.
+    /// Takes the learning rate from the one f32 in `scalar`, which is read when the kernel runs.
     #[must_use]
     pub fn lr_from(mut self, scalar: &Buffer) -> Self {
         self.device_lr = Some(scalar.clone());
@@ -132,7 +132,7 @@ impl Step {
 
 /// One AdamW step, in place.
 ///
-/// `grad` may hold f16 or bf16. The rest is f32: for narrower weights or moments, use an
+/// `grad` may hold f16 or bf16. The other buffers hold f32: for narrower weights or moments, use an
 /// [`Optimizer`](crate::Optimizer).
 ///
 /// ```

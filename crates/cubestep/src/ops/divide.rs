@@ -12,8 +12,8 @@ use crate::runtime::{Buffer, check_disjoint};
 
 /// Writes `y = a / b`.
 ///
-/// All hold f32, or all f16, or all bf16. The quotient is formed in f32, and rounded to the nearest.
-/// `a` and `b` may be the same buffer. Division by zero follows IEEE 754 where the backend does.
+/// The three buffers must have the same type: f32, f16 or bf16. The quotient is formed in f32, and rounded to the
+/// nearest. `a` and `b` may be the same buffer. Division by zero follows IEEE 754 where the backend does.
 pub fn divide(a: &Buffer, b: &Buffer, y: &Buffer) -> Result<()> {
     named("divide", || divide_into(&[("y", y)], &[("a", a), ("b", b)]))
 }
@@ -31,7 +31,7 @@ pub fn divide_backward(
     })
 }
 
-/// The forward pass for one output and two inputs, or the backward pass for two and three.
+/// The forward pass for one output and two inputs, or the backward pass for two outputs and three inputs.
 pub(crate) fn divide_into(outputs: &[Named], inputs: &[Named]) -> Checked {
     let dtype = inputs[0].1.dtype();
     check::float_type(inputs[0].0, dtype)?;

@@ -17,9 +17,9 @@ pub const MAX_BLOCKS: usize = 1 << 20;
 
 /// Writes the sum of squares of each block of `x`: as many blocks as `out` has elements.
 ///
-/// With one element, `out` gets the total. Otherwise each block is a run of
-/// `x.len().div_ceil(out.len())` elements, and the last ones are shorter or empty. To let many tensors
-/// share one buffer, pass a [slice](Buffer::slice) of it.
+/// With one element, `out` gets the total. Otherwise each block is a run of `x.len().div_ceil(out.len())` elements,
+/// and the last blocks are shorter or empty. To let many tensors share one buffer, pass a [slice](Buffer::slice) of
+/// it.
 ///
 /// `x` holds f32, f16 or bf16, and `out` f32. The order of the additions is fixed, so a device gives
 /// the same bits on every run.
@@ -32,7 +32,7 @@ pub fn sumsq(x: &Buffer, out: &Buffer) -> Result<()> {
 
 /// Writes the Euclidean norm of `x` to the one element of `out`.
 ///
-/// It is within 2e-6 at any length, even where the squares overflow or underflow f32. The norm of
+/// The relative error is within 2e-6 at any length, even where the squares overflow or underflow f32. The norm of
 /// many tensors is the norm of a buffer that holds their norms.
 pub fn norm(x: &Buffer, out: &Buffer) -> Result<()> {
     named("norm", || {
@@ -43,7 +43,7 @@ pub fn norm(x: &Buffer, out: &Buffer) -> Result<()> {
 
 /// Writes `min(1, max_norm / (norm + 1e-6))` to the one element of `out`.
 ///
-/// Give it to [`Step::grad_scale_from`](crate::Step::grad_scale_from) to clip with no wait for the host.
+/// Give `out` to [`Step::grad_scale_from`](crate::Step::grad_scale_from) to clip with no wait for the host.
 pub fn clip_factor(norm: &Buffer, max_norm: f64, out: &Buffer) -> Result<()> {
     named("clip_factor", || {
         let max_norm = check::limit("max_norm", max_norm)? as f32;

@@ -77,7 +77,7 @@ impl Optimizer {
         Ok(())
     }
 
-    /// Sets how a group that has no tensors yet will hold them, in place of [`Options::precision`].
+    /// Sets the precision of a group that has no tensors yet, in place of [`Options::precision`].
     pub fn set_precision(&mut self, group: &str, precision: Precision) -> Result<()> {
         named("set_precision", || {
             let index = self.groups.index_of(group)?;
@@ -120,8 +120,8 @@ impl Optimizer {
         })
     }
 
-    /// Multiplies every gradient as it is read, before the norm is taken, until it is set again.
-    /// It starts at 1. For the mean of `n` micro-batches, give `1 / n`.
+    /// Multiplies every gradient as it is read, before the norm is taken. The scale starts at 1, and holds until
+    /// you set it again. For the mean of `n` micro-batches, give `1 / n`.
     pub fn set_grad_scale(&mut self, grad_scale: f64) -> Result<()> {
         named("set_grad_scale", || {
             let grad_scale = check::finite("grad_scale", grad_scale)? as f32;
@@ -132,7 +132,7 @@ impl Optimizer {
     }
 
     /// The one f32 that the next backward pass must multiply its loss by. It is 1 without a
-    /// [`LossScale`](crate::LossScale). A kernel that reads it after a step sees the new value.
+    /// [`LossScale`](crate::LossScale). A kernel that reads this buffer after a step sees the new value.
     pub fn loss_scale(&self) -> &Buffer {
         &self.controls.loss_scale
     }

@@ -19,7 +19,7 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    /// The sum of them all.
+    /// The sum of the four fields.
     pub fn total(&self) -> u64 {
         self.weights + self.master_weights + self.state + self.other
     }
@@ -30,7 +30,7 @@ fn bytes<'a>(buffers: impl IntoIterator<Item = &'a Buffer>) -> u64 {
 }
 
 impl Optimizer {
-    /// The bytes that the optimizer holds, padding included. A gradient slab or a recording holds its own.
+    /// The bytes that the optimizer holds, padding included. Gradient slabs and recordings are not counted.
     pub fn footprint(&self) -> Footprint {
         let plan = self.plans.0.iter().flat_map(|last| [&last.table, &last.partials]);
         let controls = [&self.controls.values, &self.controls.decision, &self.controls.loss_scale];

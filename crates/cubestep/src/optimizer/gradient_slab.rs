@@ -17,7 +17,8 @@ use crate::runtime::{Buffer, launch};
 
 /// An f32 gradient for each of an optimizer's [parts](Optimizer::parts), in as few allocations as the device allows.
 ///
-/// A step on these needs one launch however many tensors there are. The slab also sums micro-batches:
+/// These gradients share bindings, so many tensors do not split a step into more launches. The slab also sums
+/// micro-batches:
 ///
 /// ```
 /// use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter};
@@ -60,7 +61,7 @@ impl Optimizer {
     }
 }
 
-/// A part whose weights are f32 zeros, for each of `model`.
+/// A part whose weights are f32 zeros, for each part of `model`.
 fn accumulators(model: &Parts) -> Checked<Parts> {
     let device = &model.device;
     device.check_room(
@@ -107,7 +108,7 @@ fn accumulators(model: &Parts) -> Checked<Parts> {
 impl GradientSlab {
     /// The gradient of each part: for a backward pass to write, and for [`Optimizer::step`].
     ///
-    /// A step on these gives every tensor a gradient, even if it is all zeros. After [`add`](Self::add), step
+    /// A step on these views gives every tensor a gradient, even if it is all zeros. After [`add`](Self::add), step
     /// on [`added`](Self::added) instead.
     pub fn views(&self) -> &[Buffer] {
         &self.views
@@ -115,8 +116,8 @@ impl GradientSlab {
 
     /// The views that [`add`](Self::add) has added to since [`zero`](Self::zero), and `None` for the others.
     ///
-    /// A step on these leaves alone a tensor that had a gradient in no micro-batch, as PyTorch does.
-    /// For lent tensors, pair each view with its weights and call [`Optimizer::step_lent`].
+    /// A step on this list leaves alone a tensor that had a gradient in no micro-batch, as PyTorch does. For lent
+    /// tensors, pair each view with its weights and call [`Optimizer::step_lent`].
     pub fn added(&self) -> Vec<Option<&Buffer>> {
         let views = self.views.iter().zip(&self.is_added);
         views.map(|(view, is_added)| is_added.load(Ordering::Relaxed).then_some(view)).collect()
@@ -137,7 +138,7 @@ impl GradientSlab {
         })
     }
 
-    /// Sets every gradient to zero, also after a kernel that should have written one has failed.
+    /// Sets every gradient to zero, even if a kernel that should have written a gradient has failed.
     pub fn zero(&self) -> Result<()> {
         named("zero", || {
             self.parts

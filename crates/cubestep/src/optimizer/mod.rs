@@ -38,8 +38,8 @@ use crate::runtime::Device;
 
 /// The optimizer of a whole model: named tensors in parameter groups, stepped in a few launches.
 ///
-/// The norm, clipping, skipping, the loss scale and the step counts all live on the device, so a step
-/// never waits for it.
+/// The norm, clipping, skipping, the loss scale and the step counts all live on the device, so a step never waits
+/// for the device.
 ///
 /// ```
 /// use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter};
@@ -73,7 +73,7 @@ enum LastStep {
     Unmeasured,
     /// The plan's partial sums are of gradients that have not been applied yet.
     Measured(Arc<StepPlan>),
-    /// The decision is of the last step. So are the plan's partial sums, if this optimizer measured it.
+    /// The decision belongs to the last step. So do the plan's partial sums, if this optimizer measured that step.
     Decided(Option<Arc<StepPlan>>),
 }
 
@@ -121,7 +121,7 @@ impl Optimizer {
         Ok(optimizer)
     }
 
-    /// Adds tensors, with their state as it is before a first step. It can be called again between steps.
+    /// Adds tensors, with their state as it is before a first step. You can add more tensors between steps.
     ///
     /// Tensors that are added in one call share slabs and launches, so add a model's tensors together.
     /// Add tied weights once.
@@ -134,8 +134,8 @@ impl Optimizer {
         })
     }
 
-    /// What a step takes one gradient for, in order: each tensor as it was added, unless it is too
-    /// large for one buffer.
+    /// The parts, in the order in which their tensors were added. A step takes one gradient for each part. A part
+    /// is a whole tensor, or a piece of a tensor that is too large for one buffer.
     pub fn parts(&self) -> &[Part] {
         &self.store.parts.list
     }

@@ -1,4 +1,5 @@
-//! Saving and loading an optimizer. The format and the driver are in [`crate::checkpoint`].
+//! Saving and loading an optimizer. The file format and the code that reads and writes it are in
+//! [`crate::checkpoint`].
 
 use std::collections::BTreeMap;
 use std::io::{Seek, Write};
@@ -29,9 +30,9 @@ fn is_usable(scale: f32) -> bool {
 }
 
 impl Optimizer {
-    /// Waits for the device, and saves the state, the groups, a dynamic loss scale, the owned and the
-    /// master weights, and `metadata` in one safetensors file. A save that fails or is killed leaves what
-    /// was at `path`.
+    /// Waits for the device, and saves the state, the groups, a dynamic loss scale, the owned and the master
+    /// weights, and `metadata` in one safetensors file. A save that fails or is killed leaves the old file at
+    /// `path` whole.
     pub fn save(&self, path: impl AsRef<Path>, metadata: &BTreeMap<String, String>) -> Result<()> {
         self.save_with(path, &metadata.clone().into())
     }
@@ -84,7 +85,8 @@ impl Optimizer {
         });
         let words = self.controls.decision.to_vec::<u32>()?;
         let loss_scale = self.options.dynamic_scale().map(|dynamics| -> Checked<_> {
-            // The caller can write anything to the buffer. As after the next step, such a scale starts again.
+            // The caller can write anything to the buffer. An unusable scale is saved as `init_scale`, as the next
+            // step would reset it.
             let scale =
                 Some(self.loss_scale().to_vec::<f32>()?[0]).filter(|&scale| is_usable(scale));
             let scale = scale.unwrap_or(dynamics.init_scale as f32);
@@ -106,9 +108,9 @@ impl Optimizer {
     /// [`Precision`](crate::Precision). A shard takes its own elements, which the checkpoint must have.
     /// The groups take the checkpoint's settings.
     ///
-    /// The checkpoint is read twice. The first pass checks it, so one that does not fit or is damaged changes
-    /// nothing. An I/O error or a failure of the device in the second pass leaves some arrays loaded and others
-    /// not. Load again before you step or save.
+    /// The checkpoint is read twice. The first pass only checks, so a checkpoint that does not fit or is damaged
+    /// changes nothing. An I/O error or a failure of the device in the second pass leaves some arrays loaded and
+    /// others not. Load again before you step or save.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
         let mut checkpoint = named("load", || Checkpoint::at(path.as_ref()))?;
         Ok(self.restore(&mut checkpoint, &LoadOptions::new())?.metadata)
@@ -145,15 +147,15 @@ impl Optimizer {
         })
     }
 
-    /// Makes the checks of [`load`](Self::load) alone, so that shards can load all or none.
+    /// Makes the checks of [`load`](Self::load) without loading, so that either all shards load or none does.
     pub fn check_load(&self, path: impl AsRef<Path>) -> Result<()> {
         named("load", || {
             self.check(&mut Checkpoint::at(path.as_ref())?, &LoadOptions::new()).map(drop)
         })
     }
 
-    /// Makes the checks of [`restore`](Self::restore) alone. A `restore` from the same open checkpoint does not
-    /// verify its checksums again.
+    /// Makes the checks of [`restore`](Self::restore) without loading. A `restore` from the same open checkpoint
+    /// does not verify its checksums again.
     pub fn check_restore(
         &self,
         checkpoint: &mut Checkpoint,
@@ -173,7 +175,7 @@ impl Optimizer {
             None => Ok(group.clone()),
         });
         let groups = groups.collect::<Checked<_>>()?;
-        // A loss scale is loaded only if both it and ours are dynamic.
+        // A loss scale is loaded only if the checkpoint and the optimizer both have a dynamic scale.
         let loss_scale =
             self.options.dynamic_scale().map_or(Ok(None), |_| checkpoint.loss_scale())?;
         if let Some(LossScaleRecord { scale, .. }) = loss_scale {

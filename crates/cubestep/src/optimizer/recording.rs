@@ -10,7 +10,7 @@ use crate::runtime::{Placement, launch};
 /// A step on fixed gradient buffers, from [`Optimizer::record`]. It keeps those buffers alive, and any
 /// weights that were lent to it.
 pub struct Recording {
-    /// First, so that it is dropped while the memory that it points to is still held.
+    /// The first field, so that the graph is dropped while the memory that it points to is still held.
     graph: Option<Graph>,
     generation: u64,
     planned: PlannedStep,
@@ -34,7 +34,8 @@ impl Optimizer {
     pub fn record<'a>(&mut self, grads: impl IntoGradients<'a>) -> Result<Recording> {
         named("record", || {
             let parts = &self.store.parts;
-            // A plan of its own: the warm-up writes partial sums, and the last step's are still due to its report.
+            // A recording gets its own plan: its warm-up run would overwrite the partial sums that the last step's
+            // report needs.
             let planned = PlannedStep::new(
                 CheckedGrads::new(&Given::new(grads, parts)?, parts)?,
                 parts,
@@ -48,8 +49,8 @@ impl Optimizer {
 
     /// Takes the recorded step, on what its gradient buffers hold now, and with the present settings.
     ///
-    /// It gives the same bits as [`step`](Self::step), for less of the host's time. Once a tensor or
-    /// a group has been added, it is an error.
+    /// It gives the same bits as [`step`](Self::step), for less of the host's time. It is an error if a tensor or a
+    /// group has been added, or skipping turned on, since the recording was made.
     pub fn replay(&mut self, recording: &Recording) -> Result<()> {
         named("replay", || {
             let Recording { graph, generation, planned } = recording;
@@ -58,7 +59,7 @@ impl Optimizer {
             }
             let Some(graph) = graph else { return self.run(planned) };
             self.controls.upload(&self.options, &self.groups, false)?;
-            // A graph does not look at its inputs, and would take a failed gradient for data.
+            // A graph does not look at its inputs, and would use a gradient that a failed kernel never wrote.
             let inputs = planned
                 .allocations
                 .iter()

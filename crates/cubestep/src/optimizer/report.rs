@@ -11,8 +11,8 @@ use crate::ops;
 
 /// What the last step found, from [`Optimizer::report`].
 ///
-/// Norms are of the gradients after unscaling and `grad_scale`, and before clipping. A step measures
-/// them only if its [`Options`](crate::Options) clip, skip or have a loss scale.
+/// Norms are of the gradients after unscaling and `grad_scale`, and before clipping. A step measures the norms only
+/// if its [`Options`](crate::Options) clip, skip or have a loss scale.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Report {
@@ -56,7 +56,7 @@ impl Optimizer {
             let mut sums = vec![None; parts.list.len()];
             let factor =
                 f64::from(number(decision::FACTOR)) * f64::from(number(decision::SECOND_FACTOR));
-            // Clipping would have rescued large gradients, had no other been infinite or NaN.
+            // Clipping would have rescued large gradients, had no other gradient been infinite or NaN.
             let is_unclipped = report.skipped
                 && !self
                     .options
@@ -85,7 +85,7 @@ impl Optimizer {
         })
     }
 
-    /// Waits for the device, and returns the number of steps that have been skipped. Checkpoints keep it.
+    /// Waits for the device, and returns the number of steps that have been skipped. Checkpoints keep this count.
     ///
     /// ```
     /// use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter};

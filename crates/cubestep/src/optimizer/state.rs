@@ -96,10 +96,10 @@ impl Optimizer {
 
     /// Waits for the device, and returns `range` of one of a tensor's arrays.
     ///
-    /// `array` is `"weights"` or the name of a state array, such as `"exp_avg"`. `range` counts from
-    /// the start of the whole tensor, also in a shard, and `..` is all that this optimizer holds.
-    /// The numbers are f32 however they are held, and weights that have a master copy are read from it.
-    /// The master copy of lent weights is `"master_weights"`. It is zero until their first step.
+    /// `array` is `"weights"` or the name of a state array, such as `"exp_avg"`. `range` counts from the start of
+    /// the whole tensor, also in a shard, and `..` means all the elements that this optimizer holds. The numbers
+    /// are f32 however they are held, and weights that have a master copy are read from that copy. The master copy
+    /// of lent weights is `"master_weights"`. That copy is zero until the tensor's first step.
     pub fn read(
         &self,
         tensor: &str,

@@ -10,9 +10,10 @@ use crate::error::{Checked, Result, named};
 use crate::runtime::{Buffer, Placement, launch};
 use crate::{check, ops};
 
-/// The sum of the squares of some gradients, before any scaling. It is not finite if one of them was not.
+/// The sum of the squares of some gradients, before any scaling. The sum is not finite if any gradient was not
+/// finite.
 ///
-/// Measurements of different shards merge by addition. To send one, send its number.
+/// Measurements of different shards merge by addition. To send a measurement to another process, send its f64.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Measurement(pub f64);
 
@@ -41,10 +42,10 @@ impl Measurement {
 impl Optimizer {
     /// Takes a step, without waiting for the device.
     ///
-    /// `grads` is [`&Gradients`](crate::Gradients), or a list with an item for each of the [`parts`](Self::parts): a
-    /// `&Buffer`, or an `Option` of one. A tensor with no gradient is untouched, decay and step count included.
-    /// The buffers may differ from step to step, and are never written. Each may hold f32, f16 or bf16,
-    /// whatever its weights do.
+    /// `grads` is [`&Gradients`](crate::Gradients), or a list with an item for each of the [`parts`](Self::parts):
+    /// a `&Buffer`, or an `Option` of one. A tensor with no gradient is untouched, decay and step count included.
+    /// The buffers may differ from step to step, and are never written. Each may hold f32, f16 or bf16, whatever
+    /// the type of its weights.
     pub fn step<'a>(&mut self, grads: impl IntoGradients<'a>) -> Result<()> {
         named("step", || {
             let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
@@ -52,7 +53,7 @@ impl Optimizer {
         })
     }
 
-    /// A [`step`](Self::step) on [lent](crate::Parameter::lent) weights, which it does not keep.
+    /// A [`step`](Self::step) on [lent](crate::Parameter::lent) weights, of which the optimizer keeps no view.
     ///
     /// `pairs` has `(weights, gradient)`, or `None`, for each of the [`parts`](Self::parts). To step other tensors
     /// together with lent ones, use [`Gradients`](crate::Gradients).
@@ -80,8 +81,8 @@ impl Optimizer {
         })
     }
 
-    /// The second half: a [`step`](Self::step) that clips, skips and moves the loss scale by `total`,
-    /// the merged measurements of all shards.
+    /// The second half of a sharded step: a [`step`](Self::step) that clips, skips and moves the loss scale by
+    /// `total`, the merged measurements of all shards.
     ///
     /// A total does not show single gradients. So where scaling enlarges the gradients and nothing clips them, this
     /// skips as soon as their scaled norm overflows f32.

@@ -43,8 +43,9 @@ impl<'a> Attribute<'a> {
         }
     }
 
-    /// Keeps the moments in the caller's buffer, as it is: an `[m, v]` pair for each weight, in the
-    /// weights' order, with no padding. Otherwise they are the optimizer's, and start at zero.
+    /// Keeps the moments in the caller's buffer, and starts from its contents: an `[m, v]` pair for each weight, in
+    /// the weights' order, with no padding. Without this call, the optimizer allocates the moments, and they start
+    /// at zero.
     #[must_use]
     pub fn moments(mut self, pairs: &Buffer) -> Self {
         self.moments = Some(pairs.clone());

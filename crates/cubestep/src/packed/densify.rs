@@ -18,11 +18,11 @@ use crate::runtime::{Buffer, Placement, operand};
 pub enum Rows<'a> {
     /// All the old rows, with their moments.
     All,
-    /// These old rows, with their moments: the ones to keep, or clones that take their parent's.
+    /// These old rows, with their moments: the rows to keep, or clones that inherit their parent's moments.
     Keep(&'a Buffer),
     /// Clones of these old rows, with moments of zero.
     Spawn(&'a Buffer),
-    /// So many rows of zeros.
+    /// This many rows of zeros.
     Zeros(usize),
 }
 
@@ -47,8 +47,8 @@ impl PackedAdam {
     /// Replaces the scene by `runs`, one after another: it prunes, reorders, clones and appends.
     ///
     /// The weights and the moments are copied on the device, to new buffers in the same layouts, which
-    /// [`weights`](Self::weights) and [`moments`](Self::moments) then return. The old ones are not written.
-    /// It waits for the device, to check the row numbers first.
+    /// [`weights`](Self::weights) and [`moments`](Self::moments) then return. The old buffers are not written. The
+    /// call waits for the device, to check the row numbers first.
     pub fn densify(&mut self, runs: &[Rows]) -> Result<()> {
         named("densify", || {
             let (mut places, mut rows) = (Vec::new(), 0usize);

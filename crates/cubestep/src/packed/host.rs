@@ -16,8 +16,8 @@ use crate::runtime::{Buffer, Placement};
 const STAGE: usize = 1 << 22;
 
 impl HeldAttribute {
-    /// Calls `transfer` for pieces of `rows`. It gets a dense buffer in `layout`, the runs that the piece
-    /// takes in a dense table of `rows` alone, and the piece's view of `array`.
+    /// Calls `transfer` for pieces of `rows`. `transfer` gets the copy from the piece of `array` to a dense buffer
+    /// in `layout`, and the ranges that the piece takes in a dense table of `rows` alone.
     fn in_pieces(
         &self,
         array: SplatArray,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::check;
 use crate::error::Checked;
 
-/// How an attribute's weights lie, and its gradient too. Every layout gives the same numbers.
+/// How an attribute's weights and its gradient lie in memory. Every layout gives the same numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Layout {
@@ -46,7 +46,7 @@ impl AttributeSpec {
         if self.layout == Layout::ColumnMajor { Layout::ColumnMajor } else { Layout::RowMajor }
     }
 
-    /// A buffer of `len` elements holds `rows` rows in this layout.
+    /// Checks that a buffer of `len` elements holds `rows` rows in this layout.
     pub fn check_len(&self, name: impl std::fmt::Display, len: usize, rows: usize) -> Checked {
         let full = rows * self.pitch();
         let fits = len <= full && len + (self.pitch() - self.width()) >= full;

@@ -188,13 +188,14 @@ impl PackedAdam {
         Ok(())
     }
 
-    /// What a step takes one gradient for, in order: each attribute, unless it is too large for one buffer.
+    /// The parts, in the order of the attributes. A step takes one gradient for each part. A part is a whole
+    /// attribute, or some rows of an attribute that is too large for one buffer.
     pub fn parts(&self) -> impl Iterator<Item = &Part> {
         self.attributes.iter().flat_map(|attribute| &attribute.parts)
     }
 
-    /// An attribute's weights, in its layout. [`densify`](Self::densify) replaces the buffer. For an
-    /// attribute that is too large for one, see [`parts`](Self::parts).
+    /// An attribute's weights, in its layout. [`densify`](Self::densify) replaces the buffer. For an attribute that
+    /// is too large for one buffer, see [`parts`](Self::parts).
     pub fn weights(&self, attribute: &str) -> Result<&Buffer> {
         named("weights", || {
             let parts = &self.attribute(attribute)?.parts;

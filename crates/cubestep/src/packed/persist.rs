@@ -34,7 +34,7 @@ struct Record {
     columns: BTreeMap<String, Vec<Column>>,
 }
 
-/// A scene's attributes, as the driver reaches them.
+/// A scene's attributes, as saving and loading reach them.
 struct Scene<'a>(&'a [HeldAttribute]);
 
 impl Arrays for Scene<'_> {
@@ -121,9 +121,9 @@ impl PackedAdam {
 
     /// Restores what [`save`](Self::save) wrote, and returns its metadata.
     ///
-    /// The attributes must have the same names and numbers of columns, in any order and layout. If all
-    /// are owned, the scene takes the file's number of rows, in new buffers where that differs. A file
-    /// that does not fit or is damaged changes nothing.
+    /// The attributes must have the same names and numbers of columns, in any order and layout. If all attributes
+    /// are owned, the scene takes the file's number of rows, and gets new buffers if that number differs from its
+    /// own. A file that does not fit or is damaged changes nothing.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
         let mut checkpoint = named("load", || Checkpoint::at(path.as_ref()))?;
         Ok(self.restore(&mut checkpoint, &LoadOptions::new())?.metadata)
@@ -201,7 +201,8 @@ impl PackedAdam {
         })
     }
 
-    /// Each column's settings: the file's for an attribute that it has with the same width, and else ours.
+    /// Each column's settings: those of the file if it has the attribute with the same width, and otherwise the
+    /// present settings.
     fn settings_in(
         &self,
         record: &Record,

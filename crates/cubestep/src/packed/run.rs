@@ -22,13 +22,13 @@ pub struct Input<'a> {
 }
 
 impl<'a> Input<'a> {
-    /// A column-major scene, with moments of zero and every row visible. The number of columns is the
-    /// length over `rows`.
+    /// A column-major scene, with moments of zero and every row visible. The number of columns is
+    /// `weights.len() / rows`.
     pub fn column_major(rows: usize, weights: &'a [f32], grad: &'a [f32]) -> Self {
         Self { rows, layout: Layout::ColumnMajor, weights, grad, moments: None, visible: None }
     }
 
-    /// The same, row-major.
+    /// A row-major scene, with the same defaults as `column_major`.
     pub fn row_major(rows: usize, weights: &'a [f32], grad: &'a [f32]) -> Self {
         Self { layout: Layout::RowMajor, ..Self::column_major(rows, weights, grad) }
     }

@@ -23,7 +23,7 @@ settings! {
     }
 }
 
-/// A limit as the kernel takes it. It never sees an infinity, which fast-math would not respect.
+/// A limit as the kernel takes it. The kernel never sees an infinity, which fast-math would not respect.
 fn finite(limit: Option<f64>, off: f32) -> f32 {
     limit.map_or(off, |limit| (limit as f32).clamp(f32::MIN, f32::MAX))
 }
@@ -54,7 +54,7 @@ impl Column {
     }
 }
 
-/// The settings of all columns, and of each.
+/// The settings that all columns share, and each column's own settings.
 ///
 /// In serde, a missing key takes its default and an unknown key is an error.
 ///
@@ -151,8 +151,8 @@ impl Settings {
         self
     }
 
-    /// The largest magnitude of a weight or a moment. The default is 1e8. With a limit, a weight that is not
-    /// finite becomes 0. With none, it stays as it is, so that a trainer can prune it.
+    /// The largest magnitude of a weight or a moment. The default is 1e8. With a limit, a weight that is not finite
+    /// becomes 0. With no limit, such a weight stays as it is, so that a trainer can prune it.
     #[must_use]
     pub fn huge(mut self, limit: Option<f64>) -> Self {
         self.shared.huge = limit;
@@ -191,7 +191,7 @@ impl Settings {
         self.shared.bias_correction
     }
 
-    /// The columns that have settings end here.
+    /// The end of the last range of columns that has settings.
     pub(super) fn reach(&self) -> usize {
         self.columns.iter().map(|(range, _)| range.end).max().unwrap_or(0)
     }

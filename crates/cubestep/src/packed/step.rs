@@ -1,4 +1,4 @@
-//! The step: one launch for each attribute, or for each buffer of one that needs several.
+//! The step: one launch for each attribute, or for each buffer of an attribute that needs several.
 
 use cubecl::prelude::Numeric;
 use cubestep_kernels::packed::adam::{ClampsLaunch, MaskLaunch, RegionLaunch, Walk, packed};
@@ -99,7 +99,7 @@ impl PackedAdam {
     }
 }
 
-/// `M` is the mask's type, and a visible row has one of `bits`.
+/// `M` is the mask's type, and a row is visible if its mask value has any of `bits`.
 fn rows_launch<'a, M: Numeric>(
     common: &'a Common,
     spec: &'a AttributeSpec,
@@ -133,8 +133,8 @@ fn rows_launch<'a, M: Numeric>(
         Binding::reads([common.table]),
         Binding::reads(common.visible),
     ];
-    // SAFETY: the row_range's views lie within their buffers, the gradient has the weights' layout, the
-    // table has every column and the mask every row. Nothing that is written overlaps anything else.
+    // SAFETY: the views of `row_range` lie within their buffers, the gradient has the weights' layout, the table
+    // has every column and the mask every row. Nothing that is written overlaps anything else.
     unsafe {
         Launch::new(
             shape,

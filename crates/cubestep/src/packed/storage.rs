@@ -13,7 +13,8 @@ use crate::plan::state::WEIGHTS;
 use crate::rules::MOMENTS;
 use crate::runtime::{Buffer, Device, DisjointRanges};
 
-/// What a step takes one gradient for: an attribute, or some rows of one that is too large for one buffer.
+/// A whole attribute, or some rows of an attribute that is too large for one buffer. A step takes one gradient for
+/// each part.
 #[derive(Clone, Debug)]
 pub struct Part {
     name: Arc<str>,
@@ -32,7 +33,7 @@ impl Part {
         self.rows.clone()
     }
 
-    /// Their weights, as a table of these rows alone in the attribute's layout.
+    /// The part's weights, as a table of these rows alone in the attribute's layout.
     pub fn weights(&self) -> &Buffer {
         &self.weights
     }
@@ -85,12 +86,12 @@ impl SplatArray {
 
 pub(super) struct HeldAttribute {
     pub spec: AttributeSpec,
-    /// At least one, and so with `row_ranges`.
+    /// Never empty, and neither is `row_ranges`.
     pub parts: Vec<Part>,
     pub row_ranges: Vec<RowRange>,
 }
 
-/// `rows` in ranges of at most `most`. No rows are one empty range.
+/// `rows` in ranges of at most `most`. If `rows` is empty, the result is one empty range.
 fn cuts(rows: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
     let (start, empty) = (rows.start, rows.is_empty().then_some(rows.clone()));
     pieces(rows.len(), most.max(1))
@@ -143,11 +144,11 @@ impl HeldAttribute {
         self.parts[0].weights.device()
     }
 
-    /// Adds all that a step writes, none of which may overlap what is there.
+    /// Adds the buffers that a step writes to `written`. It is an error if they overlap a range that is there.
     pub fn claim(&self, written: &mut DisjointRanges) -> Checked {
         let name = &self.spec.name;
         self.parts.iter().try_for_each(|part| written.claim(format!("{name:?}"), &part.weights))?;
-        // Row ranges that share the caller's buffer begin within it.
+        // Row ranges may share the caller's buffer. Only the first has origin 0, so the buffer is claimed once.
         let mut buffers = self.row_ranges.iter().filter(|row_range| row_range.pairs.origin == 0);
         buffers.try_for_each(|row_range| {
             written.claim(format!("the moments of {name:?}"), &row_range.pairs.buffer)

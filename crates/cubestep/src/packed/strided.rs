@@ -51,7 +51,7 @@ impl Strided {
     }
 }
 
-/// Fills `rows` rows of `to`, each with a row of `from` if `from` has the one that it picks.
+/// Fills `rows` rows of `to`. Each picks a row by its number, and is left alone if `from` lacks that row.
 pub(super) struct RowCopy {
     pub to: Strided,
     pub rows: usize,

@@ -18,7 +18,7 @@ use crate::error::Checked;
 /// The bindings of an update beside weights, state and gradients: the factors and the table.
 const FIXED_BINDINGS: usize = 2;
 
-/// So many state arrays, a master copy among them, leave a binding for weights and one for gradients.
+/// Checks that `arrays` state arrays, a master copy included, leave one binding for weights and one for gradients.
 pub(crate) fn check_bindings(arrays: usize, limits: &Limits) -> Checked {
     let room = limits.max_bindings.saturating_sub(FIXED_BINDINGS + 2);
     check::at_most("the number of state arrays", arrays as u64, room as u64)
@@ -59,7 +59,7 @@ pub(crate) struct SegmentSpec {
     /// Where its group's values begin among the controls.
     pub group_offset: usize,
     pub noise_key: u64,
-    /// Of its tensor.
+    /// The elements of its tensor that the segment covers.
     pub elements: Range<usize>,
     pub weights: Location,
     pub grad: Location,
@@ -70,8 +70,8 @@ pub(crate) struct SegmentSpec {
 pub(crate) struct SlotList(Vec<usize>);
 
 impl SlotList {
-    /// Each number of slots is compiled apart, so there are few. But the host pays for padding as for
-    /// any binding, so above 32 they go up in steps of 32.
+    /// Each slot count is a kernel variant of its own, so counts are padded to a power of two. But padding costs
+    /// the host as much as any binding, so counts above 32 are padded only to a multiple of 32.
     fn padded(count: usize) -> usize {
         count.next_power_of_two().min(count.next_multiple_of(32))
     }
@@ -115,7 +115,7 @@ pub(crate) struct Batch {
     /// Empty if the gradients share the weights' slots.
     grads: SlotList,
     elements: usize,
-    /// What its segments' spans were cut for.
+    /// The vectors that the segments' spans were planned for.
     vectors: Vectors,
 }
 

@@ -65,7 +65,7 @@ fn header_of(
             (0..magnitudes.len()).filter(|&index| magnitudes[index] >= least && in_array(index));
         counted.map(|index| magnitudes[index]).fold(u32::MAX, u32::min)
     };
-    // A signed code holds zero, and a square does not.
+    // `Code::Signed` can hold a zero beside other numbers, and `Code::Square` cannot.
     let smallest = smallest_from((code == Code::Signed).into());
     let fits = |header: u32| smallest >= bottom(header) + (1 << grid_of(header, coarse(code)));
     let fine = fine_header(largest, top_code(code));

@@ -47,7 +47,7 @@ pub(crate) enum Work {
     Rows,
     /// Reads each element, and ends with a sum over the team.
     Measure,
-    /// The same, for tiles that it looks up in a table.
+    /// As `Measure`, for tiles that it looks up in a table.
     MeasureMany,
     /// Adds up partial sums.
     Reduce,
@@ -66,7 +66,7 @@ pub(crate) struct LaunchShape {
 }
 
 impl Limits {
-    /// These limits, lowered to at most the given ones.
+    /// These limits, lowered to at most the given values.
     pub fn restricted(&self, max_buffer_bytes: u64, max_bindings: usize) -> Self {
         Self {
             max_buffer_bytes: max_buffer_bytes.min(self.max_buffer_bytes),
@@ -145,7 +145,7 @@ impl Limits {
     ) -> LaunchShape {
         let team = self.team(vectors, work);
         let (cubes, units) = if team.solo() {
-            // Each thread count is compiled apart, so there are only two.
+            // Each thread count is compiled apart, so only two counts are used.
             let alone = elements <= FEW_ELEMENTS || jobs <= 1;
             ([1; 3], if alone { 1 } else { self.max_units })
         } else {
@@ -156,8 +156,8 @@ impl Limits {
     }
 }
 
-/// The narrowest indices for arrays that end at element `reach`. 32-bit ones are left half their
-/// range, so that a kernel can step past the end of a segment without wrapping.
+/// The narrowest indices for arrays that end at element `reach`. 32-bit indices use only half their range, so that
+/// a kernel can step past the end of a segment without wrapping.
 pub(crate) fn address_for(reach: usize) -> AddressType {
     if reach < 1 << 31 { AddressType::U32 } else { AddressType::U64 }
 }

@@ -2,7 +2,7 @@
 
 use super::state::{Role, StateSpec};
 
-/// Elements on which each part starts: a GPU's cache line of f32.
+/// The alignment of each part, in elements: a GPU's cache line of f32.
 pub(crate) const LINE: usize = 32;
 
 /// The most room that a slab keeps in each array for tensors that are added later.
@@ -11,9 +11,9 @@ const MAX_SPARE: usize = 1 << 23;
 /// Where one part lies in its slab.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct SlabOffsets {
-    /// Among the slab's parts. It indexes their step counts and factors.
+    /// The part's number among the slab's parts. It indexes their step counts and factors.
     pub index: usize,
-    /// In each array, in the order of the specs.
+    /// The part's first element in each array, in the order of the specs.
     pub arrays: Box<[usize]>,
 }
 
@@ -45,7 +45,8 @@ pub(crate) struct PartSize<'a> {
     pub elements: usize,
     pub shape: Option<&'a [usize]>,
     pub owns_weights: bool,
-    /// How far into a cache line its arrays begin. State that lies as adopted weights do moves in vectors.
+    /// How far into a cache line its arrays begin. State can move in vectors only if it is aligned as the adopted
+    /// weights are.
     pub shift: usize,
 }
 
@@ -88,9 +89,9 @@ impl SlabLayout {
 
     /// Fixes the slab's size, before it is allocated.
     ///
-    /// `earlier` is what earlier small slabs of its kind hold. Once that is much more than this slab, tensors
-    /// are being added one by one, and the slab keeps a quarter of it spare. So the number of slabs, and of
-    /// launches, grows only with the logarithm of the number of calls.
+    /// `earlier` is what earlier small slabs of its kind hold. If that is at least four times this slab's size,
+    /// tensors are being added one by one, and the slab keeps a quarter of `earlier` spare. So the number of slabs,
+    /// and of launches, grows only with the logarithm of the number of calls.
     pub fn fix_size(&mut self, earlier: &SlabSize) {
         let used = &self.used;
         let grows = earlier.parts >= 4 * used.parts

@@ -11,7 +11,7 @@ pub(crate) fn pieces(len: usize, size: usize) -> impl Iterator<Item = Range<usiz
     (0..len).step_by(size).map(move |start| start..len.min(start + size))
 }
 
-/// What the ranges share. It begins no sooner than either, even if it is empty.
+/// The intersection of two ranges. Even if it is empty, it begins at the later of their starts.
 pub(crate) fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
     a.start.max(b.start)..a.end.min(b.end)
 }
@@ -47,8 +47,8 @@ impl Span {
         }
     }
 
-    /// The same for an update. In a narrow one, blocks and noise go by position, so a position is the
-    /// element's index.
+    /// As `new`, for an update. In a narrow update, blocks and noise go by position, so a position is the element's
+    /// index.
     pub fn of_update(
         len: usize,
         offsets: impl IntoIterator<Item = usize>,

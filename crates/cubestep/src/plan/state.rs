@@ -14,7 +14,7 @@ pub(crate) const WEIGHTS: &str = "weights";
 pub(crate) const MASTER: &str = "master_weights";
 pub(crate) const STEP: &str = "step";
 
-/// One array of a tensor. Layouts, launches and checkpoints all find their arrays through these.
+/// One array of a tensor. Layouts, launches and checkpoints all find their arrays through these specs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct StateSpec {
     pub name: &'static str,

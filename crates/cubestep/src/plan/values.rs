@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use super::blocks;
 use super::state::Storage;
 
-/// `len` numbers as `storage` holds them. In 8 bits, the first is the first of a tile.
+/// `len` numbers as `storage` holds them. In 8 bits, they begin at the start of a tile.
 pub(crate) struct Values<'a> {
     pub storage: Storage,
     pub len: usize,

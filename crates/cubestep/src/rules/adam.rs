@@ -11,7 +11,7 @@ use crate::error::ErrorKind;
 /// The state arrays, of which the last is only for `amsgrad`.
 pub(crate) const MOMENTS: &[&str] = &["exp_avg", "exp_avg_sq", "max_exp_avg_sq"];
 
-/// The two differ only in their name, and in the default and the coefficient of their decay.
+/// Defines Adam or AdamW. The two differ only in their name, and in the default and the coefficient of their decay.
 macro_rules! adam {
     ($(#[$doc:meta])* $type:ident, $name:literal, $decay:literal, $coefficient:path) => {
         settings! {
@@ -40,7 +40,7 @@ macro_rules! adam {
                 &MOMENTS[..2 + usize::from(self.amsgrad)]
             }
 
-            // A running maximum would keep the highest of the errors that rounding makes.
+            // `amsgrad` has no 8-bit codes, since its running maximum would keep the largest upward rounding error.
             fn codes(&self) -> Option<&'static [Code]> {
                 (!self.amsgrad).then_some(&[Code::Signed, Code::Square])
             }

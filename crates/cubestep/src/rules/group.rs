@@ -1,4 +1,4 @@
-//! A parameter group: the settings of some rule, whose type only the group still knows.
+//! A parameter group: the settings of some rule, with the rule's type erased.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -163,7 +163,7 @@ impl Group {
         })
     }
 
-    /// This group with other settings of the program's.
+    /// This group with new settings that the program gives.
     pub fn with<R: Rule>(&self, rule: R) -> Checked<Self> {
         self.settings::<R>()?;
         self.with_any(Arc::new(rule))?.checked_as_new()
@@ -175,8 +175,8 @@ impl Group {
 
     /// This group with the settings of a checkpoint.
     ///
-    /// A key that the rule does not know is an error only if one that it knows is absent. Earlier releases
-    /// opened files with further keys, and those files must still open.
+    /// A key that the rule does not know is an error only if a key that the rule does know is absent. Earlier
+    /// releases opened files with further keys, and those files must still open.
     pub fn with_json(&self, json: &Value) -> serde_json::Result<Checked<Self>> {
         let rule = self.settings.with_json(json).or_else(|error| {
             let Ok(Value::Object(own)) = self.settings.to_json() else { return Err(error) };

@@ -47,7 +47,8 @@ impl Groups {
         self
     }
 
-    /// Gives the default group, or one that was added before, its own precision in place of that in the options.
+    /// Gives the default group, or a group that was added earlier, its own precision in place of that in the
+    /// options.
     #[must_use]
     pub fn precision(mut self, group: &str, precision: Precision) -> Self {
         self.entries.push((group.into(), GroupChoice::Precision(precision)));

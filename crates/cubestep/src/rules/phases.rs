@@ -19,9 +19,9 @@ pub(crate) type RulePhase = for<'a> fn(&SlabStep<'a>, &mut Vec<Launch<'a>>);
 /// The kernels of one rule.
 #[derive(Clone, Copy)]
 pub(crate) struct RuleKernels {
-    /// Tensors can share a launch only if this is the same.
+    /// Tensors can share a launch only if their rules have the same id.
     pub id: TypeId,
-    /// What follows the decision, in order.
+    /// The phases that follow the decision, in order.
     pub phases: &'static [RulePhase],
 }
 
@@ -39,7 +39,7 @@ impl RuleKernels {
 /// A view of each allocation that a step's weights and gradients lie in, as its plan numbers them.
 #[derive(Clone, Copy)]
 pub(crate) struct Allocations<'a> {
-    /// Those of the weights that the optimizer keeps between steps. They come first.
+    /// The allocations of the weights that the optimizer keeps between steps. They come first.
     pub kept: &'a [Buffer],
     pub given: &'a [Buffer],
 }

@@ -27,8 +27,8 @@ pub struct Precision {
     rounding: Rounding,
 }
 
-/// The type of a rule's state arrays. Those that are not f32 are rounded stochastically, so that a slow
-/// decay does not stall.
+/// The type of a rule's state arrays. Arrays that are not f32 are rounded stochastically, so that a slow decay does
+/// not stall.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -42,7 +42,7 @@ pub enum MomentType {
     Block8,
 }
 
-/// What keeps an update that is smaller than the spacing of 16-bit weights from vanishing.
+/// How 16-bit weights are rounded, so that an update smaller than their spacing is not lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -73,7 +73,7 @@ impl Precision {
         self
     }
 
-    /// Sets how weights of 16 bits are updated. It has no effect on those in f32.
+    /// Sets how weights of 16 bits are updated. It has no effect on f32 weights.
     #[must_use]
     pub const fn rounding(mut self, rounding: Rounding) -> Self {
         self.rounding = rounding;

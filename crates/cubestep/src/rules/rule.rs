@@ -10,9 +10,9 @@ use crate::error::{Checked, ErrorKind};
 
 /// The settings of an element-wise update rule, which a parameter group holds.
 ///
-/// Checkpoints store them through serde, as JSON.
+/// Checkpoints store the settings through serde, as JSON.
 pub trait Rule: Clone + Send + Sync + Serialize + DeserializeOwned + 'static {
-    /// The rule's name in checkpoints. A checkpoint of one rule is refused by another.
+    /// The rule's name in checkpoints. A checkpoint of one rule is refused by any other rule.
     const NAME: &'static str;
 
     /// The rule's mathematics.
@@ -21,15 +21,16 @@ pub trait Rule: Clone + Send + Sync + Serialize + DeserializeOwned + 'static {
     /// The names of the arrays that the rule keeps beside each tensor.
     fn state(&self) -> &'static [&'static str];
 
-    /// How each of those arrays is held in [8 bits](crate::MomentType::Block8). With `None`, which is the
-    /// default, that choice is refused.
+    /// How each state array is held in [8 bits](crate::MomentType::Block8). With `None`, which is the default, the
+    /// rule cannot have 8-bit state.
     fn codes(&self) -> Option<&'static [Code]> {
         None
     }
 
     /// The value that each element of the state array `array` has before the first step. The default is 0.
     ///
-    /// It is read when a tensor is added, and that tensor keeps it through later changes of the settings.
+    /// The value is read when a tensor is added, and that tensor keeps the value through later changes of the
+    /// settings.
     fn initial_state(&self, _array: &str) -> f64 {
         0.0
     }

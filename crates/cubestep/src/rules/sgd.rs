@@ -13,7 +13,8 @@ settings! {
     pub struct Sgd {
         /// The learning rate. The default is 1e-3.
         lr: f64 = 1e-3,
-        /// The default is 0, with which there is no state. A group cannot change between 0 and more.
+        /// The momentum factor. The default is 0, which needs no state array. So a group cannot change its momentum
+        /// from 0 to another value, or back.
         momentum: f64 = 0.0,
         /// The share of the gradient that the momentum does not take in, from 0 to 1. The default is 0.
         dampening: f64 = 0.0,

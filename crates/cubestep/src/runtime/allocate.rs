@@ -20,7 +20,8 @@ pub(crate) enum Placement {
     Caller,
     /// For a cache that may soon be replaced. It comes from the pool of small allocations if it fits there.
     Cached,
-    /// For an optimizer. It never comes from the pool, where a graph that used it would close its whole page.
+    /// For an optimizer. It never comes from the pool, where a graph that used the buffer would tie up its whole
+    /// page.
     Held,
 }
 
@@ -108,7 +109,7 @@ impl Buffer {
 }
 
 impl Device {
-    /// Refuses at once what the device has no room for, so that no time or host memory goes into planning it.
+    /// Refuses `bytes` that the device has no room for, before any time or host memory goes into planning.
     pub(crate) fn check_room(&self, bytes: u64) -> Checked {
         // Where a driver does not state its memory, 1 TiB is above that of any card.
         let capacity = self.client().properties().memory.max_memory().unwrap_or(1 << 40);
@@ -128,10 +129,10 @@ impl Device {
         })
     }
 
-    /// Lends `task` `len` f32 that it may use within one batch of launches.
+    /// Calls `task` with a scratch buffer of `len` f32, which it may use within one list of launches.
     ///
-    /// The allocation is kept for the next call, so that a warm operation allocates nothing. It is given
-    /// up if `task` fails, which may have marked it as failed.
+    /// The allocation is kept for the next call, so that a warm operation allocates nothing. If `task` fails, the
+    /// allocation is dropped, since CubeCL may have marked it as failed.
     pub(crate) fn with_scratch(
         &self,
         len: usize,

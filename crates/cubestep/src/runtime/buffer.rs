@@ -40,7 +40,7 @@ impl Allocation {
         &self.handle
     }
 
-    /// The same for all views, adopted ones included.
+    /// An id that all views of the allocation share, adopted views included.
     pub fn id(&self) -> usize {
         self.id
     }
@@ -106,7 +106,7 @@ impl Buffer {
         named("sync", || self.device().wait_for([self.allocation.handle()]))
     }
 
-    /// `range`, which the caller has checked.
+    /// A view of `range`, which the caller has checked.
     pub(crate) fn view(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
         Self { offset: self.offset + range.start, len: range.len(), ..self.clone() }

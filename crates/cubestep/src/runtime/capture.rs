@@ -12,7 +12,7 @@ use cubecl::server::{BufferBinding, Handle, WeakBufferBinding};
 use cubestep_kernels::ops::fill::touch;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// What holds a [`Gate`].
+/// The purpose that a [`Gate`] is held for.
 #[derive(Clone, Copy)]
 pub(super) enum Holding {
     Wait,
@@ -21,7 +21,7 @@ pub(super) enum Holding {
 
 /// Keeps our own waits and our own captures apart, on all devices.
 ///
-/// CUDA and ROCm capture in a mode in which any thread's wait fails the capture, and fails itself.
+/// CUDA and ROCm capture in a mode in which a wait on any thread makes both the capture and the wait fail.
 pub(super) struct Gate(Holding);
 
 /// How many gates are held for each [`Holding`].
@@ -35,7 +35,7 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Gate {
     /// Waits until nothing holds a gate for the other purpose. Other backends need no gate.
     pub fn pass(client: &Client, holding: Holding) -> Option<Self> {
-        /// The holder may itself be waiting for this thread, as in a collective, so the wait has an end.
+        /// The holder may itself be waiting for this thread, as in a collective, so the wait has a time limit.
         const PATIENCE: Duration = Duration::from_secs(5);
         if !["cuda", "hip"].contains(&client.name()) {
             return None;

@@ -42,12 +42,13 @@ struct Stream {
 pub(super) struct LaunchCache {
     /// The kernel variants that are known to compile.
     pub rehearsed: FxHashSet<u64>,
-    /// What unused slots are bound to: an allocation for those that are read, and one for those written.
+    /// The allocations that unused slots are bound to: one for slots that are read, and one for slots that are
+    /// written.
     pub padding: Option<[Handle; 2]>,
 }
 
 impl Device {
-    /// The default device of `backend`. For another, use [`from_client`](Self::from_client).
+    /// The default device of `backend`. For another device, use [`from_client`](Self::from_client).
     pub fn open(backend: Backend) -> Result<Self> {
         named("open", || Self::of_backend(backend))
     }
@@ -108,8 +109,8 @@ impl Device {
 
     /// The same device and stream, with limits no higher than these.
     ///
-    /// It shows on a large GPU how a program behaves on a small one: WebGPU promises only 128 MiB
-    /// and 7 bindings. The least that is accepted is 64 KiB and 7.
+    /// Use it to see on a large GPU how a program behaves on a small GPU: WebGPU promises only 128 MiB and 7
+    /// bindings. The lowest limits that are accepted are 64 KiB and 7 bindings.
     pub fn restricted(&self, max_buffer_bytes: u64, max_bindings: usize) -> Result<Self> {
         named("restricted", || {
             let (bytes, bindings) = (max_buffer_bytes as f64, max_bindings as f64);
@@ -185,7 +186,7 @@ impl Device {
         stream.executes(|| client.memory_dedicated_allocation((), |()| client.empty(bytes)))
     }
 
-    /// `handle` is of this device and stream.
+    /// Checks that `handle` belongs to this device and stream.
     pub(crate) fn owns(&self, name: impl Display, handle: &Handle) -> Checked {
         let name = || name.to_string();
         if handle.service != self.stream.witness.service {
@@ -238,7 +239,7 @@ impl Device {
     }
 }
 
-/// CubeCL reports some failures, a driver's among them, by panicking.
+/// Turns a panic in `task` into an error. CubeCL reports some failures, a driver's among them, by panicking.
 pub(crate) fn caught<T>(task: impl FnOnce() -> Checked<T>) -> Checked<T> {
     catch_unwind(AssertUnwindSafe(task)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<&str>().copied();

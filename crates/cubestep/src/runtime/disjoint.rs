@@ -49,7 +49,7 @@ impl<Name: Display> DisjointRanges<Name> {
         Ok(())
     }
 
-    /// `buffer` overlaps none of the ranges.
+    /// Checks that `buffer` overlaps none of the ranges.
     pub fn avoid(&self, name: impl Display, buffer: &Buffer) -> Checked {
         let (bytes, ranges) = (buffer.bytes(), self.0.get(&buffer.allocation().id()));
         match ranges.and_then(|ranges| ranges.range(..bytes.end).next_back()) {
@@ -61,7 +61,7 @@ impl<Name: Display> DisjointRanges<Name> {
     }
 }
 
-/// None of an operation's few `written` buffers overlaps another, or one that is `read`.
+/// Checks that none of an operation's few `written` buffers overlaps another written buffer, or a `read` buffer.
 pub(crate) fn check_disjoint(written: &[(&str, &Buffer)], read: &[(&str, &Buffer)]) -> Checked {
     for (index, (name, buffer)) in written.iter().enumerate() {
         let mut others = written[index + 1..].iter().chain(read);

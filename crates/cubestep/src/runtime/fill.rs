@@ -14,7 +14,8 @@ use crate::plan::span::Span;
 impl Buffer {
     /// Sets every element to `value`.
     ///
-    /// If the buffer is a whole allocation, this also renews it after a kernel that should have written it failed.
+    /// A kernel that fails leaves its outputs unreadable. If such a buffer is a whole allocation, filling it makes
+    /// it usable again.
     pub fn fill<T: Element>(&self, value: T) -> Result<()> {
         named("fill", || {
             operand::element_type("the buffer", self, T::DTYPE)?;
@@ -22,7 +23,7 @@ impl Buffer {
         })
     }
 
-    /// Sets each element to the bits of `value`, which has as many or is 0.
+    /// Sets each element to the bits of `value`, which must have the elements' size, or be 0.
     pub(crate) fn set_all<T: Element>(&self, value: T) -> Checked {
         if self.is_empty() {
             return Ok(());
@@ -56,7 +57,7 @@ impl Buffer {
         }];
         device.captures().note_write(device.client(), self.allocation().handle());
         match launch::run(device, &launches) {
-            // Nothing is left of what failed once every element has been replaced.
+            // The fill replaces every element, so an earlier failure to write this allocation does not matter.
             Err(ErrorKind::Device { .. }) if self.is_whole_allocation() => {
                 clear_failure(device.client(), self.allocation().handle().clone().binding());
                 launch::run(device, &launches)

@@ -1,8 +1,8 @@
 //! The one way in which kernels reach a device.
 //!
-//! CubeCL marks every buffer that a failed launch would have written as unreadable, and for an update
-//! in place that is the model. So each variant of a kernel is first *rehearsed* on scratch memory,
-//! and every argument of every launch in an operation is checked before the first is queued.
+//! CubeCL marks every buffer that a failed launch would have written as unreadable, and for an update in place
+//! those buffers are the model. So each variant of a kernel is first *rehearsed* on scratch memory, and every
+//! argument of every launch in an operation is checked before the first is queued.
 
 use std::any::type_name;
 use std::hash::{Hash, Hasher};
@@ -41,14 +41,14 @@ pub(crate) struct Binding<'a> {
     repeats: Repeats,
 }
 
-/// Which slots repeat an allocation that is bound earlier. A browser refuses to bind one twice.
+/// Which slots repeat an allocation that is bound earlier. A browser refuses to bind an allocation twice.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Repeats {
-    /// Any may, and the launch finds out.
+    /// Any slot may be a repeat, and the launch finds out which are.
     Unknown,
-    /// None: a planner has given each allocation one slot.
+    /// No slot is a repeat: a planner has given each allocation one slot.
     None,
-    /// Each repeats the slot of the same number in the launch's first argument.
+    /// Each slot repeats the slot of the same number in the launch's first argument.
     FirstArgument,
 }
 
@@ -69,7 +69,7 @@ impl<'a> Binding<'a> {
         Self { repeats: Repeats::Unknown, ..Self::planned(access, buffers.into_iter().map(Some)) }
     }
 
-    /// Slots that a planner has filled, each with another allocation or with none.
+    /// Slots that a planner has filled, each with a different allocation or with none.
     pub fn planned(access: Access, slots: impl IntoIterator<Item = Option<&'a Buffer>>) -> Self {
         Self { slots: slots.into_iter().collect(), access, atomic: false, repeats: Repeats::None }
     }
@@ -148,9 +148,9 @@ pub(crate) struct Launch<'a> {
 }
 
 impl<'a> Launch<'a> {
-    /// `bindings` are the kernel's buffer arguments in order, the written ones first. `enqueue` gets them back
-    /// with the shape and the `constants`. It must take from those three all that the kernel is compiled
-    /// for, since they and its own type identify the variant.
+    /// `bindings` are the kernel's buffer arguments in order, the written ones first. `enqueue` gets them back with
+    /// the shape and the `constants`. Every compile-time argument of the kernel must come from the bindings, the
+    /// shape or the constants, since those three and the closure's type identify the variant.
     ///
     /// # Safety
     ///
@@ -287,7 +287,8 @@ pub(crate) fn run(device: &Device, launches: &[Launch]) -> Checked {
 
 /// Records `launches` as a graph, if the backend has graphs. CubeCL needs them to run once beforehand.
 pub(crate) fn record(device: &Device, launches: &[Launch]) -> Checked<Option<Graph>> {
-    /// A wait by a thread that does not go through cubestep can still fail a capture, so one is tried again.
+    /// A wait by a thread that does not go through cubestep can still fail a capture, so a failed capture is tried
+    /// again.
     const TRIES: usize = 3;
     let _no_waits = Gate::pass(device.client(), Holding::Capture);
     let attempt = || {

@@ -18,7 +18,7 @@ pub(crate) fn element_type(name: impl Display, buffer: &Buffer, expected: DType)
     Err(ErrorKind::ElementType { name: name.to_string(), found: buffer.dtype(), expected })
 }
 
-/// Users' kernels on `device` can take `T`.
+/// Checks that users' kernels on `device` can take `T`.
 pub(crate) fn computes<T: Element>(device: &Device) -> Checked {
     let usage = device.client().properties().type_usage(T::cube_type());
     // CubeCL claims bf16 on the CPU, where it does not link, and on a client that is forced to WGSL.
@@ -30,19 +30,19 @@ pub(crate) fn computes<T: Element>(device: &Device) -> Checked {
     Err(ErrorKind::Unsupported { feature: format!("the type {}", T::DTYPE) })
 }
 
-/// `buffer` holds `dtype` on `device`.
+/// Checks that `buffer` holds `dtype` on `device`.
 pub(crate) fn typed(name: impl Display, buffer: &Buffer, device: &Device, dtype: DType) -> Checked {
     device.owns(&name, buffer.allocation().handle())?;
     element_type(name, buffer, dtype)
 }
 
-/// `buffer` holds f32, f16 or bf16 on `device`.
+/// Checks that `buffer` holds f32, f16 or bf16 on `device`.
 pub(crate) fn floats(name: impl Display, buffer: &Buffer, device: &Device) -> Checked {
     device.owns(&name, buffer.allocation().handle())?;
     check::float_type(name, buffer.dtype())
 }
 
-/// `buffer` holds one f32 on `device`.
+/// Checks that `buffer` holds one f32 on `device`.
 pub(crate) fn scalar(name: &str, buffer: &Buffer, device: &Device) -> Checked {
     typed(name, buffer, device, DType::F32)?;
     check::length(name, buffer.len(), "a scalar", 1)
@@ -51,7 +51,7 @@ pub(crate) fn scalar(name: &str, buffer: &Buffer, device: &Device) -> Checked {
 /// An argument and its name.
 pub(crate) type Named<'a> = (&'a str, &'a Buffer);
 
-/// All of `arguments` hold `dtype`, on the device and with the length of the first.
+/// Checks that all `arguments` hold `dtype`, and have the device and the length of the first argument.
 pub(crate) fn alike<'a>(arguments: impl IntoIterator<Item = Named<'a>>, dtype: DType) -> Checked {
     let mut first = None;
     for (name, buffer) in arguments {

@@ -35,7 +35,8 @@ impl Buffer {
         named("read", || self.to_vec())
     }
 
-    /// [`write`](Self::write) for a buffer of any float type, which takes the nearest numbers that it has.
+    /// [`write`](Self::write) for a buffer of any float type, which rounds `values` to the nearest numbers of its
+    /// type.
     pub fn write_f32(&self, values: &[f32]) -> Result<()> {
         named("write", || self.copy_from_f32(values))
     }
@@ -55,7 +56,7 @@ impl Buffer {
         (words, start - before..start - before + range.len())
     }
 
-    /// Replaces the buffer's bytes with as many.
+    /// Replaces the buffer's contents with `bytes`, which must be as long.
     pub(crate) fn write_bytes(&self, mut bytes: Cow<[u8]>) -> Checked {
         check::length("the slice", bytes.len(), "the buffer", self.bytes().len())?;
         pieces(bytes.len(), WRITE_BYTES).try_for_each(|range| {

@@ -11,11 +11,11 @@ use crate::error::{Checked, ErrorKind, Result, named};
 /// The most axes of a view.
 const MAX_AXES: usize = 8;
 
-/// Elements of a [`Buffer`] with a shape and strides: a transposed matrix, say, or one with padded rows.
-/// A whole buffer converts to one.
+/// Elements of a [`Buffer`] with a shape and strides: a transposed matrix, say, or one with padded rows. A whole
+/// buffer converts to a view.
 #[derive(Clone, Debug)]
 pub struct View {
-    /// From the first element to the last.
+    /// The memory from the view's first element to its last.
     buffer: Buffer,
     len: usize,
     /// The extent and the stride of each axis, innermost first. A dense view has none.
@@ -45,7 +45,7 @@ impl View {
         {
             len = len.checked_mul(extent).ok_or_else(|| refusal(shape, strides, "is too large"))?;
             reach = reach.saturating_add((extent - 1).saturating_mul(stride));
-            // An axis that goes on where the one inside it ends is one with it.
+            // An axis merges with the axis inside it if there is no gap between their elements.
             match axes.last_mut() {
                 Some(inner) if inner.0.checked_mul(inner.1) == Some(stride) => inner.0 *= extent,
                 _ => axes.push((extent, stride)),
@@ -86,7 +86,8 @@ impl View {
         &self.axes
     }
 
-    /// Whether two indices might lead to one element: unless each axis steps over all the finer ones.
+    /// Whether two indices might lead to the same element. They cannot if each stride steps over all the axes with
+    /// smaller strides.
     pub(crate) fn may_repeat(&self) -> bool {
         let mut axes = self.axes.clone();
         axes.sort_by_key(|&(_, stride)| stride);
@@ -100,9 +101,9 @@ impl View {
 impl Buffer {
     /// Takes a tensor of the caller's, without a copy. `strides` are in elements.
     ///
-    /// The tensor must be dense and row-major, since padding would reach norms and moments. To adopt
-    /// a transposed one, list its axes in the order of memory. The handle must have been made on the
-    /// device's stream: CubeCL does not order writes in place across streams.
+    /// The tensor must be dense and row-major, since padding would reach norms and moments. To adopt a transposed
+    /// tensor, list its axes in the order of memory. The handle must have been made on the device's stream: CubeCL
+    /// does not order writes in place across streams.
     pub fn adopt(
         device: &Device,
         handle: Handle,

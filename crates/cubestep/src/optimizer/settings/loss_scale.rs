@@ -12,10 +12,10 @@ use crate::rules::settings;
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum LossScale {
-    /// This positive number.
+    /// A scale that never changes. It must be positive.
     Fixed(f64),
-    /// It starts at 65,536, halves on a skipped step, doubles after 2,000 clean steps in a row, and
-    /// stays within 2^-24 and 2^24.
+    /// A scale that starts at 65,536, halves on a skipped step, doubles after 2,000 *clean* (not skipped) steps in
+    /// a row, and stays within 2^-24 and 2^24.
     Dynamic,
     /// A dynamic scale with settings of your own.
     DynamicWith(DynamicScale),

@@ -75,8 +75,9 @@ impl Options {
         Self::default()
     }
 
-    /// Clips the norm over all gradients to this, as `clip_grad_norm_` does, and turns skipping on.
-    /// With infinity, the norm is measured for the [report](crate::Optimizer::report) alone.
+    /// Clips the norm over all gradients to `max_norm`, as `clip_grad_norm_` does, and turns skipping on. With
+    /// infinity, nothing is clipped, but skipping is still on, and the norm is measured for the
+    /// [report](crate::Optimizer::report).
     #[must_use]
     pub fn max_grad_norm(mut self, max_norm: f64) -> Self {
         self.max_grad_norm = Some(max_norm);
@@ -90,15 +91,15 @@ impl Options {
         self
     }
 
-    /// Skips a step if any gradient is infinite or NaN, as given or once it has been scaled and clipped.
-    /// Every weight, moment and count stays as it was.
+    /// Skips a step if any gradient is infinite or NaN, either as it is given or after scaling and clipping. Every
+    /// weight, moment and count stays as it was.
     #[must_use]
     pub fn skip_nonfinite(mut self) -> Self {
         self.skip_nonfinite = true;
         self
     }
 
-    /// Sets how each group holds its tensors, unless it is [given its own](crate::Optimizer::set_precision).
+    /// Sets the precision of each group that is not [given its own](crate::Optimizer::set_precision).
     #[must_use]
     pub fn precision(mut self, precision: Precision) -> Self {
         self.precision = precision;
@@ -107,7 +108,7 @@ impl Options {
 
     /// Seeds stochastic rounding. The default is 0.
     ///
-    /// The random bits depend only on this, the tensor's name, the element's index and the tensor's step count.
+    /// The random bits depend only on the seed, the tensor's name, the element's index and the tensor's step count.
     #[must_use]
     pub fn seed(mut self, seed: u64) -> Self {
         self.seed = seed;
@@ -124,8 +125,8 @@ impl Options {
         self.loss_scale
     }
 
-    /// Whether a step measures its gradients, and is skipped if one is not finite. Clipping and a loss scale
-    /// turn this on too.
+    /// Whether a step measures its gradients, and is skipped if any gradient is not finite. Clipping and a loss
+    /// scale turn this on too.
     pub fn skips_nonfinite(&self) -> bool {
         self.skip_nonfinite || self.max_grad_norm.is_some() || self.loss_scale.is_some()
     }

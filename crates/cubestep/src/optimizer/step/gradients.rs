@@ -37,7 +37,7 @@ pub struct Gradients {
 struct Item {
     tensor: Key,
     grad: Buffer,
-    /// Its first element, if it is a piece.
+    /// The index in the tensor of the gradient's first element, if the gradient is a piece.
     start: Option<usize>,
     lent: Option<Buffer>,
 }
@@ -76,7 +76,7 @@ impl Gradients {
         Self::default()
     }
 
-    /// Gives an owned or an adopted tensor its gradient. The step refuses a tensor that is given two.
+    /// Gives an owned or an adopted tensor its gradient. The step refuses a tensor that is given two gradients.
     pub fn insert(&mut self, tensor: impl Into<TensorKey>, grad: &Buffer) -> &mut Self {
         self.push(tensor.into(), grad, None, None)
     }
@@ -91,8 +91,9 @@ impl Gradients {
         self.push(tensor.into(), grad, None, Some(weights))
     }
 
-    /// Gives the gradient from element `start` on, for a tensor that is too large for one buffer. Each piece
-    /// must cover one or more whole [parts](crate::Optimizer::parts), and the pieces together all of them.
+    /// Gives the gradient from element `start` on, for a tensor that is too large for one buffer. Each piece must
+    /// cover one or more whole [parts](crate::Optimizer::parts), and together the pieces must cover all the
+    /// tensor's parts.
     pub fn insert_piece(
         &mut self,
         tensor: impl Into<TensorKey>,
@@ -154,7 +155,7 @@ mod sealed {
 /// The gradient of each part, in whichever way it was handed over.
 pub(in crate::optimizer) struct Given<'a> {
     pub grads: Vec<Option<Cow<'a, Buffer>>>,
-    /// The weights that are lent to each part. If none are, it may be empty.
+    /// The weights that are lent to each part. If no weights are lent, the list may be empty.
     pub lent: Vec<Option<&'a Buffer>>,
 }
 

@@ -22,7 +22,7 @@ use crate::runtime::launch::{Access, Binding, Launch};
 pub(in crate::optimizer) enum Phase<'a> {
     /// Writes the sum of squares of each tile of the gradients.
     Measure,
-    /// Turns these sums of squares into the norm, the clip factor and the skip, and moves the loss scale.
+    /// Turns these sums of squares into the norm, the clip factor and whether to skip, and moves the loss scale.
     Decide(&'a Buffer),
     /// Each rule's own phases. An element-wise rule *advances* its step counts, and then *updates* each tile.
     Rules,
@@ -33,7 +33,7 @@ pub(in crate::optimizer) enum Phase<'a> {
 pub(in crate::optimizer) struct StepLaunches<'a> {
     pub parts: &'a Parts,
     pub planned: &'a PlannedStep,
-    /// `None` for a rule whose factors never change.
+    /// `None` when a gradient slab adds a micro-batch, since the factors of that rule never change.
     pub settings: Option<(&'a Options, &'a Controls)>,
 }
 
@@ -107,7 +107,7 @@ impl<'a> StepLaunches<'a> {
             Binding::reads([&controls.values]),
             Binding::reads([sums]),
         ];
-        // SAFETY: each is a whole allocation, and the first three have the lengths that the kernel names.
+        // SAFETY: each buffer is a whole allocation, and the first three have the lengths that the kernel names.
         unsafe {
             Launch::new(
                 shape,

@@ -1,5 +1,5 @@
-//! A step's plan: its batches, with their table on the device. It is made again only when the gradients
-//! lie in another way.
+//! A step's plan: its batches, with their table on the device. The plan is made again when the locations of the
+//! gradients or of lent weights change.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use crate::plan::state::Role;
 use crate::runtime::capture::UploadMark;
 use crate::runtime::{Buffer, Placement};
 
-/// It names allocations by number alone, so it serves every step whose buffers have its `locations`.
+/// A plan names allocations by number alone, so it serves every step whose buffers have the same `locations`.
 pub(in crate::optimizer) struct StepPlan {
     locations: Locations,
     pub batches: Batches,

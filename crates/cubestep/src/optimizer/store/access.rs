@@ -34,7 +34,7 @@ impl Store {
         })
     }
 
-    /// Those that hold some of `range`, each with its share of `range`.
+    /// The array in each part that holds some of `range`, with the piece of `range` that the part holds.
     fn held_over(
         &self,
         tensor: usize,

@@ -26,7 +26,8 @@ pub const MAX_TENSORS: usize = 100_000;
 /// The most parts in an optimizer. Only a device with very small buffers comes near it.
 const MAX_PARTS: u64 = 1 << 20;
 
-/// A call with up to so many elements uses the room that earlier such calls have kept spare.
+/// A call of `add` with up to this many elements is *small*. It uses the spare room in the slabs of earlier small
+/// calls.
 const SMALL_CALL: usize = 1 << 20;
 
 /// A tensor that has been checked.
@@ -44,14 +45,14 @@ struct Target {
     layout: SlabLayout,
     /// Its index, if it is allocated already.
     existing: Option<usize>,
-    /// The first of the call's tensors that is in it.
+    /// The first of the call's tensors that lies in this slab.
     tensor: usize,
 }
 
 /// A part that has a place.
 struct Placed {
     tensor: usize,
-    /// Within the parameter.
+    /// The part's elements, counted from the start of the parameter.
     elements: Range<usize>,
     target: usize,
     offsets: SlabOffsets,
@@ -273,7 +274,7 @@ impl Store {
                 false => pieces(len, limits.max_piece()).collect(),
             };
             for elements in cuts {
-                // Any part fits an empty slab, so this ends with the second try.
+                // Any part fits an empty slab, so the loop ends once it has opened a new slab.
                 let (target, offsets) = loop {
                     let last = latest.get(&kind).copied();
                     if let Some(target) = last

@@ -17,7 +17,8 @@ use crate::runtime::Buffer;
 
 pub(super) struct HeldArray {
     pub buffer: Buffer,
-    /// The numbers that it holds, counted from the start of the whole array. Methods count from its own start.
+    /// The numbers that the part holds, counted from the start of the whole array. Methods count from the part's
+    /// start.
     pub range: Range<usize>,
     storage: Storage,
     role: Role,
@@ -57,7 +58,7 @@ impl HeldArray {
         )
     }
 
-    /// `range`, in f32 or in the array's own storage. In its own 8 bits, `range` must be whole tiles.
+    /// `range`, in f32 or in the array's own storage. If `storage` is 8-bit, `range` must be whole tiles.
     ///
     /// Weights that are read in f32 come from their master copy, if they have one.
     pub fn read(&self, range: Range<usize>, storage: Storage) -> Checked<Values<'static>> {

@@ -46,14 +46,15 @@ impl<'a> Parameter<'a> {
         Self::new(name, InitialWeights::Zeros(len))
     }
 
-    /// Weights that stay the caller's, and are updated in place. They may be f32, f16 or bf16.
-    /// Checkpoints leave them out, but for their master copy.
+    /// Weights that stay the caller's, and are updated in place. They may be f32, f16 or bf16. Checkpoints leave
+    /// the weights out, but store their master copy if there is one.
     pub fn adopted(name: &str, weights: &Buffer) -> Self {
         Self::new(name, InitialWeights::Adopted(weights.clone())).dtype(weights.dtype())
     }
 
-    /// Weights of `len` elements that the caller lends to each step, through [`Gradients::insert_lent`](crate::Gradients::insert_lent)
-    /// or [`step_lent`](crate::Optimizer::step_lent). It suits a framework that moves them between steps, or that needs to know that nothing else holds them.
+    /// Weights of `len` elements that the caller lends to each step, through
+    /// [`Gradients::insert_lent`](crate::Gradients::insert_lent) or [`step_lent`](crate::Optimizer::step_lent).
+    /// Lending suits a framework that moves its weights between steps, or that must be their only holder.
     pub fn lent(name: &str, len: usize) -> Self {
         Self::new(name, InitialWeights::Lent(len))
     }
@@ -100,8 +101,8 @@ impl<'a> Parameter<'a> {
         self
     }
 
-    /// Makes these weights a shard: the elements from `start` on of a tensor of `total`.
-    /// The shard must begin at a multiple of [`TILE`](crate::TILE), and end at one or at `total`.
+    /// Makes these weights a shard: the elements from `start` on of a tensor of `total` elements. The shard must
+    /// begin at a multiple of [`TILE`](crate::TILE), and end at such a multiple or at `total`.
     #[must_use]
     pub fn range_of(mut self, start: usize, total: usize) -> Self {
         self.range_of = Some((start, total));

@@ -15,7 +15,8 @@ use crate::plan::slab::SlabOffsets;
 use crate::plan::state::Role;
 use crate::runtime::{Buffer, Device, DisjointRanges};
 
-/// What a step takes one gradient for: a tensor, or a piece of one that is too large for one buffer.
+/// A whole tensor, or a piece of a tensor that is too large for one buffer. A step takes one gradient for each
+/// part.
 #[derive(Clone, Debug)]
 pub struct Part {
     pub(in crate::optimizer) name: Arc<str>,

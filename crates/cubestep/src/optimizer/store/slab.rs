@@ -18,10 +18,11 @@ pub(in crate::optimizer) struct StateSlab {
     pub kernels: RuleKernels,
     pub coefficients: usize,
     pub format: TensorFormat,
-    /// Those of its first tensor. The others differ at most in their names and first values.
+    /// The specs of the slab's first tensor. Those of its other tensors differ at most in their names and first
+    /// values.
     pub specs: Arc<[StateSpec]>,
     pub layout: SlabLayout,
-    /// For each spec.
+    /// The allocation for each spec.
     pub arrays: Vec<Buffer>,
     /// Each part's count of steps.
     pub steps: Buffer,

@@ -27,9 +27,9 @@ pub(super) struct SlabKind {
 /// The slabs of one kind that small calls of `add` have made.
 #[derive(Default)]
 pub(super) struct Growth {
-    /// What the full ones hold.
+    /// The total size of the slabs that take no more parts.
     pub closed: SlabSize,
-    /// The last one, which may have room to spare.
+    /// The index of the last slab, which may have room to spare.
     pub open: Option<usize>,
 }
 
