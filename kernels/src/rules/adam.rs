@@ -55,8 +55,10 @@ pub fn moments<N: Size>(
 ) -> (Vector<f32, N>, Vector<f32, N>) {
     (
         Vector::new(k[k::BETA1]) * exp_avg + Vector::new(sign * k[k::REST1]) * grad,
-        // The small factor goes first, so that the square overflows no sooner than the result.
-        Vector::new(k[k::BETA2]) * exp_avg_sq + Vector::new(k[k::REST2]) * grad * grad,
+        // The small factor goes first, so that the square overflows no sooner than the result. The
+        // magnitudes cost a GPU nothing, and keep NVIDIA's Vulkan compiler from regrouping the product.
+        Vector::new(k[k::BETA2]) * exp_avg_sq
+            + (Vector::new(k[k::REST2]) * grad).abs() * grad.abs(),
     )
 }
 
