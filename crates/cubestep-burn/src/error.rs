@@ -23,6 +23,19 @@ pub enum Error {
         "{0:?} has another learning rate than the rest of its group; give it a group of its own"
     )]
     LearningRate(String),
+    /// Two parameters take turns at this path, as those of two models of one type would.
+    #[error(
+        "{0:?} was replaced by another parameter and has come back; give each model its own optimizer"
+    )]
+    SharedPath(String),
+    /// A `Learner` resumed from a checkpoint that does not hold this optimizer's state.
+    #[error("the learner's checkpoint has no state of cubestep; call `load` before `into_learner`")]
+    NoState,
+    /// Under a `Learner`, the model cannot reach a dynamic loss scale to multiply its loss by.
+    #[error(
+        "a dynamic loss scale does not work under a learner; use a fixed one, or a loop of your own"
+    )]
+    DynamicLossScale,
     /// There is no parameter to tell the device by.
     #[error("the model has no float parameter")]
     NoParameters,

@@ -1,45 +1,43 @@
 //! Training with Burn's `Learner`.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::MutexGuard;
 
 use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
 use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor};
-use burn::optim::{GradientsParams, ModuleOptimizer, MultiGradientsParams, SgdConfig};
+use burn::optim::{GradientsParams, ModuleOptimizer, MultiGradientsParams};
 use burn::tensor::Device;
 use burn::train::{InferenceStep, Learner, LearnerModel, TrainOutput, TrainStep};
+use cubestep::LossScale;
 
+use crate::carrier::{Carrier, stop};
 use crate::{Error, Optimizer};
 
 /// A model that a `Learner` steps with cubestep's [`Optimizer`]. It has the model's own paths and record.
 #[derive(Clone, Debug)]
 pub struct WithOptimizer<M> {
     model: M,
-    optimizer: Arc<Mutex<Optimizer>>,
+    carrier: Carrier,
 }
 
 impl Optimizer {
     /// A `Learner` that trains `model` with this optimizer.
     ///
-    /// The learner's own checkpoints leave this optimizer's state out. Save it from the result, through
-    /// [`WithOptimizer::optimizer`].
+    /// The learner's own checkpoints hold this optimizer's state. A learner's hooks cannot return an error, so the
+    /// run panics with it if a step fails or a checkpoint cannot be saved or restored.
     pub fn into_learner<M: LearnerModel>(
         self,
         model: M,
         scheduler: impl Into<ModuleLrScheduler>,
     ) -> Learner<WithOptimizer<M>> {
-        // A learner must have one of Burn's optimizers, though this one is never called.
-        Learner::new(
-            WithOptimizer { model, optimizer: Arc::new(Mutex::new(self)) },
-            SgdConfig::new().init(),
-            scheduler,
-        )
+        let (carrier, burns) = Carrier::new(self);
+        Learner::new(WithOptimizer { model, carrier }, burns, scheduler)
     }
 }
 
 impl<M> WithOptimizer<M> {
     /// The optimizer, which all clones share.
     pub fn optimizer(&self) -> MutexGuard<'_, Optimizer> {
-        self.optimizer.lock().unwrap_or_else(PoisonError::into_inner)
+        self.carrier.optimizer()
     }
 
     /// The model.
@@ -70,7 +68,7 @@ impl<M: Module> Module for WithOptimizer<M> {
     }
 
     fn valid(&self) -> Self {
-        Self { model: self.model.valid(), optimizer: self.optimizer.clone() }
+        Self { model: self.model.valid(), carrier: self.carrier.clone() }
     }
 
     fn materialize(self) -> Self {
@@ -96,14 +94,19 @@ impl<M: TrainStep + Module> TrainStep for WithOptimizer<M> {
 
     fn optimize(
         self,
-        _: &mut ModuleOptimizer,
+        burns: &mut ModuleOptimizer,
         lr: ModuleLearningRate,
         grads: GradientsParams,
     ) -> Self {
-        let shared = self.optimizer.clone();
-        self.with(|model| {
-            shared.lock().unwrap_or_else(PoisonError::into_inner).step(lr, model, grads)
-        })
+        let Self { model, carrier } = self;
+        carrier.check_resumed(burns).unwrap_or_else(|error| stop(error));
+        let loss_scale = carrier.optimizer().inner().options().get_loss_scale();
+        if !matches!(loss_scale, None | Some(LossScale::Fixed(_))) {
+            stop(Error::DynamicLossScale);
+        }
+        let (model, outcome) = carrier.optimizer().try_step(lr, model, grads);
+        outcome.unwrap_or_else(|error| stop(error));
+        Self { model, carrier }
     }
 
     fn optimize_multi(
@@ -112,8 +115,7 @@ impl<M: TrainStep + Module> TrainStep for WithOptimizer<M> {
         _: ModuleLearningRate,
         _: MultiGradientsParams,
     ) -> Self {
-        self.optimizer().fail(Error::SeveralDevices);
-        self
+        stop(Error::SeveralDevices)
     }
 }
 

@@ -19,11 +19,14 @@
 //! ```
 
 mod bridge;
+#[cfg(feature = "train")]
+mod carrier;
 mod config;
 mod error;
 #[cfg(feature = "train")]
 mod learner;
 mod optimizer;
+mod owners;
 mod update;
 mod walk;
 

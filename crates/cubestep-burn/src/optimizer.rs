@@ -10,24 +10,29 @@ use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{Cube, CubeDevice};
-use cubestep::Report;
+use cubestep::{Checkpoint, LoadOptions, Report};
 use rustc_hash::FxHashMap;
 
 use crate::bridge::Bridge;
 use crate::config::Filter;
 use crate::error::{Error, Result};
+use crate::owners::{Claim, Owners};
 use crate::walk::{self, Taken};
 use crate::{Parameter, update};
 
 /// cubestep's optimizer for a Burn module, from [`Config::init`](crate::Config::init).
 ///
-/// State is kept by each parameter's path, which is also its name in reports and checkpoints.
+/// State is kept by each parameter's path, which is also its name in reports and checkpoints. A new parameter
+/// at a known path starts with new state.
 pub struct Optimizer {
     inner: cubestep::Optimizer,
     device: CubeDevice,
     filters: Vec<Filter>,
     /// By path: the index of its part, and of its group's filter if it has one.
     known: FxHashMap<String, (usize, Option<usize>)>,
+    owners: Owners,
+    /// Whether the state came from a checkpoint.
+    pub(crate) was_loaded: bool,
     /// The first failure of [`Optimizer::step`] that has not been returned yet.
     failure: Option<Error>,
 }
@@ -39,8 +44,15 @@ impl Optimizer {
         filters: Vec<Filter>,
         parameters: &[Parameter],
     ) -> Result<Self> {
-        let mut optimizer =
-            Self { inner, device, filters, known: FxHashMap::default(), failure: None };
+        let mut optimizer = Self {
+            inner,
+            device,
+            filters,
+            known: FxHashMap::default(),
+            owners: Owners::default(),
+            was_loaded: false,
+            failure: None,
+        };
         optimizer.add(parameters.iter())?;
         Ok(optimizer)
     }
@@ -87,7 +99,7 @@ impl Optimizer {
         model
     }
 
-    pub(crate) fn fail(&mut self, error: Error) {
+    fn fail(&mut self, error: Error) {
         self.failure.get_or_insert_with(|| {
             eprintln!("cubestep: the optimizer's step was not taken: {error}");
             error
@@ -116,10 +128,22 @@ impl Optimizer {
             if rates.entry(filter).or_insert(rate).to_bits() != rate.to_bits() {
                 return Err(Error::LearningRate(path.clone()));
             }
+            if self.owners.claim(part, *id) == Claim::Lost {
+                return Err(Error::SharedPath(path.clone()));
+            }
             parts.push(part);
         }
         for (filter, rate) in rates {
             self.inner.set_lr(group_name(&self.filters, filter), rate)?;
+        }
+        for (&part, (id, Parameter { path, shape, .. })) in parts.iter().zip(&taken.parameters) {
+            // The step refuses a parameter of another length, and the state is then still needed.
+            if self.inner.parts()[part].range().len() == shape.iter().product::<usize>() {
+                if self.owners.claim(part, *id) == Claim::Replaces {
+                    self.inner.reset_state(path)?;
+                }
+                self.owners.assign(part, *id);
+            }
         }
 
         // The gradients go first, so that the weights are still whole if one of them has failed.
@@ -175,7 +199,14 @@ impl Optimizer {
 
     /// Restores what [`save`](Self::save) wrote. The same parameters must require a gradient.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<(), Error> {
-        Ok(self.inner.load(path).map(drop)?)
+        self.restore(&mut Checkpoint::open(path)?)
+    }
+
+    pub(crate) fn restore(&mut self, checkpoint: &mut Checkpoint) -> Result {
+        self.inner.restore(checkpoint, &LoadOptions::new())?;
+        // Loading a model's record may have changed its ids.
+        (self.owners, self.was_loaded) = (Owners::default(), true);
+        Ok(())
     }
 
     /// cubestep's own optimizer, to read the state or the groups.

@@ -2,6 +2,7 @@
 
 mod buffers;
 mod halves;
+mod learner;
 mod models;
 mod training;
 
@@ -16,10 +17,15 @@ pub use training::resume;
 type Case = suite::Case<fn(&Device) -> Result<()>>;
 
 pub fn run(device: &Device, filter: Option<String>) -> Result<()> {
-    let trials = training::CASES.iter().chain(buffers::CASES).chain(halves::CASES).map(|case| {
-        let device = device.clone();
-        trial(case.function().into(), move || (case.run)(&device))
-    });
+    let trials = training::CASES
+        .iter()
+        .chain(learner::CASES)
+        .chain(buffers::CASES)
+        .chain(halves::CASES)
+        .map(|case| {
+            let device = device.clone();
+            trial(case.function().into(), move || (case.run)(&device))
+        });
     ensure!(run_trials(trials.collect(), filter, Vec::new()), "not all tests passed");
     Ok(())
 }

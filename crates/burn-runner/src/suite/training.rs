@@ -1,18 +1,13 @@
-//! Training through the adapter: its numbers, its options, the `Learner`, and checkpoints.
+//! Training through the adapter: its numbers, its options, and checkpoints.
 
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use burn::data::dataloader::DataLoaderBuilder;
-use burn::data::dataloader::batcher::Batcher;
-use burn::data::dataset::InMemDataset;
-use burn::lr_scheduler::cosine::CosineAnnealingLrSchedulerConfig;
 use burn::module::{ModuleVisitor, Param};
 use burn::nn::LinearConfig;
 use burn::optim::{AdamWConfig, GradientsParams};
 use burn::prelude::*;
-use burn::train::SupervisedTraining;
 use cubestep_burn::{AdamW, Config, Error, LossScale, Optimizer, Options};
 use cubestep_examples::lion::Lion;
 use cubestep_tests::compare::{close, equal, relatively_close, same_bits};
@@ -25,7 +20,7 @@ pub const CASES: &[Case] = list![
     fifty_steps_match_burns_adamw,
     groups_rules_clipping_and_the_loss_scale_come_through,
     frozen_tied_and_unused_parameters_work,
-    a_learner_trains_as_a_loop_does,
+    state_follows_the_parameter_and_not_its_path,
     state_resumes_in_a_new_process,
     another_backend_is_refused,
     a_refused_step_returns_the_model_as_it_was,
@@ -45,7 +40,7 @@ pub fn train(optim: &mut Optimizer, model: Mixed, batches: std::ops::Range<u64>)
     })
 }
 
-fn all_close(got: &impl Module, want: &impl Module, tolerance: f64) -> Result<()> {
+pub fn all_close(got: &impl Module, want: &impl Module, tolerance: f64) -> Result<()> {
     let pairs = parameters(got).into_iter().zip(parameters(want));
     pairs.enumerate().try_for_each(|(index, (got, want))| {
         close(&format!("parameter {index}"), &got, &widen(&want), tolerance)
@@ -162,39 +157,17 @@ fn frozen_tied_and_unused_parameters_work(device: &Device) -> Result<()> {
     )
 }
 
-fn a_learner_trains_as_a_loop_does(device: &Device) -> Result<()> {
-    struct First;
-    impl Batcher<u64, u64> for First {
-        fn batch(&self, items: Vec<u64>, _: &Device) -> u64 {
-            items[0]
-        }
-    }
-    let loader = || {
-        DataLoaderBuilder::new(First)
-            .batch_size(1)
-            .set_device(device.clone())
-            .build(InMemDataset::new((0..4).collect()))
-    };
-    let scheduler =
-        || CosineAnnealingLrSchedulerConfig::new(0.01, 8).init().map_err(anyhow::Error::msg);
-    let optim = || {
-        Config::new(settings()).options(Options::new().max_grad_norm(0.1)).init(&Mixed::new(device))
-    };
+fn state_follows_the_parameter_and_not_its_path(device: &Device) -> Result<()> {
+    let mut optim = Config::new(settings()).init(&Mixed::new(device))?;
+    let first = train(&mut optim, Mixed::new(device), 0..2);
+    let second = train(&mut optim, Mixed::new(device), 2..4);
+    let mut fresh = Config::new(settings()).init(&second)?;
+    all_close(&second, &train(&mut fresh, Mixed::new(device), 2..4), 1e-6)?;
 
-    let folder = tempfile::tempdir()?;
-    let training = SupervisedTraining::new(folder.path(), loader(), loader())
-        .num_epochs(2)
-        .with_application_logger(None);
-    let result = training.launch(optim()?.into_learner(Mixed::new(device), scheduler()?));
-    ensure!(result.error.is_none(), "the learner failed: {:?}", result.error);
-    equal("the step count", result.model.optimizer().inner().step_count("linear.bias")?, 8)?;
-
-    let (mut optim, mut scheduler, mut model) = (optim()?, scheduler()?, Mixed::new(device));
-    for step in 0..8 {
-        let grads = model.grads(step % 4);
-        model = optim.step(scheduler.step(), model, grads);
-    }
-    all_close(&result.model.into_model(), &model, 1e-6)
+    let grads = first.grads(0);
+    let (_, outcome) = optim.try_step(0.01, first, grads);
+    ensure!(matches!(outcome, Err(Error::SharedPath(_))), "the outcome is {outcome:?}");
+    Ok(())
 }
 
 /// Steps on gradients that are twice the weights. Unlike those of Burn's passes, whose kernels each process
@@ -271,6 +244,10 @@ fn a_refused_step_returns_the_model_as_it_was(device: &Device) -> Result<()> {
     model = optim.step(-1.0, model, grads);
     let kept = optim.report();
     ensure!(matches!(kept, Err(Error::Step(_))), "the report is {kept:?}");
+    let (grads, file) = (model.grads(0), tempfile::NamedTempFile::new()?);
+    model = optim.step(-1.0, model, grads);
+    ensure!(optim.save(&file).is_err(), "`save` did not report the refused step");
+    optim.load(&file)?;
     same_bits("the weights", &parameters(&model).concat(), &before.concat())?;
     let fresh = train(&mut Config::new(settings()).init(&model)?, Mixed::new(device), 0..1);
     all_close(&train(&mut optim, model, 0..1), &fresh, 1e-6)
