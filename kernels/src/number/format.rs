@@ -69,11 +69,29 @@ pub fn widen<N: Size>(bits: Vector<u32, N>, #[comptime] format: Format) -> Vecto
 /// The bits of the nearest number of `format`, with ties to even. For 16 bits, each lane's lower half is undefined.
 #[cube]
 pub fn nearest<N: Size>(x: Vector<f32, N>, #[comptime] format: Format) -> Vector<u32, N> {
+    nearest_of(x, format, false)
+}
+
+/// [`nearest()`], where `is_ordinary` promises that `x` is [ordinary](are_ordinary()), which saves the test for NaN.
+#[cube]
+pub fn nearest_of<N: Size>(
+    x: Vector<f32, N>,
+    #[comptime] format: Format,
+    #[comptime] is_ordinary: bool,
+) -> Vector<u32, N> {
     let (bits, one) = (bits_of(x), Vector::<u32, N>::new(1));
     if comptime!(format == Format::F16) {
         // Beside 0.5, an f32 has the spacing of a subnormal f16, so the addition does the rounding.
         let tiny = bits_of(x.abs() + Vector::new(0.5)) - Vector::new(HALF_BITS);
-        to_f16(x, Vector::new(0xfff) + ((bits >> Vector::new(13)) & one), tiny, F16_INFINITE)
+        to_f16(
+            x,
+            Vector::new(0xfff) + ((bits >> Vector::new(13)) & one),
+            tiny,
+            F16_INFINITE,
+            is_ordinary,
+        )
+    } else if comptime!(format == Format::Bf16 && is_ordinary) {
+        bits + Vector::new(0x7fff) + ((bits >> Vector::new(16)) & one)
     } else if comptime!(format == Format::Bf16) {
         // Only a NaN can wrap round, as a signed or as an unsigned number, and then it stays as it is.
         let sum = bits + Vector::new(0x7fff) + ((bits >> Vector::new(16)) & one);
@@ -86,7 +104,7 @@ pub fn nearest<N: Size>(x: Vector<f32, N>, #[comptime] format: Format) -> Vector
 
 /// The bits of one of the two neighbours of `x`, chosen by uniform `noise` so that their mean is `x`.
 /// A finite `x` stays finite: past the largest number of the format, it becomes that number.
-/// `is_ordinary` promises that `x` is [ordinary](are_ordinary), which saves the test.
+/// `is_ordinary` promises that `x` is [ordinary](are_ordinary()), which saves the test.
 #[cube]
 pub fn stochastic<N: Size>(
     x: Vector<f32, N>,
@@ -97,7 +115,7 @@ pub fn stochastic<N: Size>(
     if comptime!(format == Format::F16) {
         let nudge = noise >> Vector::new(19);
         let tiny = bits_of(x.abs() + Vector::new(LEAST_NORMAL)) - Vector::new(LEAST_NORMAL_BITS);
-        to_f16(x, nudge, (tiny + nudge) >> Vector::new(13), F16_LARGEST)
+        to_f16(x, nudge, (tiny + nudge) >> Vector::new(13), F16_LARGEST, is_ordinary)
     } else if comptime!(format == Format::Bf16) {
         to_bf16(x, noise >> Vector::new(16), is_ordinary)
     } else {
@@ -151,18 +169,21 @@ fn to_f16<N: Size>(
     nudge: Vector<u32, N>,
     tiny: Vector<u32, N>,
     #[comptime] ceiling: u32,
+    #[comptime] is_ordinary: bool,
 ) -> Vector<u32, N> {
     let magnitude = magnitude_bits(x);
     let normal = (magnitude - Vector::new(REBIAS) + nudge) >> Vector::new(13);
     let is_tiny = magnitude.less_than(&Vector::new(LEAST_NORMAL_BITS));
     let mut number = select_many(is_tiny, tiny, min(normal, Vector::new(ceiling)));
-    if comptime!(ceiling != F16_INFINITE) {
+    if comptime!(ceiling != F16_INFINITE && !is_ordinary) {
         let is_infinite = magnitude.equal(&Vector::new(INFINITE));
         number = select_many(is_infinite, Vector::new(F16_INFINITE), number);
     }
-    let is_nan = magnitude.greater_than(&Vector::new(INFINITE));
-    (select_many(is_nan, Vector::new(F16_NAN), number) << Vector::new(16))
-        | (bits_of(x) & Vector::new(SIGN))
+    if comptime!(!is_ordinary) {
+        let is_nan = magnitude.greater_than(&Vector::new(INFINITE));
+        number = select_many(is_nan, Vector::new(F16_NAN), number);
+    }
+    (number << Vector::new(16)) | (bits_of(x) & Vector::new(SIGN))
 }
 
 /// Whether `x` is neither infinite nor NaN. It tests bits, since fast-math may drop a test for NaN.

@@ -15,18 +15,24 @@ const RECIPROCAL: u32 = 0x7ef3_11c7;
 /// The divisor whose guessed reciprocal is 0.
 const AS_INFINITE: f32 = f32::from_bits(RECIPROCAL);
 
-/// Twice the root of `x`, which is not negative. The caller folds the half into a factor of its own.
+/// The factor of the first of Newton's steps towards a root, which is left out there.
+const FIRST_FACTOR: f64 = 0.703_952_253;
+const SECOND_TERM: f32 = (3.0 / (FIRST_FACTOR * FIRST_FACTOR)) as f32;
+/// What turns [`scaled_sqrt()`] into the root.
+pub const ROOT_SCALE: f32 = (0.5 * FIRST_FACTOR * FIRST_FACTOR * FIRST_FACTOR) as f32;
+
+/// The root of `x`, which is not negative, over [`ROOT_SCALE`]. The caller folds that into a factor of its own.
 ///
 /// The first guess is far too small for a subnormal `x`, and a root that is too small makes an update too
 /// large. So `x` counts as at least the least normal number.
 #[cube]
-pub fn twice_sqrt<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
+pub fn scaled_sqrt<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
     let x = float_of(max(bits_of(x), Vector::new(LEAST_NORMAL)));
     // Halving the bits halves the exponent. The constants of the first step make its error 6.5e-4.
     let guess = float_of(Vector::new(0x5f1f_fff9u32) - (bits_of(x) >> Vector::new(1)));
-    let factor = Vector::new(0.703_952_25) * (Vector::new(2.389_244_6) - x * guess * guess);
+    let factor = Vector::new(2.389_244_6) - x * guess * guess;
     let (root, inverse) = (x * guess * factor, guess * factor);
-    root * (Vector::new(3.0) - root * inverse)
+    root * (Vector::new(SECOND_TERM) - root * inverse)
 }
 
 /// `a / b`, for a positive `b`. Above 1e37 the quotient is too small, and from 1.6e38 on it is 0.

@@ -71,8 +71,8 @@ pub fn descent<N: Size>(
     k: &Sequence<f32>,
 ) -> Vector<f32, N> {
     let quick = mode::is_approximate();
-    let root = if comptime!(quick) { newton::twice_sqrt(exp_avg_sq) } else { exp_avg_sq.sqrt() };
-    let boost = if comptime!(quick) { 0.5 * k[k::BOOST2] } else { k[k::BOOST2] };
+    let root = if comptime!(quick) { newton::scaled_sqrt(exp_avg_sq) } else { exp_avg_sq.sqrt() };
+    let boost = if comptime!(quick) { newton::ROOT_SCALE * k[k::BOOST2] } else { k[k::BOOST2] };
     let denominator = root * Vector::new(boost) + Vector::new(k[k::EPS]);
     let ratio =
         if comptime!(quick) { newton::divide(exp_avg, denominator) } else { exp_avg / denominator };

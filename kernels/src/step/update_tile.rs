@@ -6,7 +6,9 @@
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 
-use crate::number::format::{Format, UPPER_HALF, are_ordinary, bits_of, nearest, stochastic};
+use crate::number::format::{
+    Format, UPPER_HALF, are_ordinary, bits_of, nearest, nearest_of, stochastic,
+};
 use crate::number::noise::{Noise, draw};
 use crate::rules::Update;
 use crate::tile::memory::{Loaded, Origin, load, store};
@@ -90,7 +92,7 @@ fn fetch<N: Size>(
 /// [noise](Noise::of_block).
 ///
 /// With narrow state, the common loop has no time to test each number for a rare case. It computes a
-/// [draft](crate::number::mode::is_draft), and leaves the burst to the guarded loop unless all of it is ordinary.
+/// [draft](crate::number::mode::is_draft()), and leaves the burst to the guarded loop unless all of it is ordinary.
 #[cube]
 fn update_rows<U: Update, N: Size>(
     weights: &mut Words,
@@ -165,7 +167,7 @@ fn store_weights<N: Size>(
     for row in 0..new.len() {
         if comptime!(formats.master) {
             exact.push(bits_of(new[row]));
-            rounded.push(nearest(new[row], formats.weights));
+            rounded.push(nearest_of(new[row], formats.weights, is_ordinary));
         } else {
             rounded.push(stochastic(new[row], draw::<N>(hash, row), formats.weights, is_ordinary));
         }
