@@ -94,7 +94,7 @@ impl<'a> Runner<'a> {
         if cuda { setup::llvm(shell) } else { setup::vulkan_driver(shell) }?;
         let path = target_dir()?.join(profile).join("cubestep-burn-runner");
         if !path.exists() {
-            eprintln!("The first build compiles Burn, which takes 10 to 30 minutes on two cores.");
+            eprintln!("The first build compiles Burn, which takes 5 to 30 minutes on two cores.");
         }
         cmd!(
             shell,

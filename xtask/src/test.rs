@@ -21,12 +21,10 @@ const EXAMPLES: [&str; 3] = ["resume", "lion", "gated_delta"];
 
 pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
     let mut backends = Test::from_vec(args).unwrap_or_else(|error| error.exit()).backend;
-    let mut suite = vec!["suite"];
+    let compiles = backends.is_empty() && cfg!(target_os = "linux");
     if backends.is_empty() {
         backends = vec!["cpu".into(), "wgpu".into()];
-        suite.extend(cfg!(target_os = "linux").then_some("--compile"));
     }
-    suite.extend(backends.iter().flat_map(|backend| ["--backend", backend]));
 
     let runner = Runner::core(shell)?;
     let mpi = Runner::mpi(shell)?;
@@ -59,7 +57,12 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
     for backend in backends.iter().filter(|backend| ["wgpu", "cuda"].contains(&backend.as_str())) {
         burn(shell, backend)?;
     }
-    runner.run(&suite)
+    // A process for each, since CubeCL's thread for a device keeps polling after the device's last use.
+    backends.iter().try_for_each(|backend| runner.run(&["suite", "--backend", backend]))?;
+    if compiles {
+        runner.run(&["suite", "--compile"])?;
+    }
+    Ok(())
 }
 
 /// The Burn adapter's tests and examples.

@@ -59,7 +59,9 @@ pub fn compile_all(target: Target) -> Result<()> {
     let large = cases::large::CASES.iter().filter(|_| target.profile.wide);
     COMPILE_ONLY.store(true, Ordering::Relaxed);
     let mut panicked = Vec::new();
-    for case in cases::all().chain(large) {
+    // These cases open mock devices of their own, and CubeCL's thread for each would poll until the end.
+    let cases = cases::all().filter(|case| !case.name().starts_with("resources::"));
+    for case in cases.chain(large) {
         // A case may well return an error on this device's zeros, and the check below notices a kernel
         // that is lost so. A panic is a fault of the case or of the library.
         if catch_unwind(AssertUnwindSafe(|| (case.run)(&device))).is_err() {
