@@ -55,7 +55,7 @@ fn training(
 }
 
 fn scheduler() -> Result<ModuleLrScheduler> {
-    Ok(CosineAnnealingLrSchedulerConfig::new(0.01, 8).init().map_err(anyhow::Error::msg)?)
+    CosineAnnealingLrSchedulerConfig::new(0.01, 8).init().map_err(anyhow::Error::msg)
 }
 
 fn clipped(device: &Device) -> Result<Optimizer> {

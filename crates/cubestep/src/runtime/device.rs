@@ -129,7 +129,7 @@ impl Device {
         &self.stream.client
     }
 
-    /// The size of the largest [`Buffer`].
+    /// The size of the largest [`Buffer`](crate::Buffer).
     pub fn max_buffer_bytes(&self) -> u64 {
         self.limits.max_buffer_bytes
     }
