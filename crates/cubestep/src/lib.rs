@@ -51,9 +51,12 @@ pub use ops::{
     MAX_BLOCKS, Moments, Step, Sumsq, adam, adam_run, adamw, adamw_run, clip_factor, divide,
     divide_backward, divide_backward_run, divide_run, norm, sumsq, sumsq_run,
 };
+#[doc(hidden)]
+pub use optimizer::CapturedStep;
 pub use optimizer::{
     DynamicScale, Footprint, GradientSlab, Gradients, IntoGradients, LossScale, MAX_TENSORS,
-    Measurement, Optimizer, Options, Parameter, Part, Recording, Report, TensorId, TensorKey,
+    Measurement, Optimizer, Options, Parameter, Part, PendingSummary, Recording, Report, Summary,
+    TensorId, TensorKey,
 };
 pub use packed::{PackedAdam, packed_adam_run};
 pub use rules::{Adam, AdamW, Groups, MomentType, Precision, Rounding, Rule, Sgd};

@@ -15,6 +15,7 @@ pub const CASES: &[Case] = list![
     a_recording_keeps_its_gradients_alive,
     a_stale_or_foreign_recording_is_refused,
     replay_refuses_a_failed_gradient,
+    a_summary_that_is_read_late_is_of_its_own_step,
 ];
 
 fn judging() -> Options {
@@ -100,4 +101,39 @@ fn replay_refuses_a_failed_gradient(device: &Device) -> Result<()> {
     spoil(&grad);
     refused(model.optimizer.replay(&recording), "replay: the device reported")?;
     model.check()
+}
+
+fn a_summary_that_is_read_late_is_of_its_own_step(device: &Device) -> Result<()> {
+    for options in [judging(), Options::new()] {
+        let (mut prompt, mut late) =
+            (Model::new(device, options, &LENGTHS)?, Model::new(device, options, &LENGTHS)?);
+        let buffers = late.upload(&late.grads(0))?;
+        let recording = late.optimizer.record(&buffers)?;
+        let mut pending = vec![(late.optimizer.summary()?, prompt.optimizer.report()?, 0)];
+        for step in 0..5 {
+            let grads =
+                spoiled(prompt.grads(step), 1, if step % 2 == 1 { f32::INFINITY } else { 0.0 });
+            prompt.send(&grads)?;
+            refill(&buffers, &grads)?;
+            late.optimizer.replay(&recording)?;
+            drop(late.optimizer.summary()?);
+            pending.push((
+                late.optimizer.summary()?,
+                prompt.optimizer.report()?,
+                prompt.optimizer.skipped_steps()?,
+            ));
+        }
+        drop((recording, late));
+        for (summary, report, skipped_steps) in pending {
+            let got = on_new_thread(|| summary.wait())?;
+            equal("the norm", got.norm.map(f32::to_bits), report.norm.map(f32::to_bits))?;
+            equal("the skips", (got.skipped, got.skipped_steps), (report.skipped, skipped_steps))?;
+            same_bits(
+                "the factors",
+                &[got.clip_factor, got.loss_scale],
+                &[report.clip_factor, report.loss_scale],
+            )?;
+        }
+    }
+    Ok(())
 }

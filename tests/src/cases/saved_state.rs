@@ -31,6 +31,7 @@ pub const CASES: &[Case] = list![
     an_empty_shard_with_no_arrays_has_no_say_in_the_count,
     recording_beside_a_reading_thread_succeeds,
     zero_renews_a_failed_slab,
+    a_matrix_loads_transposed_on_request,
 ];
 
 const NONE: &BTreeMap<String, String> = &BTreeMap::new();
@@ -379,4 +380,38 @@ fn zero_renews_a_failed_slab(device: &Device) -> Result<()> {
     model.optimizer.step(slab.added())?;
     model.expect(&grads, 1.0);
     model.check()
+}
+
+fn a_matrix_loads_transposed_on_request(device: &Device) -> Result<()> {
+    let (rows, columns) = (3, TILE / 2 + 1);
+    let values: Vec<_> = (0..rows * columns).map(|index| index as f32).collect();
+    let both = |shape: [usize; 2]| {
+        [
+            Parameter::owned("wide", &values).shape(&shape),
+            Parameter::owned("square", &VALUES).shape(&[2, 2]),
+        ]
+    };
+    let mut saved = adamw_on(device, Options::new(), both([rows, columns]))?;
+    saved.write("wide", "exp_avg", 0, &values)?;
+    let bytes = saved.to_bytes(&SaveOptions::new())?;
+    let load = |optimizer: &mut Optimizer, options| {
+        optimizer.restore(&mut Checkpoint::from_bytes(&bytes)?, &options)
+    };
+
+    let mut optimizer = adamw_on(device, Options::new(), both([columns, rows]))?;
+    refused(load(&mut optimizer, LoadOptions::new()), "the shape of")?;
+    load(&mut optimizer, LoadOptions::new().transpose(|_| true))?;
+    let want: Vec<_> = (0..columns)
+        .flat_map(|column| (0..rows).map(move |row| (row * columns + column) as f32))
+        .collect();
+    for array in ["weights", "exp_avg"] {
+        same_bits(array, &optimizer.read("wide", array, ..)?, &want)?;
+    }
+    same_bits("the square", &optimizer.read("square", "weights", ..)?, &[1.0, 3.0, -2.0, 4.0])?;
+
+    let transposing = LoadOptions::new().allow_extra().transpose(|_| true);
+    let mut shapeless = adamw_on(device, Options::new(), [Parameter::zeros("square", 4)])?;
+    refused(load(&mut shapeless, transposing.clone()), "lacks a shape")?;
+    let shard = Parameter::zeros("wide", TILE).range_of(0, values.len()).shape(&[columns, rows]);
+    refused(load(&mut adamw_on(device, Options::new(), [shard])?, transposing), "a shard")
 }

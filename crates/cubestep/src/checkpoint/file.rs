@@ -11,8 +11,8 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::format::{
-    CHECKSUMS_KEY, COMPACT, MANIFEST_KEY, Manifest, PORTABLE, SHARE_KEY, TensorRecord, USER_PREFIX,
-    VERSION_KEY, corrupt, io_error, key, metadata_checksum, storage_of,
+    CHECKSUMS_KEY, COMPACT, MANIFEST_KEY, Manifest, ORIGIN_KEY, PORTABLE, SHARE_KEY, TensorRecord,
+    USER_PREFIX, VERSION_KEY, corrupt, io_error, key, metadata_checksum, storage_of,
 };
 use crate::check;
 use crate::error::{Checked, ErrorKind};
@@ -64,6 +64,7 @@ pub(super) struct CheckpointFile<'a> {
     pub version: u32,
     /// Which share of which set the file is.
     pub label: Option<String>,
+    pub origin: Option<String>,
     pub user_metadata: BTreeMap<String, String>,
     /// The CRC-32 of all its metadata, which holds the checksums of its entries.
     pub fingerprint: u32,
@@ -203,6 +204,7 @@ impl<'a> CheckpointFile<'a> {
             source: Some(source),
             version,
             label: metadata.get(SHARE_KEY).cloned(),
+            origin: metadata.get(ORIGIN_KEY).cloned(),
             user_metadata: user.collect(),
             fingerprint: crc32fast::hash(&serde_json::to_vec(&metadata).unwrap_or_default()),
             checksums: Vec::new(),

@@ -21,6 +21,7 @@ pub(super) const VERSION_KEY: &str = "cubestep.version";
 pub(super) const MANIFEST_KEY: &str = "cubestep.manifest";
 pub(super) const SHARE_KEY: &str = "cubestep.share";
 pub(super) const CHECKSUMS_KEY: &str = "cubestep.checksums";
+pub(super) const ORIGIN_KEY: &str = "cubestep.origin";
 pub(super) const USER_PREFIX: &str = "user.";
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -13,6 +13,7 @@ use crate::check;
 use crate::error::{Checked, ErrorKind};
 use crate::plan::span::{overlap, pieces};
 use crate::plan::state::{MASTER, Role, Storage, WEIGHTS};
+use crate::plan::values::Values;
 use crate::runtime::Device;
 
 /// Some numbers of one entry, and the array that they go to.
@@ -21,6 +22,29 @@ struct Transfer {
     tensor: usize,
     array: usize,
     range: Range<usize>,
+    /// The rows of the entry, if it is a whole matrix that the array takes transposed.
+    transposed_rows: Option<usize>,
+}
+
+/// The shape that the checkpoint must have for a tensor that is loaded transposed.
+fn transposed_shape(ours: &TensorSchema, options: &LoadOptions) -> Checked<Option<[usize; 2]>> {
+    match (options.transposes(&ours.name), ours.shape.as_deref()) {
+        (false, _) => Ok(None),
+        (true, Some(&[rows, columns])) => Ok(Some([columns, rows])),
+        (true, _) => Err(not_transposable(ours, "a tensor that lacks a shape of two axes")),
+    }
+}
+
+fn not_transposable(tensor: &TensorSchema, reason: &str) -> ErrorKind {
+    ErrorKind::Combination {
+        first: format!("transposing {:?}", tensor.name),
+        second: reason.into(),
+    }
+}
+
+fn transposed(values: &Values, rows: usize) -> Vec<f32> {
+    let (values, columns) = (values.to_f32(), values.len / rows);
+    (0..values.len()).map(|index| values[index % rows * columns + index / rows]).collect()
 }
 
 /// A load that is known to fit.
@@ -190,7 +214,9 @@ impl LoadPlan {
             let theirs = &checkpoint.tensors()[index];
             let name = format_args!("the file's tensor {:?}", theirs.name);
             check::length(name, theirs.len, "the optimizer's", ours.total)?;
-            if let (Some(theirs), Some(ours)) = (&theirs.shape, &ours.shape) {
+            let transposed = transposed_shape(ours, options)?;
+            let shape = transposed.as_ref().map(|shape| &shape[..]).or(ours.shape.as_deref());
+            if let (Some(theirs), Some(ours)) = (&theirs.shape, shape) {
                 check::same(format_args!("the shape of {name}"), &**theirs, ours)?;
             }
             if !options.keep_settings {
@@ -213,12 +239,14 @@ impl LoadPlan {
         theirs: usize,
         options: &LoadOptions,
     ) -> Checked {
-        let has_master = !options.keep_weights && checkpoint.has_master(theirs)?;
+        let wants_master = !options.keep_weights && ours.holder != Holder::Owned;
+        let has_master = wants_master && checkpoint.has_master(theirs)?;
         let (info, owned) = (&checkpoint.tensors()[theirs], ours.holder == Holder::Owned);
         let describe = |array: &str| format!("the file's entry {:?}", key(&info.name, array));
         let has = |array: &str| info.arrays.iter().any(|name| name == array);
         let replaces_weights =
             has_master && ours.holder == Holder::Adopted && !checkpoint.has_doubtful_master(theirs);
+        let transposed_rows = transposed_shape(ours, options)?.map(|[rows, _]| rows);
 
         for (array, spec) in ours.specs.iter().enumerate() {
             let range = ours.range_of(spec);
@@ -255,11 +283,16 @@ impl LoadPlan {
                         name: format!("8 bits for {}", describe(source)),
                     });
                 }
+                let range = overlap(&from.entry.range, &range);
+                if transposed_rows.is_some() && range.len() != ours.total {
+                    return Err(not_transposable(ours, "a shard or a set of shares"));
+                }
                 self.transfers.push(Transfer {
-                    range: overlap(&from.entry.range, &range),
                     from,
                     tensor: index,
                     array,
+                    range,
+                    transposed_rows,
                 });
             }
         }
@@ -305,11 +338,18 @@ impl LoadPlan {
         /// bytes.
         const BYTES_IN_FLIGHT: usize = 32 << 20;
         let mut in_flight = 0;
-        for Transfer { from, tensor, array, range } in &self.transfers {
+        for Transfer { from, tensor, array, range, transposed_rows } in &self.transfers {
+            let mut read =
+                |range| checkpoint.with_file(from.file, |file| file.read(&from.entry, range));
+            let matrix =
+                transposed_rows.map(|rows| read(range.clone()).map(|all| transposed(&all, rows)));
+            let matrix = matrix.transpose()?;
             for piece in pieces(range.len(), arrays.piece_len(*tensor)) {
                 let piece = range.start + piece.start..range.start + piece.end;
-                let values = checkpoint
-                    .with_file(from.file, |file| file.read(&from.entry, piece.clone()))?;
+                let values = match &matrix {
+                    Some(matrix) => Values::nearest(&matrix[piece.clone()], Storage::F32),
+                    None => read(piece.clone())?,
+                };
                 in_flight += values.len * size_of::<f32>();
                 arrays.write(*tensor, *array, piece.start, values)?;
                 if in_flight >= BYTES_IN_FLIGHT {

@@ -286,6 +286,11 @@ impl<'a> Checkpoint<'a> {
         &self.files[0].user_metadata
     }
 
+    /// The library whose state this was converted from, if any. The converter writes `"torch"`.
+    pub fn origin(&self) -> Option<&str> {
+        self.files[0].origin.as_deref()
+    }
+
     /// A number that tells one save from another, so that processes can check that they opened the same save. In a
     /// file with no checksums, the number covers only the metadata. It may differ between releases.
     pub fn fingerprint(&self) -> u32 {

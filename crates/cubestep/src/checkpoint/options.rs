@@ -40,7 +40,7 @@ impl From<BTreeMap<String, String>> for SaveOptions {
     }
 }
 
-type Rename = Arc<dyn Fn(&str) -> String + Send + Sync>;
+type OfName<T> = Arc<dyn Fn(&str) -> T + Send + Sync>;
 
 /// How far a checkpoint may differ from the optimizer that loads it. The [module](super) has an example.
 #[derive(Clone, Default)]
@@ -49,7 +49,8 @@ pub struct LoadOptions {
     pub(crate) allow_missing: bool,
     pub(super) allow_extra: bool,
     pub(crate) keep_weights: bool,
-    rename: Option<Rename>,
+    rename: Option<OfName<String>>,
+    transpose: Option<OfName<bool>>,
 }
 
 impl LoadOptions {
@@ -94,6 +95,18 @@ impl LoadOptions {
         self
     }
 
+    /// Transposes the arrays of each matrix for whose name in the optimizer `transpose` is true. The matrix must
+    /// have a [shape](crate::Parameter::shape), and be whole both in the optimizer and in one file.
+    #[must_use]
+    pub fn transpose(mut self, transpose: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        self.transpose = Some(Arc::new(transpose));
+        self
+    }
+
+    pub(super) fn transposes(&self, name: &str) -> bool {
+        self.transpose.as_ref().is_some_and(|transpose| transpose(name))
+    }
+
     pub(crate) fn renamed(&self, name: &str) -> String {
         self.rename.as_ref().map_or_else(|| name.into(), |rename| rename(name))
     }
@@ -107,6 +120,7 @@ impl fmt::Debug for LoadOptions {
             .field("allow_extra", &self.allow_extra)
             .field("keep_weights", &self.keep_weights)
             .field("renames", &self.rename.is_some())
+            .field("transposes", &self.transpose.is_some())
             .finish()
     }
 }

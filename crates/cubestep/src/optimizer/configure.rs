@@ -20,7 +20,7 @@ impl Optimizer {
         let group = Group::new(name, rule, self.options.get_precision())?;
         self.groups.check_new(name)?;
         check_bindings(group.state.len(), self.device().limits())?;
-        self.controls.resize(self.groups.controls() + group.values.len())?;
+        self.controls.reserve(self.groups.controls() + group.values.len())?;
         self.groups.push(group);
         self.generation = next_generation();
         Ok(())
@@ -52,7 +52,9 @@ impl Optimizer {
     /// Replaces a group's settings, from the next step on. The rule and its state arrays must stay
     /// the same, so `amsgrad` cannot be turned on or off.
     pub fn set_group(&mut self, name: &str, rule: impl Rule) -> Result<()> {
-        named("set_group", || self.change_group(name, |group| group.with(rule)))
+        named("set_group", || {
+            self.change_group(self.groups.index_of(name)?, |group| group.with(rule))
+        })
     }
 
     /// A group's learning rate, whatever its rule.
@@ -62,15 +64,16 @@ impl Optimizer {
 
     /// Sets a group's learning rate, from the next step on.
     pub fn set_lr(&mut self, group: &str, lr: f64) -> Result<()> {
-        named("set_lr", || self.change_group(group, |group| group.with_lr(lr)))
+        named("set_lr", || {
+            self.change_group(self.groups.index_of(group)?, |group| group.with_lr(lr))
+        })
     }
 
-    fn change_group(
+    pub(super) fn change_group(
         &mut self,
-        name: &str,
+        index: usize,
         change: impl FnOnce(&Group) -> Checked<Group>,
     ) -> Checked {
-        let index = self.groups.index_of(name)?;
         let changed = change(&self.groups.list[index])?;
         self.controls.are_current &= changed.values == self.groups.list[index].values;
         self.groups.list[index] = changed;

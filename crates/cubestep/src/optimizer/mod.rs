@@ -8,6 +8,7 @@ mod store;
 
 mod step;
 
+mod adapters;
 mod configure;
 mod footprint;
 mod gradient_slab;
@@ -16,10 +17,12 @@ mod recording;
 mod report;
 mod state;
 mod stepping;
+mod summary;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub use adapters::CapturedStep;
 pub use footprint::Footprint;
 pub use gradient_slab::GradientSlab;
 pub use recording::Recording;
@@ -31,6 +34,7 @@ use step::{PlanCache, StepPlan};
 pub use stepping::Measurement;
 pub use store::{MAX_TENSORS, Parameter, Part, TensorId};
 use store::{Parts, Store};
+pub use summary::{PendingSummary, Summary};
 
 use crate::error::{Result, named};
 use crate::rules::{DEFAULT_GROUP, GroupChoice, Groups, Rule};

@@ -41,7 +41,10 @@ impl Optimizer {
                 parts,
                 Placement::Held,
             )?;
-            self.controls.upload(&self.options, &self.groups, true)?;
+            self.controls.hold(true);
+            let uploaded = self.controls.upload(&self.options, &self.groups);
+            self.controls.hold(false);
+            uploaded?;
             let graph = launch::record(self.device(), &self.step_of(&planned).whole())?;
             Ok(Recording { graph, generation: self.generation, planned })
         })
@@ -58,7 +61,7 @@ impl Optimizer {
                 return Err(ErrorKind::StaleRecording);
             }
             let Some(graph) = graph else { return self.run(planned) };
-            self.controls.upload(&self.options, &self.groups, false)?;
+            self.controls.upload(&self.options, &self.groups)?;
             // A graph does not look at its inputs, and would use a gradient that a failed kernel never wrote.
             let inputs = planned
                 .allocations
@@ -71,7 +74,7 @@ impl Optimizer {
                 // whose generation is unchanged, holds the rest. All of it is used on this one stream alone.
                 Ok(unsafe { graph.replay() }?)
             })?;
-            self.note_step(planned);
+            self.note_step(&planned.plan);
             Ok(())
         })
     }

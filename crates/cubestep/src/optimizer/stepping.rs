@@ -1,9 +1,11 @@
 //! The step, whole or in its two halves.
 
+use std::sync::Arc;
+
 use cubestep_kernels::ops::sumsq::Sum;
 use cubestep_kernels::reduce::squares::{DOWN, LARGE, MIDDLE, PEAK, SMALL, UP};
 
-use super::step::{CheckedGrads, Given, IntoGradients, Phase, PlannedStep, StepLaunches};
+use super::step::{CheckedGrads, Given, IntoGradients, Phase, PlannedStep, StepLaunches, StepPlan};
 use super::{LastStep, Optimizer};
 use crate::dtype::DType;
 use crate::error::{Checked, Result, named};
@@ -96,7 +98,7 @@ impl Optimizer {
             )?;
             let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
             let sum = Buffer::upload(self.device(), &total.lanes(), Placement::Temporary)?;
-            self.controls.upload(&self.options, &self.groups, false)?;
+            self.controls.upload(&self.options, &self.groups)?;
             let (skips, phases) =
                 (self.options.skips_nonfinite(), [Phase::Decide(&sum), Phase::Rules]);
             launch::run(
@@ -125,16 +127,16 @@ impl Optimizer {
     }
 
     pub(super) fn run(&mut self, planned: &PlannedStep) -> Checked {
-        self.controls.upload(&self.options, &self.groups, false)?;
+        self.controls.upload(&self.options, &self.groups)?;
         launch::run(self.device(), &self.step_of(planned).whole())?;
-        self.note_step(planned);
+        self.note_step(&planned.plan);
         Ok(())
     }
 
     /// Remembers where the report will find the step that has just been queued.
-    pub(super) fn note_step(&mut self, planned: &PlannedStep) {
+    pub(super) fn note_step(&mut self, plan: &Arc<StepPlan>) {
         self.last = match self.options.skips_nonfinite() {
-            true => LastStep::Decided(Some(planned.plan.clone())),
+            true => LastStep::Decided(Some(plan.clone())),
             false => LastStep::Unmeasured,
         };
     }

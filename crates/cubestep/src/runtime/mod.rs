@@ -17,4 +17,5 @@ pub use buffer::Buffer;
 pub use device::Device;
 pub(crate) use device::caught;
 pub(crate) use disjoint::{DisjointRanges, Quoted, check_disjoint};
+pub(crate) use transfer::PendingRead;
 pub use view::View;

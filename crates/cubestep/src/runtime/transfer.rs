@@ -2,12 +2,16 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
 
 use cubecl::bytes::Bytes;
+use cubecl::future::block_on;
 use cubecl::server::Handle;
 
 use super::buffer::Buffer;
 use super::capture::{Gate, Holding};
+use super::device::Device;
 use super::operand;
 use crate::check;
 use crate::dtype::{DType, Element};
@@ -130,5 +134,56 @@ impl Buffer {
         check::float_type("the buffer", self.dtype())?;
         check::length("the slice", values.len(), "the buffer", self.len())?;
         self.write_bytes(Values::nearest(values, Storage::of(self.dtype())).bytes)
+    }
+}
+
+/// A copy to the host that has been queued, and that no one has waited for yet.
+pub(crate) struct PendingRead {
+    device: Device,
+    words: Option<Pin<Box<dyn Future<Output = Checked<Vec<u32>>> + Send>>>,
+}
+
+impl PendingRead {
+    /// Queues a copy of small `buffers` of 32-bit elements, one after another.
+    pub fn start<const N: usize>(device: &Device, buffers: [&Buffer; N]) -> Checked<Self> {
+        let handles = buffers.map(|buffer| buffer.words_around(&(0..buffer.bytes().len())).0);
+        // The CPU runtime's reads are views of live memory, so their words are taken at once.
+        let (client, is_cpu) = (device.client().clone(), device.limits().is_cpu);
+        // The future of a read borrows its client. So it is made in a future that owns one, and that is run up to
+        // the pause.
+        let mut words = Box::pin(async move {
+            let (read, mut is_ready) = (client.read_async(handles.into()), is_cpu);
+            std::future::poll_fn(|_| match std::mem::replace(&mut is_ready, true) {
+                true => Poll::Ready(()),
+                false => Poll::Pending,
+            })
+            .await;
+            Ok(read.await?.iter().flat_map(|bytes| bytemuck::pod_collect_to_vec(bytes)).collect())
+        });
+        let words =
+            device.exclusive(move |_| -> Checked<Pin<Box<dyn Future<Output = _> + Send>>> {
+                if is_cpu {
+                    return Ok(Box::pin(std::future::ready(block_on(words))));
+                }
+                let _paused = words.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+                Ok(words)
+            })?;
+        Ok(Self { device: device.clone(), words: Some(words) })
+    }
+
+    pub fn wait(mut self) -> Checked<Vec<u32>> {
+        self.finish()
+    }
+
+    fn finish(&mut self) -> Checked<Vec<u32>> {
+        let words = self.words.take();
+        words.map_or(Ok(Vec::new()), |words| self.device.waiting(|_| block_on(words)))
+    }
+}
+
+/// CUDA's runtime would hand the copy's host memory to another use while the device still writes it.
+impl Drop for PendingRead {
+    fn drop(&mut self) {
+        drop(self.finish());
     }
 }

@@ -10,12 +10,14 @@ use crate::runtime::capture::UploadMark;
 use crate::runtime::{Buffer, Device, Placement};
 
 pub(in crate::optimizer) struct Controls {
-    /// What the host sets: [`control`], and then each group's values.
+    /// What the host sets: [`control`], and then the [values](GroupList::values) of the groups.
     pub values: Buffer,
     /// Whether `values` has the host's present settings.
     pub are_current: bool,
     uploaded: UploadMark,
     pub grad_scale: f32,
+    /// Whether steps change nothing, as the warm-up runs of a graph must.
+    is_held: bool,
     /// The last [`decision`].
     pub decision: Buffer,
     pub loss_scale: Buffer,
@@ -29,16 +31,25 @@ impl Controls {
             are_current: false,
             uploaded: UploadMark::default(),
             grad_scale: 1.0,
+            is_held: false,
             decision: Buffer::upload(device, &[0u32; decision::COUNT], Placement::Held)?,
             loss_scale: Buffer::upload(device, &[loss_scale], Placement::Held)?,
         })
     }
 
     /// Makes room for `len` values.
-    pub fn resize(&mut self, len: usize) -> Checked {
-        self.values = Buffer::allocate(self.values.device(), DType::F32, len, Placement::Held)?;
+    pub fn reserve(&mut self, len: usize) -> Checked {
+        if len > self.values.len() {
+            let (device, room) = (self.values.device(), len.next_power_of_two());
+            self.values = Buffer::allocate(device, DType::F32, room, Placement::Held)?;
+        }
         self.are_current = false;
         Ok(())
+    }
+
+    pub fn hold(&mut self, is_held: bool) {
+        self.are_current &= is_held == self.is_held;
+        self.is_held = is_held;
     }
 
     /// One word of the decision.
@@ -46,21 +57,20 @@ impl Controls {
         self.decision.view(index..index + 1)
     }
 
-    /// Brings the device's copy of the settings up to date. With `hold`, steps change nothing until the next
-    /// upload.
-    pub fn upload(&mut self, options: &Options, groups: &GroupList, hold: bool) -> Checked {
+    /// Brings the device's copy of the settings up to date.
+    pub fn upload(&mut self, options: &Options, groups: &GroupList) -> Checked {
         let client = self.values.device().client();
-        if self.are_current && !hold && !self.uploaded.is_void(client) {
+        if self.are_current && !self.uploaded.is_void(client) {
             return Ok(());
         }
         let mut values = vec![0.0; control::COUNT];
         values[control::GRAD_SCALE] = self.grad_scale;
         values[control::MAX_NORM] = options.get_max_grad_norm().unwrap_or(f64::INFINITY) as f32;
-        values[control::HOLD] = hold.into();
-        values.extend(groups.list.iter().flat_map(|group| &group.values));
+        values[control::HOLD] = self.is_held.into();
+        values.extend(groups.values());
         self.are_current = false;
-        self.values.copy_from(&values)?;
-        (self.are_current, self.uploaded) = (!hold, UploadMark::now(client));
+        self.values.view(0..values.len()).copy_from(&values)?;
+        (self.are_current, self.uploaded) = (true, UploadMark::now(client));
         Ok(())
     }
 }

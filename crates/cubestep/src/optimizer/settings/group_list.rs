@@ -16,9 +16,19 @@ const MAX_GROUPS: usize = 1 << 12;
 pub(in crate::optimizer) struct GroupList {
     /// A group may be replaced by one with the same name and the same number of values.
     pub list: Vec<Group>,
-    /// Where each group's values begin among the controls.
-    offsets: Vec<usize>,
     indices: HashMap<Arc<str>, usize>,
+    rows: Vec<Row>,
+    /// The row of each group, and of each tensor that has a learning rate of its own.
+    rows_of_groups: Vec<usize>,
+    rows_of_tensors: HashMap<usize, usize>,
+}
+
+/// A group's values among the controls.
+struct Row {
+    group: usize,
+    offset: usize,
+    /// What stands in place of the group's learning rate.
+    lr: Option<f32>,
 }
 
 impl GroupList {
@@ -26,14 +36,23 @@ impl GroupList {
         check::present(format_args!("group {name:?}"), self.indices.get(name).copied())
     }
 
+    /// Where a group's values begin among the controls.
     pub fn offset(&self, index: usize) -> usize {
-        self.offsets[index]
+        self.rows[self.rows_of_groups[index]].offset
     }
 
     /// The number of controls that these groups need.
     pub fn controls(&self) -> usize {
-        let last = self.offsets.last().zip(self.list.last());
-        last.map_or(control::COUNT, |(offset, group)| offset + group.values.len())
+        let end = |row: &Row| row.offset + self.list[row.group].values.len();
+        self.rows.last().map_or(control::COUNT, end)
+    }
+
+    /// The controls from [`control::COUNT`] on.
+    pub fn values(&self) -> impl Iterator<Item = f32> {
+        self.rows.iter().flat_map(|row| {
+            let values = &self.list[row.group].values;
+            [row.lr.unwrap_or(values[0])].into_iter().chain(values[1..].iter().copied())
+        })
     }
 
     pub fn check_new(&self, name: &str) -> Checked {
@@ -45,8 +64,22 @@ impl GroupList {
 
     /// Adds a group whose name has passed [`check_new`](Self::check_new).
     pub fn push(&mut self, group: Group) {
-        self.offsets.push(self.controls());
+        self.rows_of_groups.push(self.rows.len());
+        self.rows.push(Row { group: self.list.len(), offset: self.controls(), lr: None });
         self.indices.insert(group.name.clone(), self.list.len());
         self.list.push(group);
+    }
+
+    /// The learning rate of a tensor that has a row of its own. With `None` there, it is the group's.
+    pub fn own_lr(&mut self, tensor: usize) -> Option<&mut Option<f32>> {
+        self.rows_of_tensors.get(&tensor).map(|&row| &mut self.rows[row].lr)
+    }
+
+    /// Gives a tensor of `group` a row of its own, and returns where that begins among the controls.
+    pub fn push_tensor(&mut self, tensor: usize, group: usize) -> usize {
+        let offset = self.controls();
+        self.rows_of_tensors.insert(tensor, self.rows.len());
+        self.rows.push(Row { group, offset, lr: None });
+        offset
     }
 }

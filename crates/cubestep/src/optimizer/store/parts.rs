@@ -119,6 +119,13 @@ impl Parts {
         self.list.push(part);
     }
 
+    pub fn rename(&mut self, tensor: usize, name: &Arc<str>, noise_key: u64) {
+        let parts = &mut self.list[self.of_tensors[tensor].clone()];
+        self.indices.remove(&parts[0].name);
+        self.indices.insert(name.clone(), tensor);
+        parts.iter_mut().for_each(|part| (part.name, part.noise_key) = (name.clone(), noise_key));
+    }
+
     /// The number of `buffer`'s allocation, if it is one of `allocations`.
     pub fn number_of(&self, buffer: &Buffer) -> Option<usize> {
         self.numbers.get(&buffer.allocation().id()).copied()
