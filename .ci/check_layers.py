@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks that imports run one way in the two core crates, and that no folder has too many files."""
+"""Checks that imports run one way in the core crates and the adapter, and that folders stay small."""
 
 import graphlib
 import re
@@ -16,6 +16,7 @@ LAYERS = {
     "crates/cubestep/src": (
         "backend dtype error check plan runtime rules checkpoint ops optimizer packed custom"
     ),
+    "crates/cubestep-burn/src": "error tensors walk config optimizer learner",
 }
 
 Module = tuple[str, ...]

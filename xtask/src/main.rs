@@ -32,13 +32,15 @@ Usage: cargo xtask COMMAND
   chart OURS TORCH OUT --hardware NAME
                                  Draw the benchmark's chart
   example NAME [--backend B]     Run an example: resume, splat, lion, gated_delta, continue_torch,
-                                 precisions, burn_digits or burn_transformer
+                                 precisions, burn_digits, burn_mixed or burn_transformer
   burn suite|bench [--backend B] Run the Burn adapter's tests or benchmark, on wgpu or cuda
   mpi suite [--backend B]        Run the sharded optimizer's tests
   bundle [--out FILE]            Pack all that runs into an archive for a host with no Rust
 
 Backends: cpu, cuda, rocm, metal, vulkan, wgpu.
 With CUBESTEP_NO_INSTALL=1, missing packages are named and not installed.";
+
+const BURN_EXAMPLES: [&str; 3] = ["burn_digits", "burn_mixed", "burn_transformer"];
 
 /// The workspace.
 fn root() -> &'static Path {
@@ -56,7 +58,7 @@ fn run(args: &[OsString]) -> Result<()> {
         Some("demo") if args.iter().any(|arg| arg.to_string_lossy().starts_with("--ranks")) => {
             Runner::mpi(&shell)?.run(args)?;
         }
-        Some("example") if mentions(args, "burn_digits") || mentions(args, "burn_transformer") => {
+        Some("example") if BURN_EXAMPLES.iter().any(|name| mentions(args, name)) => {
             Runner::burn(&shell, args)?.run(args)?;
         }
         Some("demo") => Runner::demo(&shell)?.run(&args[1..])?,

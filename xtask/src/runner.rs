@@ -79,15 +79,15 @@ impl<'a> Runner<'a> {
         Ok(Self { shell, path: target_dir()?.join("release/cubestep-mpi-runner") })
     }
 
-    /// The Burn adapter's runner, for `args`. For tests on wgpu it has neither fusion nor optimisation,
-    /// which takes a third of the time to build.
+    /// The Burn adapter's runner, for `args`. For tests on wgpu it is not optimised, which takes
+    /// a third of the time to build. Fusion is always on, as it is for Burn's users.
     pub fn burn(shell: &'a Shell, args: &[impl AsRef<OsStr>]) -> Result<Self> {
         let cuda = mentions(args, "cuda");
         let fast = cuda
             || mentions(args, "bench")
             || (mentions(args, "burn_transformer") && !mentions(args, "--tiny"));
         let (profile, features) = match (fast, cuda) {
-            (false, _) => (BURN_LIGHT, ""),
+            (false, _) => (BURN_LIGHT, "fusion"),
             (true, false) => ("burn", "fusion"),
             (true, true) => ("burn", "fusion,cuda"),
         };

@@ -69,11 +69,12 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
 fn burn(shell: &Shell, backend: &str) -> Result<()> {
     let runner = Runner::burn(shell, &[backend])?;
     if backend == "wgpu" {
-        cmd!(shell, "cargo test --doc --profile {BURN_LIGHT} --package cubestep-burn --package cubestep-burn-runner").run()?;
+        cmd!(shell, "cargo test --doc --profile {BURN_LIGHT} --package cubestep-burn --package cubestep-burn-runner --features cubestep-burn-runner/fusion").run()?;
     }
     let (text, plot) = (root().join("LICENSE-APACHE"), target_dir()?.join("loss.svg"));
     let (text, plot) = (text.to_string_lossy(), plot.to_string_lossy());
     runner.run(&["--backend", backend, "example", "burn_digits"])?;
+    runner.run(&["--backend", backend, "example", "burn_mixed"])?;
     runner.run(&[
         "--backend",
         backend,
@@ -82,7 +83,7 @@ fn burn(shell: &Shell, backend: &str) -> Result<()> {
         &text,
         "--tiny",
         "--steps=60",
-        "--optimizer=cubestep",
+        "--optimizer=graph",
         "--optimizer=f32_8bit",
         "--plot",
         &plot,

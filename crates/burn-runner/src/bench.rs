@@ -37,23 +37,46 @@ impl Workload {
     }
 }
 
-pub fn run(device: &Device, workloads: &[Workload], json: Option<&Path>) -> Result<()> {
+/// A way to take a step.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Way {
+    Step,
+    InPlace,
+    Burns,
+}
+
+impl Way {
+    /// The name of its row.
+    fn op(self, clipped: bool) -> &'static str {
+        let names = match self {
+            Self::Step => ["step", "clip_step"],
+            Self::InPlace => ["in_place_step", "in_place_clip_step"],
+            Self::Burns => ["burns_step", "burns_clip_step"],
+        };
+        names[usize::from(clipped)]
+    }
+}
+
+pub fn run(
+    device: &Device,
+    workloads: &[Workload],
+    ways: &[Way],
+    json: Option<&Path>,
+) -> Result<()> {
     let (mut rows, plain) = (Vec::new(), device.clone().without_autodiff());
     for (workload, lengths) in workloads.iter().map(|workload| workload.name_and_lengths()) {
         let random = |len: usize, device| {
             Tensor::<1>::random([len], Distribution::Uniform(-1.0, 1.0), device)
         };
+        let unit = Param::from_tensor(random(1, device));
         let grads: Vec<_> = lengths.iter().map(|&len| random(len, &plain)).collect();
         let (last, norm) = (
             lengths.len() - 1,
             grads.iter().map(|grad| oracle::sumsq(&values(grad))).sum::<f64>().sqrt(),
         );
-        for (op, ours, clipped) in [
-            ("step", true, false),
-            ("clip_step", true, true),
-            ("burns_step", false, false),
-            ("burns_clip_step", false, true),
-        ] {
+        for (way, clipped) in ways.iter().flat_map(|&way| [(way, false), (way, true)]) {
+            let (op, ours) = (way.op(clipped), way != Way::Burns);
             let mut model: Model =
                 lengths.iter().map(|&len| Param::from_tensor(random(len, device))).collect();
             let options = if clipped { Options::new().max_grad_norm(1.0) } else { Options::new() };
@@ -67,15 +90,26 @@ pub fn run(device: &Device, workloads: &[Workload], json: Option<&Path>) -> Resu
                 (optim.inner().device().clone(), Expected::new(&values(&model[last].val())));
 
             let mut step = |model: &mut Model| {
+                // Only a backward pass frees the autodiff leaves of earlier steps.
+                let mut of_pass = unit.val().backward();
+                let pairs = model.iter().zip(grads.iter().cloned());
+                if way == Way::InPlace {
+                    pairs.for_each(|(param, grad)| param.grad_replace(&mut of_pass, grad));
+                    return optim.step_in_place(LR, model, of_pass);
+                }
                 let mut given = GradientsParams::new();
-                model
-                    .iter()
-                    .zip(&grads)
-                    .for_each(|(param, grad)| given.register(param.id, grad.clone()));
+                pairs.for_each(|(param, grad)| given.register(param.id, grad));
                 let old = std::mem::take(model);
                 *model = if ours { optim.step(LR, old, given) } else { burns.step(LR, old, given) };
+                Ok(())
             };
-            step(&mut model);
+            step(&mut model)?;
+            // Until a pass has used a leaf, every other pass looks at it.
+            drop(
+                Tensor::cat(model.iter().map(|param| param.val().narrow(0, 0, 1)).collect(), 0)
+                    .sum()
+                    .backward(),
+            );
             // Burn clips each tensor by its own norm.
             let grad = values(&grads[last]);
             let clip_factor =
@@ -88,13 +122,10 @@ pub fn run(device: &Device, workloads: &[Workload], json: Option<&Path>) -> Resu
             close("weights", &values(&model[last].val()), &want.weights, 1e-5)?;
 
             let bytes = if clipped { 32 } else { 28 } * lengths.iter().sum::<usize>();
-            let timed = || {
-                step(&mut model);
-                anyhow::Ok(())
-            };
+            let timed = || step(&mut model);
             let row = Row::time(&clock, (workload, op), bytes, timed, || device.sync())?;
             optim.report()?;
-            println!("{workload:<6} {op:<16} {:>10.1} µs", row.micros);
+            println!("{workload:<6} {op:<18} {:>10.1} µs", row.micros);
             rows.push(row);
         }
     }

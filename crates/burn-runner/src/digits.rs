@@ -6,24 +6,32 @@ use burn::nn::{Linear, LinearConfig};
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn::tensor::activation::relu;
-use cubestep_burn::{AdamW, Options};
+use cubestep_burn::{AdamW, OptimizerConfig, Options, Selector};
 use cubestep_examples::demo::{Digit, digits};
 
 const STEPS: u32 = 200;
 
 #[derive(Module, Debug)]
-struct Network {
+pub struct Network {
     hidden: Linear,
     output: Linear,
 }
 
 impl Network {
-    fn forward(&self, pixels: Tensor<2>) -> Tensor<2> {
+    pub fn new(device: &Device) -> Self {
+        device.seed(1);
+        Self {
+            hidden: LinearConfig::new(64, 64).init(device),
+            output: LinearConfig::new(64, 10).init(device),
+        }
+    }
+
+    pub fn forward(&self, pixels: Tensor<2>) -> Tensor<2> {
         self.output.forward(relu(self.hidden.forward(pixels)))
     }
 }
 
-fn batch(digits: &[Digit], device: &Device) -> (Tensor<2>, Tensor<1, Int>) {
+pub fn batch(digits: &[Digit], device: &Device) -> (Tensor<2>, Tensor<1, Int>) {
     let pixels: Vec<_> = digits.iter().flat_map(|digit| digit.pixels.iter().copied()).collect();
     let labels: Vec<_> = digits.iter().map(|digit| digit.label as i32).collect();
     (
@@ -35,14 +43,10 @@ fn batch(digits: &[Digit], device: &Device) -> (Tensor<2>, Tensor<1, Int>) {
 pub fn run(device: &Device) -> Result<()> {
     let (train, test) = digits()?;
     let (pixels, labels) = batch(&train, device);
-    device.seed(1);
-    let mut model = Network {
-        hidden: LinearConfig::new(64, 64).init(device),
-        output: LinearConfig::new(64, 10).init(device),
-    };
-    let mut optim = cubestep_burn::Config::new(AdamW::new())
+    let mut model = Network::new(device);
+    let mut optim = OptimizerConfig::new(AdamW::new())
         .options(Options::new().max_grad_norm(1.0))
-        .group("biases", AdamW::new().weight_decay(0.0), |parameter| parameter.rank() < 2)
+        .group_by("biases", AdamW::new().weight_decay(0.0), Selector::RankBelow(2))
         .init(&model)?;
 
     let (cross_entropy, bar) =
@@ -61,14 +65,12 @@ pub fn run(device: &Device) -> Result<()> {
     bar.finish_and_clear();
 
     let (pixels, labels) = batch(&test, device);
-    let accuracy: f32 = model
-        .forward(pixels)
-        .argmax(1)
-        .squeeze_dim::<1>(1)
-        .equal(labels)
-        .float()
-        .mean()
-        .into_scalar();
+    check_accuracy(model.forward(pixels), labels)
+}
+
+pub fn check_accuracy(logits: Tensor<2>, labels: Tensor<1, Int>) -> Result<()> {
+    let accuracy: f32 =
+        logits.argmax(1).squeeze_dim::<1>(1).equal(labels).float().mean().into_scalar();
     println!("accuracy {accuracy:.4}");
     ensure!(accuracy >= 0.95, "the accuracy on the held-out digits is below 0.95");
     Ok(())

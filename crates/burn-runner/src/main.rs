@@ -2,7 +2,9 @@
 //! `cargo xtask` builds and calls it.
 
 mod bench;
+mod cast;
 mod digits;
+mod mixed;
 mod suite;
 mod transformer;
 
@@ -49,13 +51,16 @@ enum Command {
         /// What to measure; it may be repeated
         #[arg(long, default_values = ["gpt2", "lora"])]
         workload: Vec<bench::Workload>,
+        /// How to step; it may be repeated
+        #[arg(long, default_values = ["step", "in_place", "burns"])]
+        way: Vec<bench::Way>,
         /// Also write the rows to this file, as JSON
         #[arg(long, value_name = "FILE")]
         json: Option<PathBuf>,
     },
-    /// The second half of the test that resumes in a new process
+    /// The second half of a test that resumes in a new process
     #[command(hide = true)]
-    Resume { folder: PathBuf },
+    Resume { which: suite::Resumed, folder: PathBuf },
 }
 
 #[derive(Subcommand)]
@@ -63,6 +68,8 @@ enum Command {
 enum Example {
     /// Train a network on handwritten digits
     BurnDigits,
+    /// Train that network in f16 with a dynamic loss scale, in a loop and under a Learner
+    BurnMixed,
     /// Train a small language model on a text file
     BurnTransformer(transformer::Args),
 }
@@ -76,10 +83,13 @@ fn run(args: Args) -> Result<()> {
     .autodiff();
     match args.command {
         Command::Example(Example::BurnDigits) => digits::run(&device),
+        Command::Example(Example::BurnMixed) => mixed::run(&device),
         Command::Example(Example::BurnTransformer(args)) => transformer::run(&device, &args),
         Command::Suite { filter } => suite::run(&device, filter),
-        Command::Bench { workload, json } => bench::run(&device, &workload, json.as_deref()),
-        Command::Resume { folder } => suite::resume(&device, &folder),
+        Command::Bench { workload, way, json } => {
+            bench::run(&device, &workload, &way, json.as_deref())
+        }
+        Command::Resume { which, folder } => suite::resume(&device, which, &folder),
     }
 }
 

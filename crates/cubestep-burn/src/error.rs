@@ -18,29 +18,55 @@ pub enum Error {
     /// The parameter at this path has the first shape, and its gradient the second.
     #[error("{0:?} has shape {1:?}, and its gradient {2:?}")]
     Shape(String, Vec<usize>, Vec<usize>),
-    /// The schedule gives this parameter another learning rate than the rest of its group.
-    #[error(
-        "{0:?} has another learning rate than the rest of its group; give it a group of its own"
-    )]
+    /// No call returns this: the parameters of a group may have different learning rates.
+    #[error("{0:?} has another learning rate than the rest of its group")]
     LearningRate(String),
-    /// Two parameters take turns at this path, as those of two models of one type would.
+    /// The parameter at this path has the second shape, and its state has the first.
+    #[error("{0:?} has changed its shape from {1:?} to {2:?}; give it a new id to start it afresh")]
+    Reshaped(String, Vec<usize>, Vec<usize>),
+    /// The loaded state is of several parameters that have had this path, and the model has none of their ids.
     #[error(
-        "{0:?} was replaced by another parameter and has come back; give each model its own optimizer"
+        "the state is of several parameters at {0:?}; load the model from Burn's record, which keeps their ids"
     )]
     SharedPath(String),
+    /// The group of this name takes none of the model's parameters.
+    #[error("group {0:?} takes none of the model's parameters")]
+    EmptyGroup(String),
+    /// The checkpoint was converted from PyTorch, whose `Linear` is the transpose of Burn's.
+    #[error("the checkpoint has PyTorch's layout of `Linear`; call `import_torch`")]
+    TorchLayout,
+    /// A record or a checkpoint cannot be read, or does not fit the optimizer.
+    #[error("the state cannot be imported: {0}")]
+    Import(String),
     /// A `Learner` resumed from a checkpoint that does not hold this optimizer's state.
     #[error("the learner's checkpoint has no state of cubestep; call `load` before `into_learner`")]
     NoState,
-    /// Under a `Learner`, the model cannot reach a dynamic loss scale to multiply its loss by.
+    /// Under a `Learner`, the model did not multiply its loss by the dynamic loss scale.
     #[error(
-        "a dynamic loss scale does not work under a learner; use a fixed one, or a loop of your own"
+        "the model did not multiply its loss by the dynamic loss scale; give it the optimizer's `scaler()`"
     )]
-    DynamicLossScale,
+    UnscaledLoss,
+    /// Under a `Learner`, the model's own `optimize` did something that a whole-model step cannot follow.
+    #[error(
+        "the model's own `optimize` {0}; make such changes in `TrainStep::step`, in the schedule or after `optim.step`"
+    )]
+    OwnOptimize(String),
+    /// The options neither clip, skip nor scale, so steps do not measure their gradients.
+    #[error("steps measure nothing; turn on `max_grad_norm`, `skip_nonfinite` or a loss scale")]
+    Unmeasured,
+    /// A training step cannot be recorded as a graph, for this reason.
+    #[error("the training step cannot be recorded: {0}")]
+    Capture(String),
+    /// A recording is of another model, or the model's tensors have been replaced since it was made.
+    #[error("the recording is not of the model's present tensors; record again")]
+    StaleRecording,
     /// There is no parameter to tell the device by.
     #[error("the model has no float parameter")]
     NoParameters,
-    /// The gradients are spread over several devices.
-    #[error("training on several devices is not supported")]
+    /// A `Learner` runs a replica of the model on each of several devices.
+    #[error(
+        "distributed data parallel training is not supported; use `ExecutionStrategy::MultiDevice`"
+    )]
     SeveralDevices,
     /// Burn could not compute a weight or a gradient.
     #[error("Burn failed before the step: {0}")]
@@ -51,3 +77,9 @@ pub enum Error {
 }
 
 pub(crate) type Result<T = (), E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub(crate) fn failed_input() -> Self {
+        Self::Burn("an operation that the step needs has failed".into())
+    }
+}

@@ -5,10 +5,10 @@
 //! use burn::nn::Linear;
 //! use burn::optim::GradientsParams;
 //! use burn::prelude::*;
-//! use cubestep_burn::{AdamW, Config, Options};
+//! use cubestep_burn::{AdamW, OptimizerConfig, Options};
 //!
 //! # fn train(mut model: Linear, x: Tensor<2>) -> Result<(), cubestep_burn::Error> {
-//! let mut optim = Config::new(AdamW::new())
+//! let mut optim = OptimizerConfig::new(AdamW::new())
 //!     .options(Options::new().max_grad_norm(1.0))
 //!     .group("no decay", AdamW::new().weight_decay(0.0), |parameter| parameter.rank() < 2)
 //!     .init(&model)?;
@@ -18,24 +18,31 @@
 //! # Ok(()) }
 //! ```
 
-mod bridge;
-#[cfg(feature = "train")]
-mod carrier;
-mod config;
+// The modules are layers. Each imports only from those above it.
 mod error;
-#[cfg(feature = "train")]
-mod learner;
-mod optimizer;
-mod owners;
-mod update;
+
+mod tensors;
+
 mod walk;
 
+mod config;
+
+mod optimizer;
+
+#[cfg(feature = "train")]
+mod learner;
+
 pub use cubestep::{
-    self, Adam, AdamW, LossScale, MomentType, Options, Precision, Report, Rounding, Sgd,
+    self, Adam, AdamW, DynamicScale, LoadOptions, LossScale, MomentType, Options, Precision,
+    Report, Rounding, Sgd, Summary,
 };
 
-pub use config::{Config, Parameter};
+pub use config::{OptimizerConfig, Selector};
 pub use error::Error;
 #[cfg(feature = "train")]
-pub use learner::WithOptimizer;
-pub use optimizer::Optimizer;
+pub use learner::{OptimizerMetric, WithOptimizer};
+pub use optimizer::{Batch, LossScaler, Optimizer, PendingSummary, Recording, TorchImport};
+pub use walk::Parameter;
+
+/// Another name for [`OptimizerConfig`]. Importing it hides Burn's `Config` trait.
+pub type Config = OptimizerConfig;

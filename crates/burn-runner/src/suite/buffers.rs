@@ -17,13 +17,14 @@ use cubestep_tests::suite::on_new_thread;
 
 use super::models::{Mixed, Tied};
 use super::training::train;
-use super::{Case, list, parameters, random, values};
+use super::{Case, fails, list, parameters, random, values};
 
 pub const CASES: &[Case] = list![
     any_layouts_of_weights_and_gradients_work,
     weights_that_nothing_else_holds_are_updated_in_place,
     a_clone_or_a_view_never_changes,
     steps_from_other_threads_are_right,
+    a_failed_gradient_leaves_the_weights_whole,
 ];
 
 const SHAPE: [usize; 3] = [2, 3, 5];
@@ -162,4 +163,67 @@ fn steps_from_other_threads_are_right(device: &Device) -> Result<()> {
         .iter()
         .zip(want)
         .try_for_each(|(got, want)| close("weights", got, &widen(&want), 1e-6))
+}
+
+/// A tensor of [`SHAPE`] that Burn could not compute.
+#[cfg(feature = "fusion")]
+fn failed(device: &Device) -> Tensor<3> {
+    use burn::backend::ExecutionError;
+    use burn::backend::fusion::FusionRuntime;
+    use burn::backend::fusion::stream::{Operation, StreamId};
+    use burn::backend::ir::{CustomOpIr, HandleContainer, OperationIr, TensorIr};
+
+    #[derive(Debug)]
+    struct Fail;
+    impl<R: FusionRuntime> Operation<R> for Fail {
+        fn execute(&self, _: &mut HandleContainer<R::FusionHandle>) -> Result<(), ExecutionError> {
+            Err(ExecutionError::with_context("on purpose"))
+        }
+    }
+    let any = random(0, SHAPE, device).without_autodiff().try_into_primitive::<Cube>();
+    let client = any.expect("it is on a CubeCL backend").client.clone();
+    let output =
+        TensorIr::uninit(client.create_empty_handle(), SHAPE.into(), burn::tensor::DType::F32);
+    let description = OperationIr::Custom(CustomOpIr::new("fail", &[], &[output]));
+    Tensor::from_primitive::<Cube>(
+        client.register(StreamId::current(), description, Fail).remove(0),
+    )
+}
+
+/// A tensor of [`SHAPE`] that was never given memory, as after a failed allocation.
+fn unallocated(device: &Device) -> Tensor<3> {
+    let mut buffer = buffer_of(random(0, SHAPE, device));
+    let handle = &buffer.handle;
+    buffer.handle =
+        cubestep::cubecl::server::Handle::new(handle.service, handle.stream, handle.size());
+    tensor_of(buffer)
+}
+
+fn a_failed_gradient_leaves_the_weights_whole(device: &Device) -> Result<()> {
+    let failures = [
+        #[cfg(feature = "fusion")]
+        failed,
+        unallocated,
+    ];
+    for failure in failures {
+        let mut model = Param::from_tensor(random(1, SHAPE, device));
+        let (mut optim, before) = (Config::new(AdamW::new()).init(&model)?, parameters(&model));
+        let mut grads = GradientsParams::new();
+        grads.register(model.id, failure(device));
+        model = optim.step(0.1, model, grads);
+        fails(optim.report(), "")?;
+
+        let mut grads = model.val().sum().backward();
+        model.grad_replace(&mut grads, failure(device));
+        optim.step_in_place(0.1, &mut model, grads)?;
+        let grads = model.val().sum().backward();
+        fails(optim.step_in_place(0.1, &mut model, grads), "")?;
+        same_bits("the weights", &values(&model.val()), &before[0])?;
+
+        let grads = model.val().sum().backward();
+        optim.step_in_place(0.1, &mut model, grads)?;
+        optim.report()?;
+        equal("the step count", optim.inner().step_count("")?, 1)?;
+    }
+    Ok(())
 }

@@ -11,7 +11,7 @@ use cubestep_tests::compare::{equal, same_bits};
 use cubestep_tests::data::uniform;
 use cubestep_tests::halves::rounded;
 
-use super::{Case, list, values};
+use super::{Case, is_cuda, list, values};
 
 pub const CASES: &[Case] = list![half_parameters_step_as_in_cubestep_itself];
 
@@ -21,8 +21,7 @@ const SHAPES: [[usize; 2]; 3] = [[7, 13], [65, 65], [4, 8]];
 fn half_parameters_step_as_in_cubestep_itself(device: &Device) -> Result<()> {
     let types = [(DType::F16, cubestep::DType::F16), (DType::BF16, cubestep::DType::Bf16)];
     // Burn claims bf16 wherever it could compile SPIR-V, and these tests run wgpu from WGSL.
-    let on_cuda = format!("{device:?}").contains("Cuda");
-    for half in types.into_iter().take(if on_cuda { 2 } else { 1 }) {
+    for half in types.into_iter().take(if is_cuda(device) { 2 } else { 1 }) {
         for rounding in [Rounding::MasterWeights, Rounding::Stochastic] {
             let precision = Precision::new().rounding(rounding).moments(MomentType::Block8);
             compare(device, [half, half, (DType::F32, cubestep::DType::F32)], precision)?;

@@ -1,31 +1,54 @@
-//! Training with Burn's `Learner`: its numbers, its checkpoints, and the runs that must stop.
+//! Training with Burn's `Learner`: its numbers, its checkpoints, its devices, and the runs that must stop.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
 use burn::lr_scheduler::cosine::CosineAnnealingLrSchedulerConfig;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
-use burn::optim::SgdConfig;
+use burn::module::ParamGroup;
+use burn::optim::{GradientsParams, SgdConfig};
 use burn::prelude::*;
-use burn::train::SupervisedTraining;
+use burn::tensor::DeviceKind;
 use burn::train::checkpoint::KeepLastNCheckpoints;
+use burn::train::{
+    ExecutionStrategy, InferenceStep, Learner, LearnerModel, MultiDeviceOptim, SupervisedTraining,
+    TrainStep,
+};
 use cubestep_burn::{AdamW, Config, LossScale, Optimizer, Options, Sgd, WithOptimizer};
-use cubestep_tests::compare::{equal, same_bits};
+use cubestep_tests::compare::{close, equal};
 
-use super::models::Mixed;
-use super::training::all_close;
-use super::{Case, list, parameters};
+use super::models::{Normed, Small};
+use super::{
+    Case, all_close, burns_settings, fails, is_cuda, list, resume_in_a_new_process, same_weights,
+    settings,
+};
 
 pub const CASES: &[Case] = list![
+    a_learner_trains_as_with_burns_adamw,
     a_learner_trains_as_a_loop_does,
-    a_learners_checkpoint_resumes_with_the_same_bits,
+    a_learner_resumes_in_a_new_process,
+    a_learner_resumes_with_its_programs_settings,
+    a_learner_takes_over_the_checkpoint_of_burns_adamw,
     a_checkpoint_with_no_state_needs_a_load,
     a_step_that_cannot_be_right_stops_the_run,
+    the_loss_scale_and_the_metrics_follow_each_step,
+    a_second_replica_is_refused_before_it_steps,
 ];
+
+/// A model that the tests' batches fit.
+pub trait Learnable:
+    LearnerModel + TrainStep<Input = u64, Output = ()> + InferenceStep<Input = u64>
+{
+}
+
+impl<M: LearnerModel + TrainStep<Input = u64, Output = ()> + InferenceStep<Input = u64>> Learnable
+    for M
+{
+}
 
 struct First;
 
@@ -35,47 +58,67 @@ impl Batcher<u64, u64> for First {
     }
 }
 
-/// Epochs of four batches, with a checkpoint in `folder` after each.
-fn training(
+fn training_on<M: Learnable>(
     device: &Device,
     folder: &Path,
-    epochs: usize,
-) -> SupervisedTraining<WithOptimizer<Mixed>> {
+    batches: &[u64],
+) -> SupervisedTraining<M> {
     let loader = || {
         DataLoaderBuilder::new(First)
             .batch_size(1)
             .set_device(device.clone())
-            .build(InMemDataset::new((0..4).collect()))
+            .build(InMemDataset::new(batches.to_vec()))
     };
     SupervisedTraining::new(folder, loader(), loader())
-        .num_epochs(epochs)
         .with_application_logger(None)
         .with_checkpointing_strategy(KeepLastNCheckpoints::new(2))
         .with_default_checkpointers()
 }
 
-fn scheduler() -> Result<ModuleLrScheduler> {
-    CosineAnnealingLrSchedulerConfig::new(0.01, 8).init().map_err(anyhow::Error::msg)
-}
-
-fn clipped(device: &Device) -> Result<Optimizer> {
-    Ok(Config::new(AdamW::new().eps(1e-5))
-        .options(Options::new().max_grad_norm(0.1))
-        .init(&Mixed::new(device))?)
-}
-
-fn launch(
+/// Epochs of four batches, with a checkpoint in `folder` after each.
+pub fn training<M: Learnable>(
     device: &Device,
-    training: SupervisedTraining<WithOptimizer<Mixed>>,
-    optim: Optimizer,
-) -> Result<WithOptimizer<Mixed>> {
-    let result = training.launch(optim.into_learner(Mixed::new(device), scheduler()?));
+    folder: &Path,
+    epochs: usize,
+) -> SupervisedTraining<M> {
+    training_on(device, folder, &[0, 1, 2, 3]).num_epochs(epochs)
+}
+
+/// A rate that falls, and another for the head, which no group of the optimizer mirrors.
+pub fn scheduler() -> Result<ModuleLrScheduler> {
+    let cosine =
+        CosineAnnealingLrSchedulerConfig::new(0.01, 8).init().map_err(anyhow::Error::msg)?;
+    Ok(cosine.with_group(ParamGroup::from_predicate("head"), 0.02))
+}
+
+pub fn plain(model: &impl Module) -> Result<Optimizer> {
+    Ok(Config::new(settings()).init(model)?)
+}
+
+pub fn clipped(model: &impl Module) -> Result<Optimizer> {
+    Ok(Config::new(settings()).options(Options::new().max_grad_norm(0.1)).init(model)?)
+}
+
+fn run<M: Learnable>(training: SupervisedTraining<M>, learner: Learner<M>) -> Result<M> {
+    let result = training.launch(learner);
     ensure!(result.error.is_none(), "the learner failed: {:?}", result.error);
     Ok(result.model)
 }
 
+pub fn launch<M: Learnable>(
+    training: SupervisedTraining<WithOptimizer<M>>,
+    model: M,
+    optimizer: impl FnOnce(&M) -> Result<Optimizer>,
+) -> Result<WithOptimizer<M>> {
+    run(training, optimizer(&model)?.into_learner(model, scheduler()?))
+}
+
+pub fn launch_burns(training: SupervisedTraining<Small>, model: Small) -> Result<Small> {
+    run(training, Learner::new(model, burns_settings().init(), scheduler()?))
+}
+
 /// `run` panics with a message that contains `reason`.
-fn stops<T>(run: impl FnOnce() -> T, reason: &str) -> Result<()> {
+pub fn stops<T>(run: impl FnOnce() -> T, reason: &str) -> Result<()> {
     let Err(panic) = catch_unwind(AssertUnwindSafe(run)) else { bail!("the run did not stop") };
     let message = panic.downcast_ref::<String>();
     ensure!(
@@ -85,57 +128,217 @@ fn stops<T>(run: impl FnOnce() -> T, reason: &str) -> Result<()> {
     Ok(())
 }
 
+/// With accumulation, and with each strategy for two devices. Where there is one GPU, both are that GPU.
+fn a_learner_trains_as_with_burns_adamw(device: &Device) -> Result<()> {
+    let second = match is_cuda(device)
+        || !format!("{:?}", plain(&Small::new(device))?).contains("llvmpipe")
+    {
+        true => device.clone(),
+        false => Device::wgpu(DeviceKind::Cpu).autodiff(),
+    };
+    let strategies =
+        [None, Some(MultiDeviceOptim::OptimMainDevice), Some(MultiDeviceOptim::OptimSharded)];
+    for (strategy, accumulation) in
+        strategies.into_iter().flat_map(|strategy| [(strategy, 1), (strategy, 3)])
+    {
+        let folder = tempfile::tempdir()?;
+        let ours = training(device, folder.path(), 2).grads_accumulation(accumulation);
+        // Each of two devices takes half of the batches, and a step has the sum of their gradients.
+        let (ours, theirs) = match strategy {
+            Some(strategy) => (
+                ours.with_training_strategy(
+                    ExecutionStrategy::multi(vec![device.clone(), second.clone()], strategy).into(),
+                ),
+                training_on(device, folder.path(), &[0, 2, 1, 3])
+                    .num_epochs(2)
+                    .grads_accumulation(2 * accumulation),
+            ),
+            None => (ours, training(device, folder.path(), 2).grads_accumulation(accumulation)),
+        };
+        let (ours, theirs) =
+            (launch(ours, Small::new(device), plain)?, launch_burns(theirs, Small::new(device))?);
+        ensure!(all_close(&ours, &Small::new(device), 1e-2).is_err(), "the weights hardly moved");
+        all_close(&ours, &theirs, 1e-5).with_context(|| format!("{strategy:?}, {accumulation}"))?;
+    }
+    Ok(())
+}
+
 fn a_learner_trains_as_a_loop_does(device: &Device) -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let trained = launch(device, training(device, folder.path(), 2), clipped(device)?)?;
-    equal("the step count", trained.optimizer().inner().step_count("linear.bias")?, 8)?;
+    let trained = launch(training(device, folder.path(), 2), Normed::new(device), clipped)?;
+    equal("the step count", trained.optimizer().inner().step_count("conv.weight")?, 8)?;
 
-    let (mut optim, mut scheduler, mut model) =
-        (clipped(device)?, scheduler()?, Mixed::new(device));
+    let (mut scheduler, mut model) = (scheduler()?, Normed::new(device));
+    let mut optim = clipped(&model)?;
     for step in 0..8 {
         let grads = model.grads(step % 4);
         model = optim.step(scheduler.step(), model, grads);
     }
-    all_close(&trained.into_model(), &model, 1e-6)
+    all_close(&trained.into_model(), &model.valid(), 1e-5)
 }
 
-fn a_learners_checkpoint_resumes_with_the_same_bits(device: &Device) -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let straight = launch(device, training(device, folder.path(), 2), clipped(device)?)?;
-    let resuming = || training(device, folder.path(), 2).checkpoint(1);
-    let resumed = launch(device, resuming(), clipped(device)?)?;
-    equal("the step count", resumed.optimizer().inner().step_count("linear.bias")?, 8)?;
-    same_bits("the weights", &parameters(&resumed).concat(), &parameters(&straight).concat())?;
+/// Takes the second epoch of the runs that [`a_learner_resumes_in_a_new_process`] stopped, and saves their models.
+pub fn resume(device: &Device, folder: &Path) -> Result<()> {
+    fn go_on<M: Learnable>(
+        device: &Device,
+        folder: &Path,
+        model: M,
+        new: fn(&M) -> Result<Optimizer>,
+    ) -> Result<()> {
+        Ok(launch(training(device, folder, 2).checkpoint(1), model, new)?
+            .save_file(folder.join("resumed.bpk"))?)
+    }
+    go_on(device, &folder.join("plain"), Small::new(device), plain)?;
+    go_on(device, &folder.join("clipped"), Small::new(device), clipped)?;
+    go_on(device, &folder.join("normed"), Normed::new(device), clipped)
+}
 
-    let other_rule = Config::new(Sgd::new()).init(&Mixed::new(device))?;
-    stops(|| launch(device, resuming(), other_rule), "is \"adamw\", not \"sgd\"")
+fn a_learner_resumes_in_a_new_process(device: &Device) -> Result<()> {
+    fn stop<M: Learnable>(
+        device: &Device,
+        folder: &Path,
+        model: impl Fn() -> M,
+        new: fn(&M) -> Result<Optimizer>,
+    ) -> Result<M> {
+        launch(training(device, folder, 1), model(), new)?;
+        Ok(launch(training(device, tempfile::tempdir()?.path(), 2), model(), new)?.into_model())
+    }
+    let folder = tempfile::tempdir()?;
+    let own = |name: &str| folder.path().join(name);
+    let smalls = [
+        ("plain", stop(device, &own("plain"), || Small::new(device), plain)?),
+        ("clipped", stop(device, &own("clipped"), || Small::new(device), clipped)?),
+    ];
+    let normed = stop(device, &own("normed"), || Normed::new(device), clipped)?;
+    resume_in_a_new_process(device, "learner", folder.path())?;
+    for (name, straight) in smalls {
+        same_weights(&Small::new(device).try_load_file(own(name).join("resumed.bpk"))?, &straight)?;
+    }
+    // Each process tunes the kernels of this model's passes anew.
+    all_close(&Normed::new(device).try_load_file(own("normed").join("resumed.bpk"))?, &normed, 1e-5)
+}
+
+fn a_learner_resumes_with_its_programs_settings(device: &Device) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    launch(training(device, folder.path(), 1), Small::new(device), plain)?;
+    let resuming = || training(device, folder.path(), 2).checkpoint(1);
+    let resumed = launch(resuming(), Small::new(device), |model| {
+        Ok(Config::new(settings().eps(0.5)).init(model)?)
+    })?;
+    let optim = resumed.optimizer();
+    equal(
+        "eps and the step count",
+        (optim.inner().group::<AdamW>("default")?.eps, optim.inner().step_count("head.bias")?),
+        (0.5, 8),
+    )?;
+    stops(
+        || launch(resuming(), Small::new(device), |model| Ok(Config::new(Sgd::new()).init(model)?)),
+        "is \"adamw\", not \"sgd\"",
+    )
+}
+
+fn a_learner_takes_over_the_checkpoint_of_burns_adamw(device: &Device) -> Result<()> {
+    let (folder, other) = (tempfile::tempdir()?, tempfile::tempdir()?);
+    launch_burns(training(device, folder.path(), 1), Small::new(device))?;
+    launch(training(device, folder.path(), 2).checkpoint(1), Small::new(device), plain)?;
+    let resumed =
+        launch(training(device, folder.path(), 3).checkpoint(2), Small::new(device), plain)?;
+    all_close(&resumed, &launch_burns(training(device, other.path(), 3), Small::new(device))?, 1e-5)
 }
 
 /// Release 0.1.0 gave its `Learner` an SGD that never stepped, and had users save the state themselves.
 fn a_checkpoint_with_no_state_needs_a_load(device: &Device) -> Result<()> {
     let (folder, other) = (tempfile::tempdir()?, tempfile::tempdir()?);
-    let file = folder.path().join("optimizer.safetensors");
-    launch(device, training(device, folder.path(), 1), clipped(device)?)?
+    let (file, new) = (folder.path().join("optimizer.safetensors"), || Small::new(device));
+    launch(training(device, folder.path(), 1), new(), clipped)?
         .optimizer()
-        .save(&file)?;
+        .inner()
+        .save(&file, &Default::default())?;
     SgdConfig::new().init().save(folder.path().join("checkpoint/optim-1.bpk"))?;
     let resuming = || training(device, folder.path(), 2).checkpoint(1);
-    stops(|| launch(device, resuming(), clipped(device)?), "has no state")?;
+    stops(|| launch(resuming(), new(), clipped), "has no state")?;
 
-    let mut optim = clipped(device)?;
-    optim.load(&file)?;
-    let resumed = launch(device, resuming(), optim)?;
-    let straight = launch(device, training(device, other.path(), 2), clipped(device)?)?;
-    same_bits("the weights", &parameters(&resumed).concat(), &parameters(&straight).concat())?;
-    let again = launch(device, training(device, folder.path(), 3).checkpoint(2), clipped(device)?)?;
-    equal("the step count", again.optimizer().inner().step_count("linear.bias")?, 12)
+    let resumed = launch(resuming(), new(), |model| {
+        let mut optim = clipped(model)?;
+        optim.load(&file)?;
+        Ok(optim)
+    })?;
+    same_weights(&resumed, &launch(training(device, other.path(), 2), new(), clipped)?)?;
+    let again = launch(training(device, folder.path(), 3).checkpoint(2), new(), clipped)?;
+    equal("the step count", again.optimizer().inner().step_count("head.bias")?, 12)
+}
+
+fn scaled(model: &Small) -> Result<Optimizer> {
+    Ok(Config::new(settings())
+        .options(Options::new().loss_scale(LossScale::Dynamic))
+        .init(model)?)
 }
 
 fn a_step_that_cannot_be_right_stops_the_run(device: &Device) -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let learner = clipped(device)?.into_learner(Mixed::new(device), -1.0);
-    stops(|| training(device, folder.path(), 1).launch(learner), "lr")?;
-    let scaled = Config::new(AdamW::new()).options(Options::new().loss_scale(LossScale::Dynamic));
-    let scaled = scaled.init(&Mixed::new(device))?;
-    stops(|| launch(device, training(device, folder.path(), 1), scaled), "dynamic loss scale")
+    // The run's only step is also its last.
+    let learner = clipped(&Small::new(device))?.into_learner(Small::new(device), -1.0);
+    stops(|| training_on(device, folder.path(), &[0]).launch(learner), "lr")?;
+    stops(
+        || launch(training(device, folder.path(), 1), Small::new(device), scaled),
+        "dynamic loss scale",
+    )
+}
+
+/// The value of each batch in the log of a metric of the first epoch.
+fn logged(folder: &Path, metric: &str) -> Result<Vec<Option<f32>>> {
+    let log = std::fs::read_to_string(folder.join(format!("train/epoch-1/{metric}.log")))?;
+    Ok(log.lines().map(|line| line.strip_suffix(",1")?.parse().ok()).collect())
+}
+
+fn the_loss_scale_and_the_metrics_follow_each_step(device: &Device) -> Result<()> {
+    let (folder, mut model) = (tempfile::tempdir()?, Small::new(device));
+    fails(plain(&model)?.gradient_norm_metric(), "measure nothing")?;
+    let (optim, batches) = (scaled(&model)?, [0, 1, Small::OVERFLOW, 2, 3, 4]);
+    model.scaler = optim.scaler();
+    let training = training_on(device, folder.path(), &batches)
+        .grads_accumulation(2)
+        .metric_train_numeric(optim.gradient_norm_metric()?)
+        .metric_train_numeric(optim.loss_scale_metric()?)
+        .metric_train_numeric(optim.skipped_steps_metric()?)
+        .summary();
+    let trained = launch(training, model, |_| Ok(optim))?;
+
+    // The same steps with no loss scale, of which the second is left out.
+    let (mut model, mut scheduler, mut norms) = (Small::new(device), scheduler()?, Vec::new());
+    let mut optim =
+        Config::new(settings()).options(Options::new().skip_nonfinite()).init(&model)?;
+    for pair in batches.chunks(2) {
+        let lr = scheduler.step();
+        if pair[0] != Small::OVERFLOW {
+            let grads = GradientsParams::from_grads(
+                (model.loss(pair[0]) + model.loss(pair[1])).backward(),
+                &model,
+            );
+            model = optim.step(lr, model, grads);
+            norms.extend(optim.report()?.norm.map(f64::from));
+        }
+    }
+    all_close(&trained, &model, 1e-6)?;
+    let values = |metric| {
+        logged(folder.path(), metric).map(|log| log.into_iter().flatten().collect::<Vec<_>>())
+    };
+    close("the norms", &values("Gradient_Norm")?, &norms, 1e-5)?;
+    equal("the scales", values("Loss_Scale")?, vec![65_536.0, 32_768.0, 32_768.0])?;
+    equal("the skips", values("Skipped_Steps")?, vec![0.0, 1.0, 1.0])
+}
+
+/// Distributed data parallel training gives each of its threads a clone of the learner, as this does.
+fn a_second_replica_is_refused_before_it_steps(device: &Device) -> Result<()> {
+    let mut model = Small::new(device);
+    // Burn's backward pass would wait for the other replica, so the parameter that is marked takes no part in it.
+    let spare = burn::module::Param::from_tensor(super::random(0, [1], device));
+    model.spare = Some(spare.clone().map(|tensor| tensor.set_distributed(spare.id)));
+    let learner = plain(&model)?.into_learner(model, 0.01);
+    drop(learner.train_step(0));
+    let second = learner.clone();
+    let outcome =
+        std::thread::spawn(move || stops(|| second.train_step(0), "distributed data parallel"))
+            .join();
+    outcome.ok().context("the thread panicked")?
 }

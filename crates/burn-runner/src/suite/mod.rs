@@ -2,32 +2,107 @@
 
 mod buffers;
 mod halves;
+mod hooks;
+mod in_place;
 mod learner;
 mod models;
+mod settings;
+mod state;
 mod training;
+
+use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 use burn::module::{ModuleVisitor, Param};
+use burn::optim::AdamWConfig;
 use burn::prelude::*;
+use cubestep_burn::AdamW;
+use cubestep_tests::compare::{close, same_bits};
 use cubestep_tests::data::uniform;
+use cubestep_tests::oracle::widen;
 use cubestep_tests::suite::{self, list, run_trials, trial};
-
-pub use training::resume;
 
 type Case = suite::Case<fn(&Device) -> Result<()>>;
 
 pub fn run(device: &Device, filter: Option<String>) -> Result<()> {
-    let trials = training::CASES
-        .iter()
-        .chain(learner::CASES)
-        .chain(buffers::CASES)
-        .chain(halves::CASES)
-        .map(|case| {
-            let device = device.clone();
-            trial(case.function().into(), move || (case.run)(&device))
-        });
+    let cases = [
+        training::CASES,
+        settings::CASES,
+        state::CASES,
+        in_place::CASES,
+        learner::CASES,
+        hooks::CASES,
+        buffers::CASES,
+        halves::CASES,
+    ];
+    let trials = cases.into_iter().flatten().map(|case| {
+        let device = device.clone();
+        trial(case.function().into(), move || (case.run)(&device))
+    });
     ensure!(run_trials(trials.collect(), filter, Vec::new()), "not all tests passed");
     Ok(())
+}
+
+/// The halves of tests that run in a new process, on what the first half left in a folder.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Resumed {
+    Loop,
+    Learner,
+}
+
+pub fn resume(device: &Device, which: Resumed, folder: &Path) -> Result<()> {
+    match which {
+        Resumed::Loop => training::resume(device, folder),
+        Resumed::Learner => learner::resume(device, folder),
+    }
+}
+
+fn is_cuda(device: &Device) -> bool {
+    format!("{device:?}").contains("Cuda")
+}
+
+fn resume_in_a_new_process(device: &Device, which: &str, folder: &Path) -> Result<()> {
+    let backend = if is_cuda(device) { "cuda" } else { "wgpu" };
+    let status = Command::new(std::env::current_exe()?)
+        .args(["--backend", backend, "resume", which])
+        .arg(folder)
+        .status()?;
+    ensure!(status.success(), "the new process ended with {status}");
+    Ok(())
+}
+
+/// `outcome` is an error whose message contains `reason`.
+fn fails<T>(outcome: Result<T, cubestep_burn::Error>, reason: &str) -> Result<()> {
+    let message = outcome.err().map(|error| error.to_string());
+    ensure!(
+        message.as_ref().is_some_and(|message| message.contains(reason)),
+        "the error is {message:?}"
+    );
+    Ok(())
+}
+
+fn same_weights(got: &impl Module, want: &impl Module) -> Result<()> {
+    same_bits("the weights", &parameters(got).concat(), &parameters(want).concat())
+}
+
+fn all_close(got: &impl Module, want: &impl Module, tolerance: f64) -> Result<()> {
+    let pairs = parameters(got).into_iter().zip(parameters(want));
+    pairs.enumerate().try_for_each(|(index, (got, want))| {
+        close(&format!("parameter {index}"), &got, &widen(&want), tolerance)
+    })
+}
+
+/// Burn keeps its settings in f32, so these are what both optimizers can hold exactly.
+const BETAS: (f32, f32) = (0.875, 1.0 - 1.0 / 512.0);
+
+/// The same AdamW, as cubestep and as Burn have it.
+fn settings() -> AdamW {
+    AdamW::new().betas((BETAS.0.into(), BETAS.1.into())).eps(1e-5).weight_decay(0.125)
+}
+
+fn burns_settings() -> AdamWConfig {
+    AdamWConfig::new().with_beta_1(BETAS.0).with_beta_2(BETAS.1).with_weight_decay(0.125)
 }
 
 /// The elements in logical order, read now: Burn's `to_data` alone reads when it is first looked at.

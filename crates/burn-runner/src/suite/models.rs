@@ -1,11 +1,17 @@
 //! The models that the tests train.
 
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{ModuleMapper, Param};
 use burn::nn::conv::{Conv1d, Conv1dConfig};
-use burn::nn::{Embedding, EmbeddingConfig, LayerNorm, LayerNormConfig, Linear, LinearConfig};
-use burn::optim::GradientsParams;
+use burn::nn::{
+    BatchNorm, BatchNormConfig, Embedding, EmbeddingConfig, LayerNorm, LayerNormConfig, Linear,
+    LinearConfig,
+};
+use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::prelude::*;
 use burn::train::{InferenceStep, TrainOutput, TrainStep};
+
+use cubestep_burn::LossScaler;
 
 use super::random;
 
@@ -65,20 +71,149 @@ impl Mixed {
     }
 }
 
-impl TrainStep for Mixed {
-    type Input = u64;
-    type Output = ();
+/// Makes models with a method `grads` fit for a `Learner`, whose batches are numbers.
+macro_rules! learnable {
+    ($($model:ident { $($optimize:item)? })*) => {$(
+        impl TrainStep for $model {
+            type Input = u64;
+            type Output = ();
 
-    fn step(&self, batch: u64) -> TrainOutput<()> {
-        TrainOutput::new(self, self.loss(batch).backward(), ())
+            fn step(&self, batch: u64) -> TrainOutput<()> {
+                TrainOutput { grads: self.grads(batch), item: () }
+            }
+
+            $($optimize)?
+        }
+
+        impl InferenceStep for $model {
+            type Input = u64;
+            type Output = ();
+
+            fn step(&self, _: u64) {}
+        }
+    )*};
+}
+
+learnable! {
+    Normed {}
+    Small {
+        fn optimize(self, optim: &mut ModuleOptimizer, lr: ModuleLearningRate, grads: GradientsParams) -> Self {
+            (self.optimize)(self, optim, lr, grads)
+        }
     }
 }
 
-impl InferenceStep for Mixed {
-    type Input = u64;
-    type Output = ();
+/// A convolution, a norm with running statistics, and an embedding that is also the output layer.
+#[derive(Module, Debug)]
+pub struct Normed {
+    embedding: Embedding,
+    conv: Conv1d,
+    pub norm: BatchNorm,
+    output: Param<Tensor<2>>,
+}
 
-    fn step(&self, _: u64) {}
+/// Tokens, and the wanted output for each.
+pub type Tokens = (Tensor<2, Int>, Tensor<3>);
+
+impl Normed {
+    pub fn new(device: &Device) -> Self {
+        let embedding = EmbeddingConfig::new(11, 7).init(device).map(&mut Seed(0));
+        Self {
+            output: embedding.weight.clone(),
+            embedding,
+            conv: Conv1dConfig::new(7, 7, 3).with_bias(false).init(device).map(&mut Seed(1)),
+            norm: BatchNormConfig::new(7).init(device),
+        }
+    }
+
+    pub fn batch(number: u64, rows: usize, device: &Device) -> Tokens {
+        let tokens: Vec<_> =
+            (0..6 * rows as u64).map(|i| ((i * i + 3 * i * number + number) % 11) as i32).collect();
+        (
+            Tensor::from_data(TensorData::new(tokens, [rows, 6]), device),
+            random(number, [rows, 4, 11], device),
+        )
+    }
+
+    pub fn loss(&self, (tokens, wanted): Tokens) -> Tensor<1> {
+        let x =
+            self.norm.forward(self.conv.forward(self.embedding.forward(tokens).swap_dims(1, 2)));
+        let y = (x.swap_dims(1, 2).tanh().unsqueeze_dim::<4>(2) * self.output.val().unsqueeze())
+            .sum_dim(3);
+        (y.squeeze_dim(3) - wanted).square().mean()
+    }
+
+    pub fn grads(&self, batch: u64) -> GradientsParams {
+        GradientsParams::from_grads(
+            self.loss(Self::batch(batch, 4, &self.output.device())).backward(),
+            self,
+        )
+    }
+}
+
+pub type Optimize = fn(Small, &mut ModuleOptimizer, ModuleLearningRate, GradientsParams) -> Small;
+
+/// A model whose gradients are element-wise, so that they have the same bits in every process.
+#[derive(Module, Debug)]
+pub struct Small {
+    pub body: Linear,
+    pub head: Linear,
+    /// The loss does not use it.
+    pub spare: Option<Param<Tensor<1>>>,
+    #[module(skip)]
+    pub scaler: LossScaler,
+    #[module(skip)]
+    pub optimize: Optimize,
+}
+
+impl Small {
+    /// The batch whose gradients are infinite.
+    pub const OVERFLOW: u64 = 99;
+
+    pub fn new(device: &Device) -> Self {
+        Self {
+            body: Self::layer(0, [4, 4], device),
+            head: Self::layer(2, [4, 3], device),
+            spare: None,
+            scaler: LossScaler::default(),
+            optimize: |model, optim, lr, grads| optim.step(lr, model, grads),
+        }
+    }
+
+    pub fn layer(seed: u64, [inputs, outputs]: [usize; 2], device: &Device) -> Linear {
+        LinearConfig::new(inputs, outputs).init(device).map(&mut Seed(seed))
+    }
+
+    pub fn loss(&self, batch: u64) -> Tensor<1> {
+        fn distance<const D: usize>(param: &Param<Tensor<D>>, batch: u64) -> Tensor<1> {
+            let error = param.val() - random(1000 + batch, param.dims(), &param.device());
+            (error.clone() * error).sum()
+        }
+        let of_layer = |layer: &Linear| {
+            layer
+                .bias
+                .iter()
+                .fold(distance(&layer.weight, batch), |sum, bias| sum + distance(bias, batch))
+        };
+        (of_layer(&self.body) + of_layer(&self.head))
+            * if batch == Self::OVERFLOW { 3e38 } else { 1.0 }
+    }
+
+    pub fn grads(&self, batch: u64) -> GradientsParams {
+        GradientsParams::from_grads(self.scaler.scale(self.loss(batch)).backward(), self)
+    }
+
+    /// The model after a `step` on each of `batches`.
+    pub fn trained(
+        self,
+        batches: std::ops::Range<u64>,
+        mut step: impl FnMut(Self, GradientsParams) -> Self,
+    ) -> Self {
+        batches.fold(self, |model, batch| {
+            let grads = model.grads(batch);
+            step(model, grads)
+        })
+    }
 }
 
 /// One matrix that is used twice, one that is frozen, and one that is never used.

@@ -1,37 +1,32 @@
 //! Training through the adapter: its numbers, its options, and checkpoints.
 
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Result, ensure};
 use burn::module::{ModuleVisitor, Param};
 use burn::nn::LinearConfig;
-use burn::optim::{AdamWConfig, GradientsParams};
+use burn::optim::GradientsParams;
 use burn::prelude::*;
 use cubestep_burn::{AdamW, Config, Error, LossScale, Optimizer, Options};
 use cubestep_examples::lion::Lion;
 use cubestep_tests::compare::{close, equal, relatively_close, same_bits};
 use cubestep_tests::oracle::{self, widen};
 
-use super::models::{Mixed, Tied};
-use super::{Case, list, parameters, random, values};
+use super::models::{Mixed, Small, Tied};
+use super::{
+    Case, all_close, burns_settings, fails, list, parameters, random, resume_in_a_new_process,
+    same_weights, settings, values,
+};
 
 pub const CASES: &[Case] = list![
     fifty_steps_match_burns_adamw,
     groups_rules_clipping_and_the_loss_scale_come_through,
     frozen_tied_and_unused_parameters_work,
-    state_follows_the_parameter_and_not_its_path,
     state_resumes_in_a_new_process,
     another_backend_is_refused,
     a_refused_step_returns_the_model_as_it_was,
+    a_summary_that_is_read_late_is_of_its_own_step,
 ];
-
-/// Burn keeps its settings in f32, so these are what both optimizers can hold exactly.
-const BETAS: (f32, f32) = (0.875, 1.0 - 1.0 / 512.0);
-
-fn settings() -> AdamW {
-    AdamW::new().betas((BETAS.0.into(), BETAS.1.into())).eps(1e-5).weight_decay(0.125)
-}
 
 pub fn train(optim: &mut Optimizer, model: Mixed, batches: std::ops::Range<u64>) -> Mixed {
     batches.fold(model, |model, batch| {
@@ -40,22 +35,11 @@ pub fn train(optim: &mut Optimizer, model: Mixed, batches: std::ops::Range<u64>)
     })
 }
 
-pub fn all_close(got: &impl Module, want: &impl Module, tolerance: f64) -> Result<()> {
-    let pairs = parameters(got).into_iter().zip(parameters(want));
-    pairs.enumerate().try_for_each(|(index, (got, want))| {
-        close(&format!("parameter {index}"), &got, &widen(&want), tolerance)
-    })
-}
-
 fn fifty_steps_match_burns_adamw(device: &Device) -> Result<()> {
     let mut optim = Config::new(settings()).init(&Mixed::new(device))?;
     let ours = train(&mut optim, Mixed::new(device), 0..50);
     optim.report()?;
-    let mut burns = AdamWConfig::new()
-        .with_beta_1(BETAS.0)
-        .with_beta_2(BETAS.1)
-        .with_weight_decay(0.125)
-        .init();
+    let mut burns = burns_settings().init();
     let theirs = (0..50).fold(Mixed::new(device), |model, batch| {
         let grads = model.grads(batch);
         burns.step(1e-3, model, grads)
@@ -157,19 +141,6 @@ fn frozen_tied_and_unused_parameters_work(device: &Device) -> Result<()> {
     )
 }
 
-fn state_follows_the_parameter_and_not_its_path(device: &Device) -> Result<()> {
-    let mut optim = Config::new(settings()).init(&Mixed::new(device))?;
-    let first = train(&mut optim, Mixed::new(device), 0..2);
-    let second = train(&mut optim, Mixed::new(device), 2..4);
-    let mut fresh = Config::new(settings()).init(&second)?;
-    all_close(&second, &train(&mut fresh, Mixed::new(device), 2..4), 1e-6)?;
-
-    let grads = first.grads(0);
-    let (_, outcome) = optim.try_step(0.01, first, grads);
-    ensure!(matches!(outcome, Err(Error::SharedPath(_))), "the outcome is {outcome:?}");
-    Ok(())
-}
-
 /// Steps on gradients that are twice the weights. Unlike those of Burn's passes, whose kernels each process
 /// tunes anew, they have the same bits everywhere.
 fn shrink(optim: &mut Optimizer, model: Mixed, steps: usize) -> Mixed {
@@ -201,30 +172,16 @@ fn state_resumes_in_a_new_process(device: &Device) -> Result<()> {
     model.clone().save_file(folder.path().join("model.bpk"))?;
     optim.save(folder.path().join("optimizer.safetensors"))?;
 
-    let backend = optim.inner().device().client().name().split('<').next().unwrap_or_default();
-    let status = Command::new(std::env::current_exe()?)
-        .args(["--backend", backend, "resume"])
-        .arg(folder.path())
-        .status()?;
-    ensure!(status.success(), "the new process ended with {status}");
+    resume_in_a_new_process(device, "loop", folder.path())?;
     let resumed = Mixed::new(device).try_load_file(folder.path().join("resumed.bpk"))?;
-    same_bits(
-        "the weights",
-        &parameters(&resumed).concat(),
-        &parameters(&shrink(&mut optim, model, 3)).concat(),
-    )
+    same_weights(&resumed, &shrink(&mut optim, model, 3))
 }
 
 fn another_backend_is_refused(_: &Device) -> Result<()> {
-    let error = Config::new(settings())
-        .init(&LinearConfig::new(2, 2).init(&Device::flex().autodiff()))
-        .err();
-    equal(
-        "the error",
-        error.map(|error| error.to_string()).is_some_and(|text| {
-            text.starts_with("\"weight\" is not on one of Burn's CubeCL backends")
-        }),
-        true,
+    let model = LinearConfig::new(2, 2).init(&Device::flex().autodiff());
+    fails(
+        Config::new(settings()).init(&model),
+        "\"weight\" is not on one of Burn's CubeCL backends",
     )
 }
 
@@ -251,4 +208,37 @@ fn a_refused_step_returns_the_model_as_it_was(device: &Device) -> Result<()> {
     same_bits("the weights", &parameters(&model).concat(), &before.concat())?;
     let fresh = train(&mut Config::new(settings()).init(&model)?, Mixed::new(device), 0..1);
     all_close(&train(&mut optim, model, 0..1), &fresh, 1e-6)
+}
+
+fn a_summary_that_is_read_late_is_of_its_own_step(device: &Device) -> Result<()> {
+    let config = Config::new(settings())
+        .options(Options::new().max_grad_norm(0.1).loss_scale(LossScale::Dynamic));
+    let run = |after_step: &mut dyn FnMut(&mut Optimizer)| -> Result<()> {
+        let mut model = Small::new(device);
+        let mut optim = config.clone().init(&model)?;
+        model.scaler = optim.scaler();
+        for batch in [0, Small::OVERFLOW, 1, 2] {
+            let grads = model.grads(batch);
+            model = optim.step(0.01, model, grads);
+            after_step(&mut optim);
+        }
+        Ok(())
+    };
+    let (mut reports, mut summaries) = (Vec::new(), Vec::new());
+    run(&mut |optim| reports.push(optim.report()))?;
+    run(&mut |optim| summaries.push(optim.summary()))?;
+    for ((summary, report), skipped_steps) in summaries.into_iter().zip(reports).zip([0, 1, 1, 1]) {
+        let (summary, report) = (summary.wait()?, report?);
+        equal(
+            "the norm",
+            summary.norm.filter(|_| !summary.skipped),
+            report.norm.filter(|_| !report.skipped),
+        )?;
+        equal(
+            "the scale and the skips",
+            (summary.loss_scale, summary.skipped_steps),
+            (report.loss_scale, skipped_steps),
+        )?;
+    }
+    Ok(())
 }

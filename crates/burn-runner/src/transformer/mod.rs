@@ -13,7 +13,7 @@ use burn::grad_clipping::GradientClippingConfig;
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use burn::tensor::DType;
-use cubestep_burn::{AdamW, Options};
+use cubestep_burn::{AdamW, OptimizerConfig, Options, Recording};
 use cubestep_examples::choice::{Choice, Weights};
 
 use model::{Model, Size};
@@ -29,7 +29,7 @@ pub struct Args {
     /// The text. It is taken as bytes, so any encoding works
     text: PathBuf,
     /// Whose AdamW to train with: burn, cubestep, or ours in a precision such as bf16_stochastic_8bit.
-    /// Repeat it to compare them
+    /// in_place is our step in place, and graph is a whole training step as one graph. Repeat it to compare them
     #[arg(long, default_values = ["cubestep"], value_parser = whose)]
     optimizer: Vec<Whose>,
     #[arg(long, default_value_t = 500, value_parser = clap::value_parser!(u32).range(40..=1_000_000))]
@@ -45,12 +45,16 @@ pub struct Args {
 #[derive(Clone, Copy)]
 enum Whose {
     Cubestep(Choice),
+    InPlace,
+    Graph,
     Burn,
 }
 
 fn whose(name: &str) -> Result<Whose, String> {
     match name {
         "burn" => Ok(Whose::Burn),
+        "in_place" => Ok(Whose::InPlace),
+        "graph" => Ok(Whose::Graph),
         "cubestep" => Ok(Whose::Cubestep(Choice::default())),
         choice => choice.parse().map(Whose::Cubestep),
     }
@@ -61,6 +65,8 @@ impl std::fmt::Display for Whose {
         match self {
             Self::Cubestep(choice) if *choice == Choice::default() => f.write_str("cubestep"),
             Self::Cubestep(choice) => choice.fmt(f),
+            Self::InPlace => f.write_str("in_place"),
+            Self::Graph => f.write_str("graph"),
             Self::Burn => f.write_str("burn"),
         }
     }
@@ -81,12 +87,18 @@ fn train(
         Weights::Bf16 => model.cast(DType::BF16),
         Weights::F16 => model.cast(DType::F16),
     };
-    let mut ours = cubestep_burn::Config::new(AdamW::new())
+    let mut ours = OptimizerConfig::new(AdamW::new())
         .options(Options::new().max_grad_norm(1.0).precision(choice.precision()))
         .init(&model)?;
     // Burn clips each tensor's norm alone.
     let burns = AdamWConfig::new().with_epsilon(1e-8).with_weight_decay(0.01);
     let mut burns = burns.with_grad_clipping(Some(GradientClippingConfig::Norm(1.0))).init();
+
+    let example = Tensor::zeros([size.batch, size.context + 1], device);
+    let recording = matches!(whose, Whose::Graph)
+        .then(|| ours.record(&mut model, example, Model::loss))
+        .transpose()?;
+    ensure!(recording.iter().all(Recording::is_graph), "this backend has no graphs");
 
     let (mut rng, bar) = (fastrand::Rng::with_seed(1), cubestep_examples::progress(steps)?);
     let (mut curve, mut times, mut losses, mut start) =
@@ -98,14 +110,26 @@ fn train(
             windows.map(|&byte| i32::from(byte)).collect(),
             [size.batch, size.context + 1],
         );
-        let (loss, grads) = model.backward(Tensor::from_data(windows, device));
-        losses.push(loss);
+        let windows = Tensor::from_data(windows, device);
         let lr =
             2e-3 * (f64::from(step) / 20.0).min(1.0 - 0.9 * f64::from(step) / f64::from(steps));
-        model = match whose {
-            Whose::Cubestep(_) => ours.step(lr, model, grads),
-            Whose::Burn => burns.step(lr, model, grads),
-        };
+        losses.push(match (whose, &recording) {
+            (_, Some(recording)) => ours.replay(recording, lr, &mut model, windows)?,
+            (Whose::InPlace, _) => {
+                let loss = model.loss(windows);
+                ours.step_in_place(lr, &mut model, loss.backward())?;
+                loss.inner()
+            }
+            _ => {
+                let (loss, grads) = model.backward(windows);
+                model = if let Whose::Burn = whose {
+                    burns.step(lr, model, grads)
+                } else {
+                    ours.step(lr, model, grads)
+                };
+                loss
+            }
+        });
         bar.inc(1);
         if step % STRETCH == 0 || step == steps {
             let count = losses.len() as u32;

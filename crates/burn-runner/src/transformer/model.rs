@@ -1,6 +1,6 @@
 //! A transformer that predicts the next byte of a text.
 
-use burn::module::{ModuleMapper, ModuleVisitor, Param};
+use burn::module::{ModuleVisitor, Param};
 use burn::nn::attention::generate_autoregressive_mask;
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::transformer::{
@@ -10,6 +10,8 @@ use burn::nn::{Embedding, EmbeddingConfig, LayerNorm, LayerNormConfig, Linear, L
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn::tensor::DType;
+
+use crate::cast::Cast;
 
 #[derive(Clone, Copy)]
 pub struct Size {
@@ -26,10 +28,12 @@ pub struct Model {
     blocks: TransformerEncoder,
     norm: LayerNorm,
     head: Linear,
+    /// Which positions each position cannot see. It is made once, since a graph cannot upload it.
+    future: Tensor<3, Bool>,
 }
 
 impl Model {
-    pub fn new(Size { width, layers, context, .. }: Size, device: &Device) -> Self {
+    pub fn new(Size { width, layers, context, batch }: Size, device: &Device) -> Self {
         let blocks = TransformerEncoderConfig::new(width, 4 * width, 4, layers)
             .with_norm_first(true)
             .with_dropout(0.0);
@@ -39,20 +43,17 @@ impl Model {
             blocks: blocks.init(device),
             norm: LayerNormConfig::new(width).init(device),
             head: LinearConfig::new(width, 256).init(device),
+            future: generate_autoregressive_mask(batch, context, device),
         }
     }
 
     /// The mean loss of each byte of `windows`, given those before it.
-    fn loss(&self, windows: Tensor<2, Int>) -> Tensor<1> {
-        let ([batch, length], device) = (windows.dims(), windows.device());
+    pub fn loss(&self, windows: Tensor<2, Int>) -> Tensor<1> {
+        let ([_, length], device) = (windows.dims(), windows.device());
         let (inputs, targets) =
             (windows.clone().narrow(1, 0, length - 1), windows.narrow(1, 1, length - 1));
         let x = self.bytes.forward(inputs) + self.positions.weight.val().unsqueeze::<3>();
-        let x = TransformerEncoderInput::new(x).mask_attn(generate_autoregressive_mask(
-            batch,
-            length - 1,
-            &device,
-        ));
+        let x = TransformerEncoderInput::new(x).mask_attn(self.future.clone());
         let logits = self.head.forward(self.norm.forward(self.blocks.forward(x)));
         CrossEntropyLossConfig::new()
             .init(&device)
@@ -74,14 +75,6 @@ impl Model {
         let mut grads = CastGradients(GradientsParams::from_grads(loss.backward(), wide), dtype);
         widened.iter().for_each(|wide| wide.visit(&mut grads));
         (loss.inner(), grads.0)
-    }
-}
-
-struct Cast(DType);
-
-impl ModuleMapper for Cast {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        param.map(|tensor| Tensor::from_inner(tensor.inner().cast(self.0)).require_grad())
     }
 }
 

@@ -1,0 +1,128 @@
+//! Carries cubestep's state in a `Learner`'s own checkpoints.
+//!
+//! A `Learner` saves the record of its `ModuleOptimizer`, which holds a state for each parameter that it has
+//! stepped. Ours steps one placeholder, whose state is written as a whole cubestep checkpoint.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use burn::module::{Module, ParamGroup};
+use burn::optim::{DynOptimizer, DynState, ModuleOptimizer, SgdConfig, StateSink, StateSource};
+use burn::tensor::kind::BridgeTensor;
+use burn::tensor::{DType, Device, TensorData};
+use cubestep::{Checkpoint, LoadOptions, SaveOptions};
+use rustc_hash::FxHashMap;
+
+use super::{introduce, or_stop};
+use crate::error::{Error, Result};
+use crate::optimizer::{AdamState, MOMENTS, Optimizer, TIME};
+use crate::tensors::locked;
+use crate::walk::Survey;
+
+/// The placeholder's id, and the name of the tensor of bytes in the record.
+const PLACEHOLDER: u64 = u64::from_be_bytes(*b"cubestep");
+const BYTES: &str = "checkpoint";
+
+#[derive(Clone)]
+pub(super) struct Carrier {
+    optimizer: Arc<Mutex<Optimizer>>,
+    /// The placeholder's state. It is dropped when the `Learner` loads a record that lacks it.
+    state: Arc<Mutex<Weak<()>>>,
+    /// What the `Learner` has loaded from the record of one of Burn's own optimizers. It has no paths yet.
+    foreign: Arc<Mutex<Vec<AdamState>>>,
+}
+
+impl Carrier {
+    /// The carrier of `optimizer`, and the `ModuleOptimizer` for the `Learner`.
+    pub fn new(optimizer: Arc<Mutex<Optimizer>>) -> (Self, ModuleOptimizer) {
+        let carrier = Self { optimizer, state: Arc::default(), foreign: Arc::default() };
+        let mut burns =
+            SgdConfig::new().init().with_group(ParamGroup::all(), carrier.clone(), None);
+        carrier.step_placeholder(&mut burns);
+        (carrier, burns)
+    }
+
+    fn step_placeholder(&self, burns: &mut ModuleOptimizer) {
+        let number = locked(&self.optimizer).stand_in();
+        introduce(burns, PLACEHOLDER.into(), &number);
+    }
+
+    fn new_state(&self) -> DynState {
+        let state = Arc::new(());
+        *locked(&self.state) = Arc::downgrade(&state);
+        DynState::create(state, 1)
+    }
+
+    /// Before the first step after a record without cubestep's state: takes over the state of Burn's Adam or AdamW.
+    /// If the record has neither, the program must have loaded the state itself.
+    pub fn check_resumed(&self, burns: &mut ModuleOptimizer, model: &impl Module) -> Result {
+        if locked(&self.state).strong_count() > 0 {
+            return Ok(());
+        }
+        let (states, mut optimizer) =
+            (std::mem::take(&mut *locked(&self.foreign)), locked(&self.optimizer));
+        if states.iter().any(|state| state.time.is_some()) {
+            let (survey, _) = Survey::of(model)?;
+            let paths: FxHashMap<_, _> =
+                survey.parameters().map(|parameter| (parameter.id, &parameter.path)).collect();
+            let placed = |state: AdamState| {
+                Some(AdamState { path: paths.get(&state.id)?.to_string(), ..state })
+            };
+            optimizer.import_states(states.into_iter().filter_map(placed).collect())?;
+        } else if !optimizer.was_loaded {
+            return Err(Error::NoState);
+        }
+        drop(optimizer);
+        self.step_placeholder(burns);
+        Ok(())
+    }
+}
+
+impl DynOptimizer for Carrier {
+    fn step_dyn(
+        &self,
+        _: usize,
+        _: f64,
+        tensor: BridgeTensor,
+        _: BridgeTensor,
+        _: Option<DynState>,
+    ) -> (BridgeTensor, Option<DynState>) {
+        (tensor, Some(self.new_state()))
+    }
+
+    fn to_device_dyn(&self, state: DynState, _: &Device) -> DynState {
+        state
+    }
+
+    fn state_flatten(&self, prefix: &str, _: &DynState, out: &mut StateSink) {
+        let optimizer = locked(&self.optimizer);
+        or_stop(optimizer.engine.settle());
+        let saved = optimizer.inner().to_bytes(&optimizer.with_notes(SaveOptions::new().compact()));
+        let bytes = or_stop(saved.map_err(Error::from));
+        let len = bytes.len();
+        out.push_tensor(prefix, BYTES, TensorData::from_bytes_vec(bytes, [len], DType::U8));
+    }
+
+    fn state_unflatten(
+        &self,
+        _: usize,
+        prefix: &str,
+        source: &mut StateSource,
+        _: &Device,
+    ) -> Option<DynState> {
+        let Some(data) = source.take_tensor(prefix, BYTES) else {
+            locked(&self.foreign).push(AdamState {
+                id: prefix.parse::<u64>().ok()?.into(),
+                path: String::new(),
+                time: source.take_scalar(prefix, TIME).and_then(|time| time.try_into().ok()),
+                moments: MOMENTS.map(|(array, _)| source.take_tensor(prefix, array)),
+            });
+            return None;
+        };
+        // Burn's own records have no settings, so a run that resumes has those of its program.
+        let mut checkpoint = or_stop(Checkpoint::from_bytes(data.as_bytes()).map_err(Error::from));
+        or_stop(
+            locked(&self.optimizer).restore(&mut checkpoint, &LoadOptions::new().keep_settings()),
+        );
+        Some(self.new_state())
+    }
+}

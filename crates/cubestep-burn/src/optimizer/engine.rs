@@ -1,0 +1,248 @@
+//! cubestep's own optimizer, which goes to the fusion thread for steps and comes back for all else.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use burn_cubecl::Cube;
+use burn_cubecl::tensor::CubeTensor;
+use cubestep::Buffer;
+use cubestep::cubecl::future::block_on;
+
+use crate::error::{Error, Result};
+use crate::tensors::{Bridge, Primitive, Queue, adopt, copy, fit, locked, other_streams};
+
+/// One step's tensors, by their index in the optimizer, and the learning rate of each.
+pub(crate) struct Job {
+    pub tensors: Vec<usize>,
+    /// Empty to keep the rates as they are.
+    pub rates: Vec<f64>,
+}
+
+pub(crate) struct Engine {
+    pub queue: Arc<Queue>,
+    /// Empty while tasks may need the optimizer, which is then in `shared`.
+    here: OnceLock<cubestep::Optimizer>,
+    shared: Arc<Shared>,
+    /// The number of steps that have been queued.
+    queued: u64,
+}
+
+#[derive(Default)]
+struct Shared {
+    optimizer: Mutex<Option<cubestep::Optimizer>>,
+    /// The gradients of the step that comes next, with its number.
+    grads: Mutex<Option<(u64, Vec<CubeTensor>)>>,
+    /// The number of steps that have been dealt with.
+    done: Mutex<u64>,
+    /// The first failure that has not been returned yet.
+    failure: Mutex<Option<Error>>,
+}
+
+impl Shared {
+    fn fail(&self, error: Error) {
+        locked(&self.failure).get_or_insert_with(|| {
+            eprintln!("cubestep: the optimizer's step was not taken: {error}");
+            error
+        });
+    }
+
+    /// Notes that the first `count` steps will never run if they have not, since their weights had failed.
+    fn give_up_on(&self, count: u64) {
+        if std::mem::replace(&mut *locked(&self.done), count) < count {
+            self.fail(Error::failed_input());
+        }
+    }
+
+    /// Runs step `number` on the gradients that the task before it left.
+    fn run(
+        &self,
+        number: u64,
+        step: impl FnOnce(&mut cubestep::Optimizer, Vec<CubeTensor>) -> Result,
+    ) -> Result {
+        self.give_up_on(number);
+        let grads = locked(&self.grads).take().filter(|&(own, _)| own == number);
+        let outcome = match (locked(&self.optimizer).as_mut(), grads) {
+            (Some(optimizer), Some((_, grads))) => step(optimizer, grads),
+            _ => Err(Error::failed_input()),
+        };
+        *locked(&self.done) = number + 1;
+        outcome
+    }
+}
+
+impl Engine {
+    pub fn new(optimizer: cubestep::Optimizer, queue: Queue) -> Self {
+        Self { queue: Arc::new(queue), here: optimizer.into(), shared: Arc::default(), queued: 0 }
+    }
+
+    /// The optimizer, once all its tasks have run. It does not wait for the device.
+    pub fn get(&self) -> &cubestep::Optimizer {
+        self.fetch(|| self.queue.wait())
+    }
+
+    fn fetch(&self, wait: impl FnOnce() -> Result) -> &cubestep::Optimizer {
+        self.here.get_or_init(|| {
+            wait().unwrap_or_else(|error| self.fail(error));
+            self.shared.give_up_on(self.queued);
+            locked(&self.shared.optimizer)
+                .take()
+                .expect("the optimizer is in one of its two places")
+        })
+    }
+
+    pub fn get_mut(&mut self) -> &mut cubestep::Optimizer {
+        self.get();
+        self.here.get_mut().expect("the optimizer has just been fetched")
+    }
+
+    /// Prints `error` and keeps it, unless an earlier one is kept.
+    pub fn fail(&self, error: Error) {
+        self.shared.fail(error);
+    }
+
+    /// Returns the kept error, if any is known by now.
+    pub fn take_failure(&self) -> Result {
+        locked(&self.shared.failure).take().map_or(Ok(()), Err)
+    }
+
+    /// Returns the kept error, once every queued step has had its chance to fail.
+    pub fn settle(&self) -> Result {
+        self.get();
+        self.take_failure()
+    }
+
+    /// [`settle`](Self::settle) and a [barrier](Queue::barrier), for one wait.
+    pub fn barrier(&self) -> Result {
+        self.queue.barrier()?;
+        self.fetch(|| Ok(()));
+        self.take_failure()
+    }
+
+    fn lend(&mut self) -> Arc<Shared> {
+        if let Some(optimizer) = self.here.take() {
+            *locked(&self.shared.optimizer) = Some(optimizer);
+        }
+        self.shared.clone()
+    }
+
+    /// Queues a look at the optimizer, after the steps so far.
+    pub fn look(&mut self, look: impl FnOnce(&cubestep::Optimizer) + Send + 'static) {
+        let shared = self.lend();
+        self.queue
+            .consume(Vec::new(), move |_| locked(&shared.optimizer).as_ref().map_or((), look));
+    }
+
+    /// Queues the first half of a step, and returns its number. The gradients have a task of their own, so that the
+    /// weights stay whole if a gradient has failed.
+    fn hand_over(&mut self, grads: Vec<Primitive>) -> (Arc<Shared>, u64) {
+        let (shared, number) = (self.lend(), self.queued);
+        self.queued += 1;
+        self.queue.consume(grads, move |grads| *locked(&shared.grads) = Some((number, grads)));
+        (self.shared.clone(), number)
+    }
+
+    /// Queues a step, and returns the new weights. If the step fails, they have the old values, and the error
+    /// goes to `refused`, or else is kept.
+    pub fn step(
+        &mut self,
+        job: Job,
+        weights: Vec<Primitive>,
+        grads: Vec<Primitive>,
+        refused: Option<std::sync::mpsc::Sender<Result>>,
+    ) -> Vec<Primitive> {
+        let ((shared, number), queue) = (self.hand_over(grads), self.queue.clone());
+        let weights = self.queue.replace(weights, move |mut weights| {
+            let outcome = shared.run(number, |optimizer, grads| {
+                step_values(optimizer, &queue, &job, &mut weights, &grads)
+            });
+            match refused {
+                Some(sender) => drop(sender.send(outcome)),
+                None => outcome.unwrap_or_else(|error| shared.fail(error)),
+            }
+            weights
+        });
+        Cube::start(&self.queue.device);
+        weights
+    }
+
+    /// Queues a step on buffers that the model's tensors keep. A [barrier](Self::barrier) must come first.
+    pub fn step_in_place(&mut self, job: Job, weights: Vec<Buffer>, grads: Vec<Primitive>) {
+        let ((shared, number), queue) = (self.hand_over(grads), self.queue.clone());
+        self.queue.consume(Vec::new(), move |_| {
+            let outcome = shared.run(number, |optimizer, grads| {
+                between_streams(&queue, grads.iter(), || {
+                    step_buffers(optimizer, &queue, &job, &weights, &grads)
+                })
+            });
+            outcome.unwrap_or_else(|error| shared.fail(error));
+        });
+        Cube::start(&self.queue.device);
+    }
+}
+
+/// Runs `work`, which writes in place. CubeCL orders such a write only within its stream, so the other streams that
+/// are involved are waited for, and wait for the work.
+fn between_streams<'a, T>(
+    queue: &Queue,
+    tensors: impl Iterator<Item = &'a CubeTensor>,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let others = other_streams(queue.stream, tensors);
+    for stream in &others {
+        let synced = stream.executes(|| block_on(queue.device.client().sync()));
+        synced.map_err(|error| Error::Burn(error.to_string()))?;
+    }
+    let result = work()?;
+    if !others.is_empty() {
+        queue.pinned.sync()?;
+    }
+    Ok(result)
+}
+
+/// Steps `weights` in place where nothing else holds them, and replaces the others with stepped copies.
+fn step_values(
+    optimizer: &mut cubestep::Optimizer,
+    queue: &Queue,
+    job: &Job,
+    weights: &mut [CubeTensor],
+    grads: &[CubeTensor],
+) -> Result {
+    let device = &queue.pinned;
+    let copies = between_streams(queue, weights.iter().chain(grads), || {
+        let own = |weights: &CubeTensor| match weights.handle.can_mut() {
+            true => fit(device, queue.stream, weights),
+            false => Some(copy(device, weights)),
+        };
+        let copies: Vec<_> = weights.iter().map(own).collect();
+        let buffers = copies
+            .iter()
+            .zip(&*weights)
+            .map(|(copy, own)| adopt(device, copy.as_ref().unwrap_or(own)));
+        step_buffers(optimizer, queue, job, &buffers.collect::<Result<Vec<_>>>()?, grads)
+            .map(|()| copies)
+    })?;
+    // Not before: a copy may have failed, and then the model keeps what it had.
+    for (weights, copy) in weights.iter_mut().zip(copies) {
+        copy.into_iter().for_each(|copy| *weights = copy);
+    }
+    Ok(())
+}
+
+fn step_buffers(
+    optimizer: &mut cubestep::Optimizer,
+    queue: &Queue,
+    job: &Job,
+    weights: &[Buffer],
+    grads: &[CubeTensor],
+) -> Result {
+    optimizer.set_lrs(&job.tensors, &job.rates)?;
+    let (device, mut pairs) = (&queue.pinned, vec![None; optimizer.parts().len()]);
+    for ((&tensor, weights), grad) in job.tensors.iter().zip(weights).zip(grads) {
+        pairs[tensor] = Some((
+            weights,
+            adopt(device, fit(device, queue.stream, grad).as_ref().unwrap_or(grad))?,
+        ));
+    }
+    Ok(optimizer.step_lent(
+        pairs.iter().map(|pair| pair.as_ref().map(|(weights, grad)| (*weights, grad))),
+    )?)
+}

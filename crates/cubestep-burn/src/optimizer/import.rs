@@ -1,0 +1,246 @@
+//! Takes over the state of a run that used Burn's Adam or AdamW, or PyTorch.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use burn::module::ParamId;
+use burn::tensor::TensorData;
+use cubestep::checkpoint::Loaded;
+use cubestep::{Checkpoint, LoadOptions};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Optimizer;
+use crate::error::{Error, Result};
+use crate::walk::Parameter;
+
+/// Burn's names for the arrays of Adam's state, beside cubestep's. The last is only for `amsgrad`.
+pub(crate) const MOMENTS: [(&str, &str); 3] = [
+    ("momentum.moment_1", "exp_avg"),
+    ("momentum.moment_2", "exp_avg_sq"),
+    ("momentum.max_moment_2", "max_exp_avg_sq"),
+];
+pub(crate) const TIME: &str = "momentum.time";
+
+/// One parameter's state in the record of one of Burn's optimizers.
+pub(crate) struct AdamState {
+    pub id: ParamId,
+    pub path: String,
+    /// `None` if the optimizer was neither Adam nor AdamW.
+    pub time: Option<u32>,
+    pub moments: [Option<TensorData>; 3],
+}
+
+/// How a PyTorch model's parameters correspond to Burn's, for [`Optimizer::import_torch`].
+///
+/// By default a name is the parameter's path, but for these differences: the variant of an enum has no name, a
+/// norm's `gamma` and `beta` are `weight` and `bias`, and so is a `PRelu`'s `alpha`. The state of each `Linear`'s
+/// weight is transposed.
+#[derive(Clone)]
+pub struct TorchImport {
+    rename: Arc<dyn Fn(&str) -> String + Send + Sync>,
+    transpose: Arc<dyn Fn(&Parameter) -> bool + Send + Sync>,
+    options: LoadOptions,
+}
+
+impl Default for TorchImport {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl TorchImport {
+    /// The defaults.
+    pub fn new() -> Self {
+        let options = LoadOptions::new().keep_settings().keep_weights();
+        Self {
+            rename: Arc::new(str::to_owned),
+            transpose: Arc::new(Parameter::is_linear_weight),
+            options,
+        }
+    }
+
+    /// Maps each of PyTorch's names before it is looked up. The result may be a path, or a name as above.
+    #[must_use]
+    pub fn rename(self, rename: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
+        Self { rename: Arc::new(rename), ..self }
+    }
+
+    /// Chooses the matrices that PyTorch held transposed, in place of [`Parameter::is_linear_weight`].
+    #[must_use]
+    pub fn transpose(self, transpose: impl Fn(&Parameter) -> bool + Send + Sync + 'static) -> Self {
+        Self { transpose: Arc::new(transpose), ..self }
+    }
+
+    /// Allows the model to train parameters that the file lacks. They start afresh.
+    #[must_use]
+    pub fn allow_missing(self) -> Self {
+        Self { options: self.options.allow_missing(), ..self }
+    }
+
+    /// Allows the file to have tensors that the model lacks.
+    #[must_use]
+    pub fn allow_extra(self) -> Self {
+        Self { options: self.options.allow_extra(), ..self }
+    }
+}
+
+impl std::fmt::Debug for TorchImport {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("TorchImport").finish_non_exhaustive()
+    }
+}
+
+impl Optimizer {
+    /// Takes the moments, the step counts and a dynamic loss scale from a file that cubestep's converter made of a
+    /// PyTorch run. The groups keep their own settings, and must have the rule that PyTorch had.
+    pub fn import_torch(
+        &mut self,
+        path: impl AsRef<Path>,
+        import: &TorchImport,
+    ) -> Result<Loaded, Error> {
+        let mut checkpoint = Checkpoint::open(path)?;
+        let places = self.survey.places.iter();
+        let by_torch_name = places.clone().map(|place| (&*place.torch_name, place));
+        let places: FxHashMap<_, _> =
+            by_torch_name.chain(places.map(|place| (&*place.parameter.path, place))).collect();
+        let (mut paths, mut transposed) = (BTreeMap::new(), BTreeSet::new());
+        for tensor in checkpoint.tensors() {
+            let name = (import.rename)(&tensor.name);
+            let place = places.get(&*name);
+            transposed.extend(
+                place
+                    .filter(|place| (import.transpose)(&place.parameter))
+                    .map(|place| place.first_path.clone()),
+            );
+            paths.insert(tensor.name.clone(), place.map_or(name, |place| place.first_path.clone()));
+        }
+        self.make_room(paths.values().map(String::as_str))?;
+        let options = import.options.clone().transpose(move |path| transposed.contains(path));
+        let options =
+            options.rename(move |name| paths.get(name).map_or(name, String::as_str).into());
+        let loaded = self.load_state(&mut checkpoint, &options, &BTreeSet::new())?;
+        self.roster.release(|_| None);
+        Ok(loaded)
+    }
+
+    /// Takes the moments and the step counts from the record of Burn's own Adam or AdamW, as its `save` or a
+    /// `Learner` wrote it. A record has no settings, so give this optimizer those of the run.
+    ///
+    /// Parameters are matched by id if the model was loaded from Burn's record before `init`, and else by path.
+    /// As in Burn, a parameter that the record lacks starts afresh. The result lists those as `missing`.
+    pub fn import_burn(&mut self, path: impl AsRef<Path>) -> Result<Loaded, Error> {
+        let path = path.as_ref();
+        let states =
+            read_record(path).map_err(|error| Error::Import(format!("{path:?}: {error}")))?;
+        self.import_states(states)
+    }
+
+    pub(crate) fn import_states(&mut self, states: Vec<AdamState>) -> Result<Loaded> {
+        let mut loaded = Loaded::default();
+        let matches = self.match_states(states, &mut loaded.extra)?;
+        if matches.is_empty() {
+            return Err(Error::Import("the record has no state of the model's parameters".into()));
+        }
+        self.make_room(matches.keys().map(String::as_str))?;
+        matches.iter().try_for_each(|(name, state)| self.check_state(name, state))?;
+
+        let (inner, mut ids) = (self.engine.get_mut(), FxHashMap::default());
+        for name in self.roster.slots.iter().map(|slot| &slot.name) {
+            inner.reset_state(name)?;
+            loaded.missing.extend((!matches.contains_key(name)).then(|| name.clone()));
+        }
+        for (name, AdamState { id, time, moments, .. }) in matches {
+            for ((_, array), data) in MOMENTS.iter().zip(moments) {
+                let values = data.map(TensorData::try_into_vec_as::<f32>).transpose();
+                let values = values.map_err(|error| Error::Import(error.to_string()))?;
+                values.map_or(Ok(()), |values| inner.write(&name, array, 0, &values))?;
+            }
+            inner.set_step_count(&name, time.unwrap_or(0))?;
+            ids.insert(name, id);
+        }
+        self.roster.release(|name| ids.get(name).copied());
+        self.was_loaded = true;
+        Ok(loaded)
+    }
+
+    /// Each state, by the name that it has here. The states of parameters that the run replaced go to `extra`.
+    fn match_states(
+        &self,
+        states: Vec<AdamState>,
+        extra: &mut Vec<String>,
+    ) -> Result<BTreeMap<String, AdamState>> {
+        let frozen = self.survey.frozen.iter().map(|parameter| (parameter.id, &parameter.path));
+        let names: FxHashMap<_, _> = frozen
+            .chain(self.roster.slots.iter().map(|slot| (slot.parameter.id, &slot.name)))
+            .collect();
+        let (known, mut matches): (FxHashSet<_>, _) = (names.values().collect(), BTreeMap::new());
+        let keeps_ids = states.iter().any(|state| names.contains_key(&state.id));
+        for state in states {
+            let name = match names.get(&state.id) {
+                Some(&name) => name.clone(),
+                None if keeps_ids => {
+                    extra.push(state.path);
+                    continue;
+                }
+                None if known.contains(&&state.path) => state.path.clone(),
+                None => {
+                    return Err(Error::Import(format!(
+                        "the model has no parameter {:?}",
+                        state.path
+                    )));
+                }
+            };
+            if let Some(twin) = matches.insert(name, state) {
+                return Err(Error::SharedPath(twin.path));
+            }
+        }
+        Ok(matches)
+    }
+
+    fn check_state(&self, name: &str, state: &AdamState) -> Result {
+        let refuse =
+            |reason: String| Err(Error::Import(format!("the record's state of {name:?} {reason}")));
+        if state.time.is_none() {
+            return refuse("is not that of Adam or AdamW".into());
+        }
+        let shape = self.inner().shape(name)?.unwrap_or_default();
+        for ((_, array), data) in MOMENTS.iter().zip(&state.moments) {
+            match (data, self.inner().read(name, array, 0..0).is_ok()) {
+                (Some(_), false) => {
+                    return refuse(format!("has {array}, and its rule here does not"));
+                }
+                (None, true) => return refuse(format!("lacks {array}, which its rule here has")),
+                (Some(data), true) if data.shape()[..] != *shape || !data.dtype().is_float() => {
+                    return refuse(format!(
+                        "is {:?} of shape {:?}, not {shape:?}",
+                        data.dtype(),
+                        &data.shape()[..]
+                    ));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The states in a burnpack file, whose metadata maps each parameter's id to its path.
+fn read_record(path: &Path) -> Result<Vec<AdamState>, Box<dyn std::error::Error>> {
+    let reader = burn_pack::Reader::from_file(path)?;
+    let (paths, scalars) = (reader.metadata().clone(), reader.scalars().clone());
+    let mut tensors = FxHashMap::default();
+    for tensor in reader.into_tensors()? {
+        let (name, dtype, shape, _, bytes) = tensor.into_parts()?;
+        tensors.insert(name, TensorData::try_from_bytes(bytes, shape, dtype)?);
+    }
+    let states = paths.into_iter().filter_map(|(id, path)| {
+        Some(AdamState {
+            id: id.parse::<u64>().ok()?.into(),
+            path,
+            time: scalars.get(&format!("{id}.{TIME}")).and_then(|&time| time.try_into().ok()),
+            moments: MOMENTS.map(|(array, _)| tensors.remove(&format!("{id}.{array}"))),
+        })
+    });
+    Ok(states.collect())
+}

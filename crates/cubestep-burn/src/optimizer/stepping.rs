@@ -1,0 +1,188 @@
+//! The step that returns a new model, and the step in place.
+
+use std::sync::mpsc;
+
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::{Module, ParamId};
+use burn::optim::GradientsParams;
+use burn::tensor::Gradients;
+use burn_cubecl::Cube;
+use rustc_hash::FxHashSet;
+
+use super::Optimizer;
+use super::engine::Job;
+use crate::error::{Error, Result};
+use crate::tensors::{Bridge, Primitive, adopt};
+use crate::walk::{self, Gathered, Parameter};
+
+/// The learning rate of each of `parameters`.
+pub(crate) fn rates(lr: &ModuleLearningRate, parameters: &[Parameter]) -> Vec<f64> {
+    parameters
+        .iter()
+        .map(|parameter| lr.lr_from_param(parameter.id, Some(&parameter.path)))
+        .collect()
+}
+
+impl Optimizer {
+    /// Takes a step, and returns the model. `lr` is a number, or what one of Burn's schedulers gives.
+    ///
+    /// It waits neither for the device nor for Burn's fusion thread. Weights are updated in place if nothing else
+    /// holds them, so a clone of the model never changes.
+    ///
+    /// A step that fails leaves the weights as they were and prints why, and the next call of
+    /// [`report`](Self::report) or [`save`](Self::save) returns the error. To get it at once, call
+    /// [`try_step`](Self::try_step). Under fusion, if a weight is itself the result of a failure in Burn,
+    /// all that had a gradient come back as failed.
+    #[must_use = "the model is returned"]
+    pub fn step<M: Module>(
+        &mut self,
+        lr: impl Into<ModuleLearningRate>,
+        model: M,
+        grads: GradientsParams,
+    ) -> M {
+        let (model, outcome) = self.step_model(&lr.into(), model, grads, None);
+        outcome.unwrap_or_else(|error| self.engine.fail(error));
+        model
+    }
+
+    /// [`step`](Self::step), with its outcome beside the model. It waits for the fusion thread.
+    #[must_use = "the model is returned"]
+    pub fn try_step<M: Module>(
+        &mut self,
+        lr: impl Into<ModuleLearningRate>,
+        model: M,
+        grads: GradientsParams,
+    ) -> (M, Result<(), Error>) {
+        let (sender, receiver) = mpsc::channel();
+        let (model, queued) = self.step_model(&lr.into(), model, grads, Some(sender));
+        let waited = queued.and_then(|()| self.engine.queue.wait());
+        (model, waited.and_then(|()| receiver.try_recv().unwrap_or(Err(Error::failed_input()))))
+    }
+
+    fn step_model<M: Module>(
+        &mut self,
+        lr: &ModuleLearningRate,
+        model: M,
+        grads: GradientsParams,
+        refused: Option<mpsc::Sender<Result>>,
+    ) -> (M, Result) {
+        let (model, Gathered { parameters, weights, grads, error }, places) =
+            walk::take(model, grads, &self.engine.queue.device);
+        match error.map_or_else(|| self.job(&parameters, rates(lr, &parameters)), Err) {
+            Ok(job) => {
+                (places.apply(model, self.step_weights(job, weights, grads, refused)), Ok(()))
+            }
+            Err(error) => (places.apply(model, weights), Err(error)),
+        }
+    }
+
+    /// Queues a step, and returns the new weights.
+    pub(crate) fn step_weights(
+        &mut self,
+        job: Job,
+        weights: Vec<Primitive>,
+        grads: Vec<Primitive>,
+        refused: Option<mpsc::Sender<Result>>,
+    ) -> Vec<Primitive> {
+        job.tensors.iter().for_each(|&slot| self.roster.slots[slot].fixed = None);
+        self.engine.step(job, weights, grads, refused)
+    }
+
+    /// Finds the state of each of `parameters`. It waits for the fusion thread only if one of them is new.
+    pub(crate) fn job(&mut self, parameters: &[Parameter], rates: Vec<f64>) -> Result<Job> {
+        let tensors =
+            match parameters.iter().map(|parameter| self.roster.claimed_by(parameter.id)).collect()
+            {
+                Some(tensors) => tensors,
+                None => self.roster.claim(self.engine.get_mut(), &self.config, parameters)?,
+            };
+        for (&slot, Parameter { path, shape, .. }) in tensors.iter().zip(parameters) {
+            let old = &self.roster.slots[slot].parameter.shape;
+            if old.num_elements() != shape.num_elements() {
+                return Err(Error::Reshaped(path.clone(), old.to_vec(), shape.to_vec()));
+            }
+        }
+        Ok(Job { tensors, rates })
+    }
+
+    /// Takes a step that overwrites `model`'s weights, with the gradients of a backward pass. It makes no new tensors
+    /// and no new autodiff leaves, so it costs the host less than [`step`](Self::step) does.
+    ///
+    /// **Clones change too.** The first call gives the model weights of its own, and so does the first call after
+    /// you replace a parameter. Whatever is taken from the model after that shares those weights, and changes with
+    /// each later call: a clone, `valid()`, `val()`, a view, a record that is not yet written, and the graph of a
+    /// forward pass whose backward pass has not run. Other threads must not use the model meanwhile.
+    ///
+    /// It waits for the fusion thread, but not for the device. If it returns an error, it has taken no step. A failure
+    /// that Burn or the device reports later is printed, and the next call returns it.
+    ///
+    /// ```no_run
+    /// # use burn::{nn::Linear, prelude::*};
+    /// # fn train(mut model: Linear, x: Tensor<2>, mut optim: cubestep_burn::Optimizer) -> Result<(), cubestep_burn::Error> {
+    /// let grads = model.forward(x).sum().backward();
+    /// optim.step_in_place(1e-3, &mut model, grads)?;
+    /// # Ok(()) }
+    /// ```
+    pub fn step_in_place<M: Module>(
+        &mut self,
+        lr: impl Into<ModuleLearningRate>,
+        model: &mut M,
+        grads: Gradients,
+    ) -> Result<(), Error> {
+        if self.engine.queue.pinned.client().is_capturing() {
+            return Err(Error::Capture("a capture of your own would freeze the rate and train in its warm-up; call `record`".into()));
+        }
+        self.step_fixed(Some(&lr.into()), model, grads).map(drop)
+    }
+
+    /// A step in place, with the present rates if `lr` is `None`. It returns the parameters that had a gradient.
+    pub(super) fn step_fixed<M: Module>(
+        &mut self,
+        lr: Option<&ModuleLearningRate>,
+        model: &mut M,
+        grads: Gradients,
+    ) -> Result<Vec<Parameter>> {
+        let (Gathered { parameters, weights, grads, error }, parted) =
+            walk::visit_with_gradients(model, grads, &self.engine.queue.device);
+        error.map_or(Ok(()), Err)?;
+        let mut job =
+            self.job(&parameters, lr.map_or_else(Vec::new, |lr| rates(lr, &parameters)))?;
+        self.fix(model, &job, weights, &parted)?;
+        let slots = job.tensors.iter().flat_map(|&slot| &self.roster.slots[slot].fixed);
+        let weights = slots.map(|(_, buffer)| buffer.clone()).collect();
+
+        self.engine.barrier()?;
+        self.engine.get_mut().set_lrs(&job.tensors, &std::mem::take(&mut job.rates))?;
+        self.engine.step_in_place(job, weights, grads);
+        Ok(parameters)
+    }
+
+    /// Replaces with a dense copy each of `weights` whose buffer is not known yet, or whose places have `parted`.
+    fn fix<M: Module>(
+        &mut self,
+        model: &mut M,
+        job: &Job,
+        weights: Vec<Primitive>,
+        parted: &FxHashSet<ParamId>,
+    ) -> Result {
+        let (slots, queue) = (&mut self.roster.slots, &self.engine.queue);
+        let is_loose = |(slot, weights): &(usize, Primitive)| {
+            let is_known =
+                slots[*slot].fixed.as_ref().is_some_and(|fixed| fixed.0 == Cube::identity(weights));
+            !is_known || parted.contains(&slots[*slot].parameter.id)
+        };
+        let (loose, weights): (Vec<_>, Vec<_>) =
+            job.tensors.iter().copied().zip(weights).filter(is_loose).unzip();
+        if loose.is_empty() {
+            return Ok(());
+        }
+        let mut new = Vec::new();
+        for (slot, copy) in loose.into_iter().zip(queue.fix(weights)?) {
+            slots[slot].fixed =
+                Some((Cube::identity(&copy.tensor), adopt(&queue.pinned, &copy.buffer)?));
+            new.push((slots[slot].parameter.id, copy.tensor));
+        }
+        *model = walk::replace(model.clone(), new.into_iter());
+        Ok(())
+    }
+}

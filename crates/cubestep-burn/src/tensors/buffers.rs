@@ -1,0 +1,79 @@
+//! Makes Burn's buffers fit for cubestep: dense, row-major and on its stream.
+
+use burn::backend::cubecl::dtype_to_elem_type;
+use burn_cubecl::cubecl::std::tensor;
+use burn_cubecl::kernel::untile;
+use burn_cubecl::tensor::CubeTensor;
+use burn_fusion::stream::StreamId;
+use cubestep::{Buffer, DType, Device};
+
+use crate::error::{Error, Result};
+
+/// cubestep's name for one of Burn's float types, if it takes that.
+pub(crate) fn dtype_of(dtype: burn::tensor::DType) -> Option<DType> {
+    match dtype {
+        burn::tensor::DType::F32 => Some(DType::F32),
+        burn::tensor::DType::F16 => Some(DType::F16),
+        burn::tensor::DType::BF16 => Some(DType::Bf16),
+        _ => None,
+    }
+}
+
+fn is_empty(tensor: &CubeTensor) -> bool {
+    tensor.meta.shape().contains(&0)
+}
+
+/// A row-major copy of `tensor`, made on `device`'s stream.
+pub(crate) fn copy(device: &Device, tensor: &CubeTensor) -> CubeTensor {
+    let (tensor, dtype) = (untile(tensor.clone()), tensor.dtype);
+    let shape = tensor.meta.shape().clone();
+    let handle = device.client().empty((shape.num_elements() * dtype.size()).max(4));
+    let copy = CubeTensor::new_contiguous(
+        tensor.client.clone(),
+        tensor.device.clone(),
+        shape,
+        handle,
+        dtype,
+    );
+    copy_into(device, tensor, &copy);
+    copy
+}
+
+/// Overwrites `target` with `source`, which has its shape and type, on `device`'s stream.
+pub(crate) fn copy_into(device: &Device, source: CubeTensor, target: &CubeTensor) {
+    if !is_empty(target) {
+        let (source, dtype) = (untile(source).binding(), dtype_to_elem_type(target.dtype));
+        tensor::copy_into(device.client(), source, target.clone().binding(), dtype);
+    }
+}
+
+/// A copy of `tensor`, unless cubestep can use the tensor as it lies. So moments are always in logical order,
+/// and padding is never read.
+pub(crate) fn fit(device: &Device, stream: StreamId, tensor: &CubeTensor) -> Option<CubeTensor> {
+    let is_fit =
+        tensor.handle.stream == stream && !tensor.meta.is_tiled() && tensor.is_contiguous();
+    (!is_fit || is_empty(tensor)).then(|| copy(device, tensor))
+}
+
+pub(crate) fn adopt(device: &Device, tensor: &CubeTensor) -> Result<Buffer> {
+    let dtype = dtype_of(tensor.dtype).ok_or_else(|| Error::Burn("a type has changed".into()))?;
+    Ok(Buffer::adopt(
+        device,
+        tensor.handle.clone(),
+        dtype,
+        tensor.meta.shape(),
+        tensor.meta.strides(),
+    )?)
+}
+
+/// The present stream and those of `tensors`, apart from `ours`.
+pub(crate) fn other_streams<'a>(
+    ours: StreamId,
+    tensors: impl Iterator<Item = &'a CubeTensor>,
+) -> Vec<StreamId> {
+    let streams = tensors.map(|tensor| tensor.handle.stream).chain([StreamId::current()]);
+    let mut others: Vec<_> = streams.filter(|&stream| stream != ours).collect();
+    others.sort_by_key(|stream| stream.value);
+    others.dedup();
+    others
+}

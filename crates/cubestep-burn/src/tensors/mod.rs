@@ -1,0 +1,17 @@
+//! Burn's tensors as buffers, and work on those buffers in order with Burn's own.
+
+mod bridge;
+mod buffers;
+mod dispatch;
+mod queue;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub(crate) use bridge::{Bridge, Primitive};
+pub(crate) use buffers::{adopt, copy, copy_into, dtype_of, fit, other_streams};
+pub(crate) use dispatch::{primitive_of, tensor_of};
+pub(crate) use queue::{Fixed, Queue};
+
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
