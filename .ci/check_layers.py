@@ -40,7 +40,7 @@ class Crate:
         for file in source.rglob("*.rs"):
             parts = file.relative_to(source).with_suffix("").parts
             module = parts[:-1] if parts[-1] in ("mod", "lib") else parts
-            self.code[module] = re.sub(r"//.*|\(in [\w:]+\)", "", file.read_text())
+            self.code[module] = re.sub(r'//.*|"[^"\n]*"|\(in [\w:]+\)', "", file.read_text())
 
     def imports(self, module: Module) -> Iterator[list[str]]:
         """The paths that a module uses. What it only re-exports does not count."""
