@@ -22,18 +22,28 @@ impl Row {
     /// Wall clock over back-to-back `step`s and one `sync`: the median of five samples, once warm.
     pub fn time<E: Into<anyhow::Error>, F: Into<anyhow::Error>>(
         device: &Device,
-        (workload, op): (&str, &str),
+        names: (&str, &str),
         bytes: usize,
         mut step: impl FnMut() -> Result<(), E>,
         sync: impl Fn() -> Result<(), F>,
     ) -> Result<Self> {
-        const SAMPLE: Duration = Duration::from_millis(60);
-        let mut sample = |steps: u32| -> Result<Duration> {
+        Self::of_samples(device, names, bytes, |steps| {
             let start = Instant::now();
             (0..steps).try_for_each(|_| step()).map_err(Into::into)?;
             sync().map_err(Into::into)?;
-            Ok(start.elapsed() / steps)
-        };
+            Ok(start.elapsed())
+        })
+    }
+
+    /// [`time`](Self::time), for a caller that runs the clock itself: `run` returns the time of so many steps.
+    pub fn of_samples(
+        device: &Device,
+        (workload, op): (&str, &str),
+        bytes: usize,
+        mut run: impl FnMut(u32) -> Result<Duration>,
+    ) -> Result<Self> {
+        const SAMPLE: Duration = Duration::from_millis(60);
+        let mut sample = |steps| run(steps).map(|time| time / steps);
         sample(1)?;
         // Under Vulkan, a card that has been idle runs at less than half its speed for some 300 ms.
         let warm_up =

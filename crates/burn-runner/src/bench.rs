@@ -1,6 +1,7 @@
 //! Burn's AdamW and ours, on the same tensors, by the method of the main benchmark.
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use burn::grad_clipping::GradientClippingConfig;
@@ -89,27 +90,33 @@ pub fn run(
             let (clock, mut want) =
                 (optim.inner().device().clone(), Expected::new(&values(&model[last].val())));
 
-            let mut step = |model: &mut Model| {
-                // Only a backward pass frees the autodiff leaves of earlier steps.
-                let mut of_pass = unit.val().backward();
-                let pairs = model.iter().zip(grads.iter().cloned());
-                if way == Way::InPlace {
-                    pairs.for_each(|(param, grad)| param.grad_replace(&mut of_pass, grad));
-                    return optim.step_in_place(LR, model, of_pass);
+            // Gradients are made off the clock. Each comes with a backward pass, which frees the leaves of earlier steps.
+            let mut run = |model: &mut Model, steps: u32| -> Result<Duration> {
+                let given = (0..steps).map(|_| {
+                    let (mut of_pass, mut by_id) =
+                        (unit.val().sum().backward(), GradientsParams::new());
+                    for (param, grad) in model.iter().zip(grads.iter().cloned()) {
+                        match way {
+                            Way::InPlace => param.grad_replace(&mut of_pass, grad),
+                            _ => by_id.register(param.id, grad),
+                        }
+                    }
+                    (of_pass, by_id)
+                });
+                let given: Vec<_> = given.collect();
+                device.sync()?;
+                let start = Instant::now();
+                for (of_pass, by_id) in given {
+                    match way {
+                        Way::Step => *model = optim.step(LR, std::mem::take(model), by_id),
+                        Way::InPlace => optim.step_in_place(LR, model, of_pass)?,
+                        Way::Burns => *model = burns.step(LR, std::mem::take(model), by_id),
+                    }
                 }
-                let mut given = GradientsParams::new();
-                pairs.for_each(|(param, grad)| given.register(param.id, grad));
-                let old = std::mem::take(model);
-                *model = if ours { optim.step(LR, old, given) } else { burns.step(LR, old, given) };
-                Ok(())
+                device.sync()?;
+                Ok(start.elapsed())
             };
-            step(&mut model)?;
-            // Until a pass has used a leaf, every other pass looks at it.
-            drop(
-                Tensor::cat(model.iter().map(|param| param.val().narrow(0, 0, 1)).collect(), 0)
-                    .sum()
-                    .backward(),
-            );
+            run(&mut model, 1)?;
             // Burn clips each tensor by its own norm.
             let grad = values(&grads[last]);
             let clip_factor =
@@ -122,8 +129,8 @@ pub fn run(
             close("weights", &values(&model[last].val()), &want.weights, 1e-5)?;
 
             let bytes = if clipped { 32 } else { 28 } * lengths.iter().sum::<usize>();
-            let timed = || step(&mut model);
-            let row = Row::time(&clock, (workload, op), bytes, timed, || device.sync())?;
+            let row =
+                Row::of_samples(&clock, (workload, op), bytes, |steps| run(&mut model, steps))?;
             optim.report()?;
             println!("{workload:<6} {op:<18} {:>10.1} µs", row.micros);
             rows.push(row);

@@ -215,9 +215,7 @@ fn a_failed_gradient_leaves_the_weights_whole(device: &Device) -> Result<()> {
 
         let mut grads = model.val().sum().backward();
         model.grad_replace(&mut grads, failure(device));
-        optim.step_in_place(0.1, &mut model, grads)?;
-        let grads = model.val().sum().backward();
-        fails(optim.step_in_place(0.1, &mut model, grads), "")?;
+        fails(optim.step_in_place(0.1, &mut model, grads).and_then(|()| optim.report()), "")?;
         same_bits("the weights", &values(&model.val()), &before[0])?;
 
         let grads = model.val().sum().backward();

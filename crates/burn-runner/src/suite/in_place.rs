@@ -181,6 +181,9 @@ fn a_graph_that_would_be_wrong_is_refused(device: &Device) -> Result<()> {
     fails(clipped(&model)?.replay(&recording, 0.01, &mut model, batch()), "record again")?;
     let mut frozen = model.clone().no_grad();
     fails(optim.replay(&recording, 0.01, &mut frozen, batch()), "record again")?;
+    drop(model.loss(batch()));
+    fails(optim.replay(&recording, 0.01, &mut model, batch()), "record again")?;
+    let recording = optim.record(&mut model, batch(), Normed::loss)?;
     let grads = model.grads(0);
     model = optim.step(0.01, model, grads);
     fails(optim.replay(&recording, 0.01, &mut model, batch()), "record again")

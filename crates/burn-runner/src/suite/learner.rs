@@ -13,6 +13,7 @@ use burn::module::ParamGroup;
 use burn::optim::{GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::DeviceKind;
+use burn::tensor::distributed::{DistributedConfig, ReduceOperation};
 use burn::train::checkpoint::KeepLastNCheckpoints;
 use burn::train::{
     ExecutionStrategy, InferenceStep, Learner, LearnerModel, MultiDeviceOptim, SupervisedTraining,
@@ -23,8 +24,7 @@ use cubestep_tests::compare::{close, equal};
 
 use super::models::{Normed, Small};
 use super::{
-    Case, all_close, burns_settings, fails, is_cuda, list, resume_in_a_new_process, same_weights,
-    settings,
+    Case, all_close, burns_settings, fails, list, resume_in_a_new_process, same_weights, settings,
 };
 
 pub const CASES: &[Case] = list![
@@ -128,14 +128,15 @@ pub fn stops<T>(run: impl FnOnce() -> T, reason: &str) -> Result<()> {
     Ok(())
 }
 
-/// With accumulation, and with each strategy for two devices. Where there is one GPU, both are that GPU.
+/// wgpu has a software GPU as two devices. Where there is a real GPU, this is that GPU again.
+fn second_device(device: &Device) -> Result<Device> {
+    let is_software = plain(&Small::new(device))?.inner().device().to_string().contains("llvmpipe");
+    Ok(if is_software { Device::wgpu(DeviceKind::Cpu).autodiff() } else { device.clone() })
+}
+
+/// With accumulation, and with each strategy for two devices.
 fn a_learner_trains_as_with_burns_adamw(device: &Device) -> Result<()> {
-    let second = match is_cuda(device)
-        || !format!("{:?}", plain(&Small::new(device))?).contains("llvmpipe")
-    {
-        true => device.clone(),
-        false => Device::wgpu(DeviceKind::Cpu).autodiff(),
-    };
+    let second = second_device(device)?;
     let strategies =
         [None, Some(MultiDeviceOptim::OptimMainDevice), Some(MultiDeviceOptim::OptimSharded)];
     for (strategy, accumulation) in
@@ -258,6 +259,10 @@ fn a_checkpoint_with_no_state_needs_a_load(device: &Device) -> Result<()> {
     let resuming = || training(device, folder.path(), 2).checkpoint(1);
     stops(|| launch(resuming(), new(), clipped), "has no state")?;
 
+    // A clone of the learner keeps the placeholder's state alive.
+    let learner = clipped(&new())?.into_learner(new(), 0.01);
+    stops(|| resuming().launch(learner.clone()), "has no state")?;
+
     let resumed = launch(resuming(), new(), |model| {
         let mut optim = clipped(model)?;
         optim.load(&file)?;
@@ -328,17 +333,19 @@ fn the_loss_scale_and_the_metrics_follow_each_step(device: &Device) -> Result<()
     equal("the skips", values("Skipped_Steps")?, vec![0.0, 1.0, 1.0])
 }
 
-/// Distributed data parallel training gives each of its threads a clone of the learner, as this does.
 fn a_second_replica_is_refused_before_it_steps(device: &Device) -> Result<()> {
-    let mut model = Small::new(device);
-    // Burn's backward pass would wait for the other replica, so the parameter that is marked takes no part in it.
-    let spare = burn::module::Param::from_tensor(super::random(0, [1], device));
-    model.spare = Some(spare.clone().map(|tensor| tensor.set_distributed(spare.id)));
+    let (folder, model) = (tempfile::tempdir()?, Small::new(device));
+    let config = DistributedConfig { all_reduce_op: ReduceOperation::Mean };
+    let strategy = ExecutionStrategy::ddp(vec![device.clone(), second_device(device)?], config);
     let learner = plain(&model)?.into_learner(model, 0.01);
-    drop(learner.train_step(0));
-    let second = learner.clone();
-    let outcome =
-        std::thread::spawn(move || stops(|| second.train_step(0), "distributed data parallel"))
-            .join();
-    outcome.ok().context("the thread panicked")?
+    let shared = learner.model();
+    stops(
+        || {
+            training(device, folder.path(), 1)
+                .with_training_strategy(strategy.into())
+                .launch(learner)
+        },
+        "distributed data parallel training is not",
+    )?;
+    equal("the step count", shared.optimizer().inner().step_count("head.bias")?, 0)
 }

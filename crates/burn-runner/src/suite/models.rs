@@ -158,8 +158,6 @@ pub type Optimize = fn(Small, &mut ModuleOptimizer, ModuleLearningRate, Gradient
 pub struct Small {
     pub body: Linear,
     pub head: Linear,
-    /// The loss does not use it.
-    pub spare: Option<Param<Tensor<1>>>,
     #[module(skip)]
     pub scaler: LossScaler,
     #[module(skip)]
@@ -174,7 +172,6 @@ impl Small {
         Self {
             body: Self::layer(0, [4, 4], device),
             head: Self::layer(2, [4, 3], device),
-            spare: None,
             scaler: LossScaler::default(),
             optimize: |model, optim, lr, grads| optim.step(lr, model, grads),
         }

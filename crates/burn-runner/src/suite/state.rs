@@ -18,7 +18,10 @@ use super::{Case, all_close, burns_settings, fails, list, same_weights, settings
 
 pub const CASES: &[Case] = list![
     two_models_of_one_type_share_an_optimizer_and_resume,
+    two_models_with_one_path_in_two_shapes_resume,
     a_replaced_layer_starts_afresh,
+    a_layer_that_is_replaced_after_a_load_starts_afresh,
+    a_frozen_clone_in_the_model_is_not_tied,
     a_run_resumes_across_freezing_and_unfreezing,
     burns_own_state_is_imported,
     pytorchs_state_is_imported_with_its_names_and_layout,
@@ -108,6 +111,66 @@ fn a_replaced_layer_starts_afresh(device: &Device) -> Result<()> {
     fails(optim.try_step(LR, model, grads).1, "has changed its shape from [4, 3] to [2, 3]")
 }
 
+fn two_models_with_one_path_in_two_shapes_resume(device: &Device) -> Result<()> {
+    let turn = |optim: &mut Optimizer, models: [Small; 2]| {
+        models.map(|model| model.trained(0..1, |model, grads| optim.step(LR, model, grads)))
+    };
+    let models =
+        [Small::new(device), Small { head: Small::layer(7, [4, 5], device), ..Small::new(device) }];
+    let (file, mut optim) = (tempfile::NamedTempFile::new()?, new_optimizer(&models[0])?);
+    let models = turn(&mut optim, models);
+    optim.save(&file)?;
+    let mut resumed = new_optimizer(&models[0])?;
+    resumed.load(&file)?;
+    same_weights(&turn(&mut resumed, models.clone()), &turn(&mut optim, models))?;
+    resumed.save(&file)?;
+    Ok(new_optimizer(&Small::new(device))?.load(&file)?)
+}
+
+/// Only the frozen layer shows that the model has kept its ids.
+fn a_layer_that_is_replaced_after_a_load_starts_afresh(device: &Device) -> Result<()> {
+    let (file, mut optim) = (tempfile::NamedTempFile::new()?, new_optimizer(&Small::new(device))?);
+    let model = Small::new(device).trained(0..2, |model, grads| optim.step(LR, model, grads));
+    optim.save(&file)?;
+    for outputs in [3, 5] {
+        let mut optim = new_optimizer(&model)?;
+        optim.load(&file)?;
+        let tuned = Small {
+            body: model.body.clone().no_grad(),
+            head: Small::layer(7, [4, outputs], device),
+            ..model.clone()
+        };
+        tuned.trained(0..1, |model, grads| optim.step(LR, model, grads));
+        optim.report()?;
+        equal("the step count", optim.inner().step_count("head.weight")?, 1)?;
+    }
+    Ok(())
+}
+
+/// A target network is such a clone, and has the ids of the network that is trained.
+fn a_frozen_clone_in_the_model_is_not_tied(device: &Device) -> Result<()> {
+    let online = Small::new(device);
+    let mut model = (online.clone().no_grad(), online.clone(), online.clone().no_grad());
+    let (mut optim, mut alone) = (new_optimizer(&model)?, new_optimizer(&online)?);
+    for batch in 0..4 {
+        let grads = model.1.loss(batch).backward();
+        if batch % 2 == 0 {
+            let grads = GradientsParams::from_grads(grads, &model);
+            model = optim.step(LR, model, grads);
+        } else {
+            optim.step_in_place(LR, &mut model, grads)?;
+        }
+    }
+    same_weights(
+        &model,
+        &(
+            online.clone(),
+            online.clone().trained(0..4, |model, grads| alone.step(LR, model, grads)),
+            online,
+        ),
+    )
+}
+
 fn a_run_resumes_across_freezing_and_unfreezing(device: &Device) -> Result<()> {
     let with_body = |model: Small, is_trained: bool| {
         let set = |param: Param<Tensor<1>>| param.set_require_grad(is_trained);
@@ -139,6 +202,9 @@ fn a_run_resumes_across_freezing_and_unfreezing(device: &Device) -> Result<()> {
     // A parameter that the saved model never had is another matter.
     let mut smaller = Small::new(device);
     smaller.head.bias = None;
+    let mut optim = new_optimizer(&with_body(smaller.clone(), false))?;
+    fails(optim.load(&file), "\"head.bias\" is not expected")?;
+    equal("the tensors after a refusal", optim.inner().parts().len(), 1)?;
     fails(new_optimizer(&smaller)?.load(&file), "\"head.bias\" is not expected")?;
     new_optimizer(&smaller)?.save(&file)?;
     let mut optim = new_optimizer(&Small::new(device))?;

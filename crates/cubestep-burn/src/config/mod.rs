@@ -11,7 +11,7 @@ use cubestep::{Groups, Options, Precision, Rule};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::walk::{Parameter, Survey};
+use crate::walk::{Devices, Parameter, Survey};
 use rule::AnyRule;
 pub use selector::Selector;
 use selector::Takes;
@@ -130,7 +130,7 @@ impl OptimizerConfig {
     }
 
     /// The survey of `model` and its device, once each group is known to take some parameter, be it a frozen one.
-    pub(crate) fn survey(&self, model: &impl Module) -> Result<(Survey, burn_cubecl::CubeDevice)> {
+    pub(crate) fn survey(&self, model: &impl Module) -> Result<(Survey, Devices)> {
         let (survey, device) = Survey::of(model)?;
         for Group { name, takes, .. } in &self.groups {
             if !survey.parameters().any(|parameter| takes.includes(parameter)) {

@@ -3,16 +3,17 @@
 //! A `Learner` saves the record of its `ModuleOptimizer`, which holds a state for each parameter that it has
 //! stepped. Ours steps one placeholder, whose state is written as a whole cubestep checkpoint.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use burn::module::{Module, ParamGroup};
 use burn::optim::{DynOptimizer, DynState, ModuleOptimizer, SgdConfig, StateSink, StateSource};
 use burn::tensor::kind::BridgeTensor;
-use burn::tensor::{DType, Device, TensorData};
+use burn::tensor::{DType, Device, Tensor, TensorData};
 use cubestep::{Checkpoint, LoadOptions, SaveOptions};
 use rustc_hash::FxHashMap;
 
-use super::{introduce, or_stop};
+use super::support::{introduce, or_stop};
 use crate::error::{Error, Result};
 use crate::optimizer::{AdamState, MOMENTS, Optimizer, TIME};
 use crate::tensors::locked;
@@ -25,8 +26,10 @@ const BYTES: &str = "checkpoint";
 #[derive(Clone)]
 pub(super) struct Carrier {
     optimizer: Arc<Mutex<Optimizer>>,
-    /// The placeholder's state. It is dropped when the `Learner` loads a record that lacks it.
-    state: Arc<Mutex<Weak<()>>>,
+    /// The placeholder's weights and gradient.
+    number: Arc<Mutex<Tensor<1>>>,
+    /// Whether the placeholder had a state at its last step. It loses it when the `Learner` loads a record that lacks it.
+    had_state: Arc<AtomicBool>,
     /// What the `Learner` has loaded from the record of one of Burn's own optimizers. It has no paths yet.
     foreign: Arc<Mutex<Vec<AdamState>>>,
 }
@@ -34,28 +37,25 @@ pub(super) struct Carrier {
 impl Carrier {
     /// The carrier of `optimizer`, and the `ModuleOptimizer` for the `Learner`.
     pub fn new(optimizer: Arc<Mutex<Optimizer>>) -> (Self, ModuleOptimizer) {
-        let carrier = Self { optimizer, state: Arc::default(), foreign: Arc::default() };
+        let number = Arc::new(Mutex::new(Tensor::zeros([1], &locked(&optimizer).device)));
+        let carrier =
+            Self { optimizer, number, had_state: Arc::default(), foreign: Arc::default() };
         let mut burns =
             SgdConfig::new().init().with_group(ParamGroup::all(), carrier.clone(), None);
         carrier.step_placeholder(&mut burns);
         (carrier, burns)
     }
 
-    fn step_placeholder(&self, burns: &mut ModuleOptimizer) {
-        let number = locked(&self.optimizer).stand_in();
-        introduce(burns, PLACEHOLDER.into(), &number);
-    }
-
-    fn new_state(&self) -> DynState {
-        let state = Arc::new(());
-        *locked(&self.state) = Arc::downgrade(&state);
-        DynState::create(state, 1)
+    /// Returns whether `burns` had a state for the placeholder. Afterwards it has.
+    fn step_placeholder(&self, burns: &mut ModuleOptimizer) -> bool {
+        introduce(burns, PLACEHOLDER.into(), &locked(&self.number));
+        self.had_state.load(Ordering::Relaxed)
     }
 
     /// Before the first step after a record without cubestep's state: takes over the state of Burn's Adam or AdamW.
     /// If the record has neither, the program must have loaded the state itself.
     pub fn check_resumed(&self, burns: &mut ModuleOptimizer, model: &impl Module) -> Result {
-        if locked(&self.state).strong_count() > 0 {
+        if self.step_placeholder(burns) {
             return Ok(());
         }
         let (states, mut optimizer) =
@@ -71,8 +71,6 @@ impl Carrier {
         } else if !optimizer.was_loaded {
             return Err(Error::NoState);
         }
-        drop(optimizer);
-        self.step_placeholder(burns);
         Ok(())
     }
 }
@@ -84,9 +82,10 @@ impl DynOptimizer for Carrier {
         _: f64,
         tensor: BridgeTensor,
         _: BridgeTensor,
-        _: Option<DynState>,
+        state: Option<DynState>,
     ) -> (BridgeTensor, Option<DynState>) {
-        (tensor, Some(self.new_state()))
+        self.had_state.store(state.is_some(), Ordering::Relaxed);
+        (tensor, Some(DynState::create((), 1)))
     }
 
     fn to_device_dyn(&self, state: DynState, _: &Device) -> DynState {
@@ -123,6 +122,6 @@ impl DynOptimizer for Carrier {
         or_stop(
             locked(&self.optimizer).restore(&mut checkpoint, &LoadOptions::new().keep_settings()),
         );
-        Some(self.new_state())
+        Some(DynState::create((), 1))
     }
 }

@@ -3,6 +3,7 @@
 mod carrier;
 mod metric;
 mod relay;
+mod support;
 
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock};
 use std::thread::ThreadId;
@@ -21,11 +22,7 @@ use crate::walk;
 use carrier::Carrier;
 pub use metric::OptimizerMetric;
 use relay::Relay;
-
-/// A hook of `Learner` cannot return an error, and a run that went on would be wrong.
-fn or_stop<T>(outcome: Result<T>) -> T {
-    outcome.unwrap_or_else(|error| panic!("cubestep stops the run: {error}"))
-}
+use support::or_stop;
 
 /// A model that a `Learner` steps with cubestep's [`Optimizer`]. It has the model's own paths and record.
 #[derive(Clone)]
@@ -250,11 +247,4 @@ impl<M: std::fmt::Display> std::fmt::Display for WithOptimizer<M> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.model.fmt(f)
     }
-}
-
-/// Gives `burns` a state for the parameter `id`, by a step on `number` in place of that parameter.
-fn introduce(burns: &mut ModuleOptimizer, id: burn::module::ParamId, number: &Tensor<1>) {
-    let mut grads = GradientsParams::new();
-    grads.register(id, number.clone());
-    drop(burns.step(0.0, Param::initialized(id, Tensor::from_inner(number.clone())), grads));
 }

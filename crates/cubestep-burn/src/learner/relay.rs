@@ -21,7 +21,7 @@ use burn::tensor::{Device, Tensor};
 use burn_cubecl::Cube;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{introduce, or_stop};
+use super::support::{introduce, or_stop};
 use crate::error::{Error, Result};
 use crate::optimizer::{Optimizer, rates};
 use crate::tensors::{Bridge, Primitive, locked, tensor_of};
@@ -91,15 +91,19 @@ impl Relay {
         mut grads: GradientsParams,
         own: impl FnOnce(M, &mut ModuleOptimizer, ModuleLearningRate, GradientsParams) -> M,
     ) -> Result<M> {
-        let (burns, optimizer) = (&mut *locked(&self.burns), locked(&self.hook.optimizer));
-        let (model, mut given, others) =
-            walk::offer(model, &mut grads, &optimizer.engine.queue.device);
+        let (burns, mut optimizer) = (&mut *locked(&self.burns), locked(&self.hook.optimizer));
+        let (model, mut given, others) = walk::offer(model, &mut grads, &optimizer.device);
         given.error.take().map_or(Ok(()), Err)?;
         let ids = given.parameters.iter().chain(&others).map(|parameter| parameter.id);
+        optimizer.notice(ids.clone());
         let mut number = None;
         for id in ids.clone().filter(|&id| burns.introduced.insert(id)) {
             *locked(&self.hook.phase) = Phase::Introducing(id);
-            introduce(&mut burns.optimizer, id, number.get_or_insert_with(|| optimizer.stand_in()));
+            introduce(
+                &mut burns.optimizer,
+                id,
+                number.get_or_insert_with(|| Tensor::zeros([1], &optimizer.device)),
+            );
         }
         let is_measured = optimizer.options().skips_nonfinite();
         drop(optimizer);
@@ -161,10 +165,11 @@ impl Round {
         pair: [BridgeTensor; 2],
     ) -> Result<Primitive> {
         const CHANGES: &str = "changes the gradient, the weights or the rate of";
-        let [weights, grad] = pair.map(|tensor| {
-            walk::primitive(Tensor::<1>::from_bridge(tensor), &self.parameter(index).path)
-        });
-        let ((weights, dtype), (grad, _)) = (weights?, grad?);
+        let ([weights, grad], path) =
+            (pair.map(Tensor::<1>::from_bridge), &self.parameter(index).path);
+        walk::check_pair(path, &weights, &grad, &optimizer.device)?;
+        let ((weights, dtype), (grad, _)) =
+            (walk::primitive(weights, path)?, walk::primitive(grad, path)?);
         let is_as_given = self.identities.get(index)
             == Some(&[&weights, &grad].map(Cube::identity))
             && self.rates[index].to_bits() == lr.to_bits();
@@ -204,7 +209,6 @@ impl Round {
         }
         let parameter =
             Parameter { shape: weights.shape(), dtype, ..self.parameter(index).clone() };
-        walk::check_pair(&parameter, &weights, &grad, &optimizer.engine.queue.device)?;
         let job = optimizer.job(&[parameter], vec![lr])?;
         optimizer
             .step_weights(job, vec![weights], vec![grad], None)

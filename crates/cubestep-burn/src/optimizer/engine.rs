@@ -110,13 +110,6 @@ impl Engine {
         self.take_failure()
     }
 
-    /// [`settle`](Self::settle) and a [barrier](Queue::barrier), for one wait.
-    pub fn barrier(&self) -> Result {
-        self.queue.barrier()?;
-        self.fetch(|| Ok(()));
-        self.take_failure()
-    }
-
     fn lend(&mut self) -> Arc<Shared> {
         if let Some(optimizer) = self.here.take() {
             *locked(&self.shared.optimizer) = Some(optimizer);
@@ -133,11 +126,10 @@ impl Engine {
 
     /// Queues the first half of a step, and returns its number. The gradients have a task of their own, so that the
     /// weights stay whole if a gradient has failed.
-    fn hand_over(&mut self, grads: Vec<Primitive>) -> (Arc<Shared>, u64) {
-        let (shared, number) = (self.lend(), self.queued);
-        self.queued += 1;
+    fn hand_over(&self, grads: Vec<Primitive>) -> u64 {
+        let (shared, number) = (self.shared.clone(), self.queued);
         self.queue.consume(grads, move |grads| *locked(&shared.grads) = Some((number, grads)));
-        (self.shared.clone(), number)
+        number
     }
 
     /// Queues a step, and returns the new weights. If the step fails, they have the old values, and the error
@@ -149,7 +141,8 @@ impl Engine {
         grads: Vec<Primitive>,
         refused: Option<std::sync::mpsc::Sender<Result>>,
     ) -> Vec<Primitive> {
-        let ((shared, number), queue) = (self.hand_over(grads), self.queue.clone());
+        let (number, shared, queue) = (self.hand_over(grads), self.lend(), self.queue.clone());
+        self.queued += 1;
         let weights = self.queue.replace(weights, move |mut weights| {
             let outcome = shared.run(number, |optimizer, grads| {
                 step_values(optimizer, &queue, &job, &mut weights, &grads)
@@ -164,9 +157,24 @@ impl Engine {
         weights
     }
 
-    /// Queues a step on buffers that the model's tensors keep. A [barrier](Self::barrier) must come first.
-    pub fn step_in_place(&mut self, job: Job, weights: Vec<Buffer>, grads: Vec<Primitive>) {
-        let ((shared, number), queue) = (self.hand_over(grads), self.queue.clone());
+    /// Queues a step on buffers that the model's tensors keep, unless an earlier step or this one is known to fail.
+    pub fn step_in_place(
+        &mut self,
+        mut job: Job,
+        weights: Vec<Buffer>,
+        grads: Vec<Primitive>,
+    ) -> Result {
+        let number = self.hand_over(grads);
+        self.queue.barrier()?;
+        self.fetch(|| Ok(()));
+        let grads = locked(&self.shared.grads).take();
+        self.take_failure()?;
+        let (_, grads) = grads.ok_or_else(Error::failed_input)?;
+        self.get_mut().set_lrs(&job.tensors, &std::mem::take(&mut job.rates))?;
+
+        let (shared, queue) = (self.lend(), self.queue.clone());
+        *locked(&shared.grads) = Some((number, grads));
+        self.queued += 1;
         self.queue.consume(Vec::new(), move |_| {
             let outcome = shared.run(number, |optimizer, grads| {
                 between_streams(&queue, grads.iter(), || {
@@ -176,6 +184,7 @@ impl Engine {
             outcome.unwrap_or_else(|error| shared.fail(error));
         });
         Cube::start(&self.queue.device);
+        Ok(())
     }
 }
 

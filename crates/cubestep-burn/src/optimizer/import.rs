@@ -11,6 +11,7 @@ use cubestep::{Checkpoint, LoadOptions};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Optimizer;
+use super::persist::Notes;
 use crate::error::{Error, Result};
 use crate::walk::Parameter;
 
@@ -115,13 +116,13 @@ impl Optimizer {
             );
             paths.insert(tensor.name.clone(), place.map_or(name, |place| place.first_path.clone()));
         }
-        self.make_room(paths.values().map(String::as_str))?;
-        let options = import.options.clone().transpose(move |path| transposed.contains(path));
-        let options =
-            options.rename(move |name| paths.get(name).map_or(name, String::as_str).into());
-        let loaded = self.load_state(&mut checkpoint, &options, &BTreeSet::new())?;
-        self.roster.release(|_| None);
-        Ok(loaded)
+        let rename = move |name: &str| paths.get(name).map_or(name, String::as_str).to_owned();
+        let options = import
+            .options
+            .clone()
+            .transpose(move |path| transposed.contains(path))
+            .rename(rename.clone());
+        self.load_state(&mut checkpoint, &options, &Notes::default(), &rename)
     }
 
     /// Takes the moments and the step counts from the record of Burn's own Adam or AdamW, as its `save` or a
@@ -142,8 +143,20 @@ impl Optimizer {
         if matches.is_empty() {
             return Err(Error::Import("the record has no state of the model's parameters".into()));
         }
-        self.make_room(matches.keys().map(String::as_str))?;
-        matches.iter().try_for_each(|(name, state)| self.check_state(name, state))?;
+        let check = |optim: &Self| {
+            let mut with_slots =
+                matches.iter().filter(|(name, _)| optim.roster.named(name).is_some());
+            with_slots.try_for_each(|(name, state)| optim.check_state(name, state))
+        };
+        check(self)?;
+        // A frozen parameter keeps its state for when it thaws.
+        let frozen = self.survey.frozen.iter().filter(|Parameter { path, .. }| {
+            matches.contains_key(path) && self.roster.named(path).is_none()
+        });
+        let frozen: Vec<_> =
+            frozen.map(|parameter| (parameter, self.config.group_of(parameter))).collect();
+        self.roster.add(self.engine.get_mut(), &frozen)?;
+        check(self)?;
 
         let (inner, mut ids) = (self.engine.get_mut(), FxHashMap::default());
         for name in self.roster.slots.iter().map(|slot| &slot.name) {
@@ -159,7 +172,7 @@ impl Optimizer {
             inner.set_step_count(&name, time.unwrap_or(0))?;
             ids.insert(name, id);
         }
-        self.roster.release(|name| ids.get(name).copied());
+        self.roster.release(&loaded.missing, |name| ids.get(name).copied());
         self.was_loaded = true;
         Ok(loaded)
     }

@@ -38,6 +38,8 @@ pub(crate) use summary::SummaryLog;
 /// by the parameter's path.
 pub struct Optimizer {
     pub(crate) engine: Engine,
+    /// It has autodiff off.
+    pub(crate) device: burn::tensor::Device,
     config: OptimizerConfig,
     /// The model as `init` saw it. Its trained parameters have the first slots.
     survey: Survey,
@@ -54,7 +56,7 @@ impl OptimizerConfig {
     ///
     /// Call it on the thread that trains. Steps from another are right, but wait for the device.
     pub fn init(self, model: &impl Module) -> Result<Optimizer, Error> {
-        let (survey, device) = self.survey(model)?;
+        let (survey, (burn_device, device)) = self.survey(model)?;
         let pinned = Device::from_client(device.client())?;
         let mut inner = cubestep::Optimizer::with_groups(&pinned, &self.groups(), self.options)?;
         let mut roster = Roster::default();
@@ -66,6 +68,7 @@ impl OptimizerConfig {
         Ok(Optimizer {
             scaler: LossScaler::new(&engine),
             engine,
+            device: burn_device,
             config: self,
             survey,
             roster,
@@ -115,11 +118,6 @@ impl Optimizer {
         self.engine.get_mut().set_max_grad_norm(max_norm)?;
         self.config.options = self.inner().options();
         Ok(())
-    }
-
-    /// A tensor on the optimizer's device, whose value means nothing.
-    pub(crate) fn stand_in(&self) -> Tensor<1> {
-        self.scaler.copy().expect("an optimizer's own scaler has its scale")
     }
 
     /// The options, without waiting for the fusion thread.

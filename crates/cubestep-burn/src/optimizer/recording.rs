@@ -17,7 +17,7 @@ use super::engine::Job;
 use super::stepping::rates;
 use crate::error::{Error, Result};
 use crate::tensors::{Bridge, Fixed, Primitive, tensor_of};
-use crate::walk::{self, Parameter};
+use crate::walk::{self, Identities, Parameter};
 
 /// The runs that fill fusion's plans and the memory pool before a capture, as in Burn's own `capture`.
 const WARM_UPS: usize = 3;
@@ -29,8 +29,9 @@ pub struct Recording<'a, M, B> {
     pass: Pass<'a, M, B>,
     /// The tensors that the graph reads its batch from.
     inputs: Vec<Fixed>,
-    /// The model's tensors, and whether each is trained.
-    tensors: Vec<(Primitive, bool)>,
+    identities: Identities,
+    /// It keeps the model's tensors alive.
+    _model: M,
 }
 
 struct Graph {
@@ -71,11 +72,7 @@ impl<M, B> std::fmt::Debug for Recording<'_, M, B> {
 /// The untrained tensors of `model`. Burn's `valid` first folds in the running statistics of the last forward pass.
 fn untrained(model: &impl Module) -> FxHashMap<ParamId, Primitive> {
     drop(model.valid());
-    walk::floats(model)
-        .into_iter()
-        .filter(|float| !float.is_trained)
-        .map(|float| (float.id, float.tensor))
-        .collect()
+    walk::untrained(model)
 }
 
 /// Runs `work`, and returns whether it drew from the device's generator. The generator goes on from a seed that it
@@ -137,6 +134,7 @@ impl<M: Module, B> Pass<'_, M, B> {
         let (homes, values): (Vec<_>, Vec<_>) = changed.unzip();
         *model = walk::replace(
             model.clone(),
+            false,
             self.statistics.iter().map(|(id, home)| (*id, home.tensor.clone())),
         );
         optim.engine.queue.overwrite(homes.into_iter(), values)
@@ -183,7 +181,7 @@ impl Optimizer {
         drop(model.valid());
         let restored = match &captured {
             Ok(Ok(_)) => pass.store_statistics(self, model, &before),
-            _ => Ok(*model = walk::replace(model.clone(), before.into_iter())),
+            _ => Ok(*model = walk::replace(model.clone(), false, before.into_iter())),
         };
         let captured = captured.unwrap_or_else(|panic| resume_unwind(panic))?;
         synced.map_err(Error::from).and(restored).and(self.engine.settle())?;
@@ -195,9 +193,13 @@ impl Optimizer {
                 .collect();
             Graph { launches, step, loss, parameters, slots }
         });
-        let tensors =
-            walk::floats(model).into_iter().map(|float| (float.tensor, float.is_trained)).collect();
-        Ok(Recording { graph, pass, inputs, tensors })
+        Ok(Recording {
+            graph,
+            pass,
+            inputs,
+            identities: Identities::of(model),
+            _model: model.clone(),
+        })
     }
 
     /// The tensors of a batch, if this thread may use them in a graph.
@@ -224,7 +226,7 @@ impl Optimizer {
         before: &FxHashMap<ParamId, Primitive>,
     ) -> Result<Option<(BackendGraph<Cube>, Outcome)>> {
         let queue = self.engine.queue.clone();
-        let is_random = draws_numbers(&self.stand_in().device(), || {
+        let is_random = draws_numbers(&self.device.clone(), || {
             let (_loss, parameters) = pass.run(self, None, model, batch.clone())?;
             let Job { tensors, .. } = self.job(&parameters, Vec::new())?;
             Ok(self.engine.get_mut().separate_lrs(&tensors)?)
@@ -275,14 +277,13 @@ impl Optimizer {
         model: &mut M,
         batch: B,
     ) -> Result<Tensor<1>, Error> {
-        let (Recording { graph, pass, inputs, tensors }, lr) = (recording, lr.into());
+        let (Recording { graph, pass, inputs, identities, .. }, lr) = (recording, lr.into());
         let (given, queue) = (self.tensors_of(&batch)?, self.engine.queue.clone());
-        let present = walk::floats(model)
-            .into_iter()
-            .map(|float| (Cube::identity(&float.tensor), float.is_trained));
-        if !present
-            .eq(tensors.iter().map(|(tensor, is_trained)| (Cube::identity(tensor), *is_trained)))
-        {
+        if !pass.statistics.is_empty() {
+            // A forward pass since the last replay has left statistics that only this brings to light.
+            drop(model.valid());
+        }
+        if Identities::of(model) != *identities {
             return Err(Error::StaleRecording);
         }
         let form = |tensor: &Primitive| (tensor.shape(), tensor.dtype());

@@ -18,6 +18,7 @@ pub(crate) struct Slot {
     pub parameter: Parameter,
     /// Whether the parameter has had a gradient since the state was made or loaded.
     pub is_claimed: bool,
+    pub is_loaded: bool,
     /// The id that the parameter had in the run whose state was loaded.
     pub saved_id: Option<ParamId>,
     /// The identity of the tensor that in-place steps update, and its buffer.
@@ -72,11 +73,19 @@ impl Roster {
                 name,
                 parameter,
                 is_claimed: false,
+                is_loaded: false,
                 saved_id: None,
                 fixed: None,
             });
         }
         Ok(())
+    }
+
+    /// Looks among the ids of the model for one that was saved.
+    pub fn notice(&mut self, ids: impl IntoIterator<Item = ParamId>) {
+        if !self.keeps_ids && !self.by_saved_id.is_empty() {
+            self.keeps_ids = ids.into_iter().any(|id| self.by_saved_id.contains_key(&id));
+        }
     }
 
     /// The slot of each of a step's `parameters`, which is a new one for a new parameter.
@@ -89,8 +98,7 @@ impl Roster {
         let unclaimed =
             parameters.iter().filter(|parameter| self.claimed_by(parameter.id).is_none());
         let mut unclaimed: Vec<_> = unclaimed.collect();
-        self.keeps_ids |=
-            unclaimed.iter().any(|parameter| self.by_saved_id.contains_key(&parameter.id));
+        self.notice(parameters.iter().map(|parameter| parameter.id));
         // Ids go before paths, so that no parameter takes the state of one that has moved.
         unclaimed.sort_by_key(|Parameter { id, .. }| {
             (!self.by_saved_id.contains_key(id), !self.by_id.contains_key(id))
@@ -133,8 +141,8 @@ impl Roster {
         };
         // State that was loaded is never given up for its shape or type: the step refuses those instead.
         let fits = |&slot: &usize| {
-            let Slot { parameter: old, saved_id, .. } = &self.slots[slot];
-            saved_id.is_some() || (&old.shape, old.dtype) == (&parameter.shape, parameter.dtype)
+            let Slot { parameter: old, is_loaded, .. } = &self.slots[slot];
+            *is_loaded || (&old.shape, old.dtype) == (&parameter.shape, parameter.dtype)
         };
         let known = [&self.by_saved_id, &self.by_id].map(|slots| slots.get(&parameter.id).copied());
         known
@@ -175,17 +183,25 @@ impl Roster {
         names.find(|name| self.named(name).is_none()).unwrap_or_default()
     }
 
-    fn rename(&mut self, optimizer: &mut cubestep::Optimizer, slot: usize, name: String) -> Result {
+    pub fn rename(
+        &mut self,
+        optimizer: &mut cubestep::Optimizer,
+        slot: usize,
+        name: String,
+    ) -> Result {
         optimizer.rename(&self.slots[slot].name, &name)?;
         self.by_name.remove(&std::mem::replace(&mut self.slots[slot].name, name.clone()));
         self.by_name.insert(name, slot);
         Ok(())
     }
 
-    /// Opens every slot to a new claim, after a load. `saved_id` has the id that a slot's name was saved with.
-    pub fn release(&mut self, saved_id: impl Fn(&str) -> Option<ParamId>) {
+    /// Opens every slot to a new claim, after a load of all but the `missing` names. `saved_id` has the id that a
+    /// name was saved with.
+    pub fn release(&mut self, missing: &[String], saved_id: impl Fn(&str) -> Option<ParamId>) {
+        let missing: FxHashSet<_> = missing.iter().collect();
         (self.by_saved_id, self.keeps_ids) = Default::default();
         for (index, slot) in self.slots.iter_mut().enumerate() {
+            slot.is_loaded = !missing.contains(&slot.name);
             (slot.is_claimed, slot.saved_id) = (false, saved_id(&slot.name));
             self.by_saved_id.extend(slot.saved_id.map(|id| (id, index)));
         }

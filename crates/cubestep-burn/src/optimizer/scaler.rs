@@ -48,12 +48,8 @@ impl LossScaler {
     }
 
     pub(super) fn factor(&self) -> Option<Tensor<1>> {
-        self.0.as_ref()?.was_read.store(true, Ordering::Relaxed);
-        self.copy()
-    }
-
-    pub(super) fn copy(&self) -> Option<Tensor<1>> {
         let scale = self.0.as_ref()?;
+        scale.was_read.store(true, Ordering::Relaxed);
         let (device, live) = (scale.queue.pinned.clone(), scale.live.clone());
         let outputs = vec![(Shape::new([1]), DType::F32)];
         let copy =

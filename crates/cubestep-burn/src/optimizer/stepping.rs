@@ -66,8 +66,9 @@ impl Optimizer {
         grads: GradientsParams,
         refused: Option<mpsc::Sender<Result>>,
     ) -> (M, Result) {
-        let (model, Gathered { parameters, weights, grads, error }, places) =
-            walk::take(model, grads, &self.engine.queue.device);
+        let (model, Gathered { parameters, weights, grads, idle, error }, places) =
+            walk::take(model, grads, &self.device);
+        self.notice(idle);
         match error.map_or_else(|| self.job(&parameters, rates(lr, &parameters)), Err) {
             Ok(job) => {
                 (places.apply(model, self.step_weights(job, weights, grads, refused)), Ok(()))
@@ -86,6 +87,11 @@ impl Optimizer {
     ) -> Vec<Primitive> {
         job.tensors.iter().for_each(|&slot| self.roster.slots[slot].fixed = None);
         self.engine.step(job, weights, grads, refused)
+    }
+
+    /// Takes note of other parameters of the model than those of the next [`job`](Self::job).
+    pub(crate) fn notice(&mut self, ids: impl IntoIterator<Item = ParamId>) {
+        self.roster.notice(ids);
     }
 
     /// Finds the state of each of `parameters`. It waits for the fusion thread only if one of them is new.
@@ -142,18 +148,16 @@ impl Optimizer {
         model: &mut M,
         grads: Gradients,
     ) -> Result<Vec<Parameter>> {
-        let (Gathered { parameters, weights, grads, error }, parted) =
-            walk::visit_with_gradients(model, grads, &self.engine.queue.device);
+        let (Gathered { parameters, weights, grads, idle, error }, parted) =
+            walk::visit_with_gradients(model, grads, &self.device);
         error.map_or(Ok(()), Err)?;
-        let mut job =
-            self.job(&parameters, lr.map_or_else(Vec::new, |lr| rates(lr, &parameters)))?;
+        self.notice(idle);
+        let job = self.job(&parameters, lr.map_or_else(Vec::new, |lr| rates(lr, &parameters)))?;
         self.fix(model, &job, weights, &parted)?;
         let slots = job.tensors.iter().flat_map(|&slot| &self.roster.slots[slot].fixed);
         let weights = slots.map(|(_, buffer)| buffer.clone()).collect();
 
-        self.engine.barrier()?;
-        self.engine.get_mut().set_lrs(&job.tensors, &std::mem::take(&mut job.rates))?;
-        self.engine.step_in_place(job, weights, grads);
+        self.engine.step_in_place(job, weights, grads)?;
         Ok(parameters)
     }
 
@@ -182,7 +186,7 @@ impl Optimizer {
                 Some((Cube::identity(&copy.tensor), adopt(&queue.pinned, &copy.buffer)?));
             new.push((slots[slot].parameter.id, copy.tensor));
         }
-        *model = walk::replace(model.clone(), new.into_iter());
+        *model = walk::replace(model.clone(), true, new.into_iter());
         Ok(())
     }
 }

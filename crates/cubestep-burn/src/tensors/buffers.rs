@@ -5,6 +5,7 @@ use burn_cubecl::cubecl::std::tensor;
 use burn_cubecl::kernel::untile;
 use burn_cubecl::tensor::CubeTensor;
 use burn_fusion::stream::StreamId;
+use cubestep::cubecl::server::Handle;
 use cubestep::{Buffer, DType, Device};
 
 use crate::error::{Error, Result};
@@ -25,18 +26,49 @@ fn is_empty(tensor: &CubeTensor) -> bool {
 
 /// A row-major copy of `tensor`, made on `device`'s stream.
 pub(crate) fn copy(device: &Device, tensor: &CubeTensor) -> CubeTensor {
-    let (tensor, dtype) = (untile(tensor.clone()), tensor.dtype);
-    let shape = tensor.meta.shape().clone();
-    let handle = device.client().empty((shape.num_elements() * dtype.size()).max(4));
-    let copy = CubeTensor::new_contiguous(
-        tensor.client.clone(),
-        tensor.device.clone(),
-        shape,
-        handle,
-        dtype,
-    );
+    let bytes = tensor.meta.shape().num_elements() * tensor.dtype.size();
+    copy_to(device, tensor, device.client().empty(bytes.max(4)))
+}
+
+fn copy_to(device: &Device, tensor: &CubeTensor, handle: Handle) -> CubeTensor {
+    let tensor = untile(tensor.clone());
+    let (client, shape) = (tensor.client.clone(), tensor.meta.shape().clone());
+    let copy =
+        CubeTensor::new_contiguous(client, tensor.device.clone(), shape, handle, tensor.dtype);
     copy_into(device, tensor, &copy);
     copy
+}
+
+/// Row-major copies of `tensors` that share few allocations, since a launch costs the host for each that it binds.
+pub(crate) fn packed_copies(device: &Device, tensors: &[CubeTensor]) -> Result<Vec<CubeTensor>> {
+    const WORD: u64 = size_of::<f32>() as u64;
+    let alignment = device.client().properties().memory.alignment.max(16);
+    let bytes = |tensor: &CubeTensor| {
+        ((tensor.meta.shape().num_elements() * tensor.dtype.size()) as u64).max(WORD)
+    };
+    let room = |tensor: &CubeTensor| bytes(tensor).next_multiple_of(alignment);
+    let (mut copies, mut rest) = (Vec::new(), tensors);
+    while !rest.is_empty() {
+        let mut size = 0;
+        // An allocation has one type, since a launch binds it as one.
+        let fits = |tensor: &&CubeTensor| {
+            let fits = size == 0
+                || (tensor.dtype == rest[0].dtype
+                    && size + room(tensor) <= device.max_buffer_bytes().min(1 << 32));
+            size += if fits { room(tensor) } else { 0 };
+            fits
+        };
+        let own;
+        (own, rest) = rest.split_at(rest.iter().take_while(fits).count());
+        let (allocation, mut start) = (Buffer::zeros(device, (size / WORD) as usize)?, 0);
+        for tensor in own {
+            let whole = allocation.handle().0.clone();
+            let after = whole.size() - start - bytes(tensor).next_multiple_of(WORD);
+            copies.push(copy_to(device, tensor, whole.offset_start(start).offset_end(after)));
+            start += room(tensor);
+        }
+    }
+    Ok(copies)
 }
 
 /// Overwrites `target` with `source`, which has its shape and type, on `device`'s stream.

@@ -8,7 +8,7 @@ mod queue;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use bridge::{Bridge, Primitive};
-pub(crate) use buffers::{adopt, copy, copy_into, dtype_of, fit, other_streams};
+pub(crate) use buffers::{adopt, copy, copy_into, dtype_of, fit, other_streams, packed_copies};
 pub(crate) use dispatch::{primitive_of, tensor_of};
 pub(crate) use queue::{Fixed, Queue};
 

@@ -10,7 +10,7 @@ use burn_ir::TensorId;
 use cubestep::{Buffer, Device};
 use rustc_hash::FxHashMap;
 
-use super::{Bridge, Primitive, copy, copy_into, locked};
+use super::{Bridge, Primitive, copy, copy_into, locked, packed_copies};
 use crate::error::{Error, Result};
 
 pub(crate) struct Queue {
@@ -118,10 +118,15 @@ impl Queue {
 
     /// Copies of `tensors`, with their buffers. It waits for the fusion thread.
     pub fn fix(&self, tensors: Vec<Primitive>) -> Result<Vec<Fixed>> {
-        let (copies, (sender, receiver)) = (self.copies(tensors), mpsc::channel());
-        self.consume(copies.clone(), move |buffers| drop(sender.send(buffers)));
+        let (device, (sender, receiver)) = (self.pinned.clone(), mpsc::channel());
+        let copies = self.replace(tensors, move |buffers| {
+            let copies = packed_copies(&device, &buffers);
+            let outputs = copies.as_ref().map_or(buffers, Vec::clone);
+            drop(sender.send(copies));
+            outputs
+        });
         self.wait()?;
-        let buffers = receiver.try_recv().map_err(|_| Error::failed_input())?;
+        let buffers = receiver.try_recv().map_err(|_| Error::failed_input())??;
         self.check(&buffers)?;
         Ok(copies
             .into_iter()

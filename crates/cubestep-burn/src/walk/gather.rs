@@ -1,10 +1,12 @@
 //! Gathers the parameters that have a gradient, for each of the three ways to step.
 
+use std::any::Any;
+
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
-use burn::tensor::{Gradients, Tensor};
-use burn_cubecl::{Cube, CubeDevice};
-use rustc_hash::{FxHashMap, FxHashSet};
+use burn::tensor::{Device, Gradients, Tensor};
+use burn_cubecl::Cube;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::replace::{Replacement, Replacements, Tracking};
 use super::{Parameter, Trail, check_pair, follow_trail, primitive};
@@ -17,70 +19,115 @@ pub(crate) struct Gathered {
     pub parameters: Vec<Parameter>,
     pub weights: Vec<Primitive>,
     pub grads: Vec<Primitive>,
+    /// The ids of the parameters that have no gradient.
+    pub idle: Vec<ParamId>,
     /// Why the first parameter that is left out could not be gathered.
     pub error: Option<Error>,
 }
 
 impl Gathered {
-    /// Adds the parameter that `trail` leads to, and returns its index.
+    /// Whether the parameter that `trail` leads to can be stepped. If not, it keeps the reason.
+    fn accepts<const D: usize>(
+        &mut self,
+        trail: &Trail,
+        device: &Device,
+        weights: &Tensor<D>,
+        grad: &Tensor<D>,
+    ) -> bool {
+        self.keep_error(check_pair(&trail.text, weights, grad, device)).is_some()
+    }
+
+    /// Adds a parameter that has been accepted, and returns its index.
     fn push<const D: usize>(
         &mut self,
-        (trail, device): (&Trail, &CubeDevice),
+        trail: &Trail,
         id: ParamId,
-        tensor: Tensor<D>,
+        weights: Tensor<D>,
         grad: Tensor<D>,
     ) -> Option<usize> {
-        let push = || -> Result<usize> {
-            let ((parameter, weights), (grad, _)) =
-                (trail.parameter(id, tensor)?, primitive(grad, &trail.text)?);
-            check_pair(&parameter, &weights, &grad, device)?;
-            self.parameters.push(parameter);
-            self.weights.push(weights);
-            self.grads.push(grad);
-            Ok(self.grads.len() - 1)
-        };
-        push().map_err(|error| _ = self.error.get_or_insert(error)).ok()
+        let (parameter, weights) = self.keep_error(trail.parameter(id, weights))?;
+        let (grad, _) = self.keep_error(primitive(grad, &trail.text))?;
+        self.parameters.push(parameter);
+        self.weights.push(weights);
+        self.grads.push(grad);
+        Some(self.grads.len() - 1)
+    }
+
+    fn keep_error<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        outcome.map_err(|error| _ = self.error.get_or_insert(error)).ok()
     }
 }
 
 struct Take<'a> {
-    device: &'a CubeDevice,
+    device: &'a Device,
     trail: Trail,
     grads: GradientsParams,
-    /// For each rank, a tensor that stands in the model meanwhile.
-    stand_ins: GradientsParams,
+    trained: FxHashSet<ParamId>,
+    /// For each rank, a `Param` that stands in the model meanwhile.
+    stand_ins: FxHashMap<usize, Box<dyn Any>>,
     gathered: Gathered,
+    /// The index of each parameter that has been taken.
+    taken: FxHashMap<ParamId, usize>,
+    position: usize,
     places: Replacements,
+}
+
+impl Take<'_> {
+    fn stand_in<const D: usize>(&mut self, id: ParamId) -> Param<Tensor<D>> {
+        let known = self.stand_ins.get(&D).and_then(|known| known.downcast_ref().cloned());
+        known.unwrap_or_else(|| {
+            let never_used = |device: &Device, _| Tensor::<D>::empty([1; D], device);
+            let new =
+                Param::uninitialized(id, never_used, self.device.clone(), false, [1; D].into());
+            self.stand_ins.insert(D, Box::new(new.clone()));
+            new
+        })
+    }
 }
 
 impl ModuleMapper for Take<'_> {
     follow_trail!();
 
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let id = param.id;
-        // A tied parameter comes again, with its gradient gone.
-        if let Some(place) = self.places.0.get_mut(&id) {
-            place.is_tied = true;
+        let (id, tracking, position) = (param.id, Tracking::of(&param), self.position);
+        self.position += 1;
+        // A frozen clone of a trained parameter, as in a target network, is not tied to it.
+        if !tracking.require_grad && self.trained.contains(&id) {
+            return param;
+        }
+        let (index, mapper) = if let Some(&index) = self.taken.get(&id) {
+            self.places.tied.insert(id);
+            (Some(index), param.consume().2)
         } else {
-            let Some(grad) = self.grads.remove(id) else { return param };
-            let Some(index) =
-                self.gathered.push((&self.trail, self.device), id, param.base(), grad)
-            else {
+            let Some(grad) = self.grads.remove(id) else {
+                self.gathered.idle.push(id);
                 return param;
             };
-            self.places.0.insert(
-                id,
-                Replacement { index, tracking: Some(Tracking::of(&param)), is_tied: false },
-            );
-        }
-        let rank = ParamId::from(D as u64);
-        param.map(|tensor| {
-            self.stand_ins.get(rank).unwrap_or_else(|| {
-                let stand_in = Tensor::<D>::empty([1; D], &tensor.device().without_autodiff());
-                self.stand_ins.register(rank, stand_in.clone());
-                stand_in
-            })
-        })
+            if !self.gathered.accepts(&self.trail, self.device, &param, &grad) {
+                return param;
+            }
+            let (_, weights, mapper) = param.consume();
+            (self.gathered.push(&self.trail, id, weights, grad), mapper)
+        };
+        let index = index.expect("a parameter that was accepted has a primitive");
+        self.taken.insert(id, index);
+        self.places.places.push(Replacement {
+            position,
+            id,
+            index,
+            tracking,
+            mapper: Some(Box::new(mapper)),
+        });
+        self.stand_in(id)
+    }
+}
+
+/// The ids of the parameters that require a gradient.
+struct Trained(FxHashSet<ParamId>);
+
+impl ModuleVisitor for Trained {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.0.extend(param.is_require_grad().then_some(param.id));
     }
 }
 
@@ -89,21 +136,28 @@ impl ModuleMapper for Take<'_> {
 pub(crate) fn take<M: Module>(
     model: M,
     grads: GradientsParams,
-    device: &CubeDevice,
+    device: &Device,
 ) -> (M, Gathered, Replacements) {
+    let mut trained = Trained(FxHashSet::with_capacity_and_hasher(grads.len(), FxBuildHasher));
+    model.visit(&mut trained);
+    let taken = FxHashMap::with_capacity_and_hasher(grads.len(), FxBuildHasher);
+    let (trail, stand_ins, gathered, position, places) = Default::default();
     let mut take = Take {
         device,
-        trail: Trail::default(),
+        trail,
         grads,
-        stand_ins: GradientsParams::new(),
-        gathered: Gathered::default(),
-        places: Replacements::default(),
+        trained: trained.0,
+        stand_ins,
+        gathered,
+        taken,
+        position,
+        places,
     };
     (model.map(&mut take), take.gathered, take.places)
 }
 
 struct Visit<'a> {
-    device: &'a CubeDevice,
+    device: &'a Device,
     trail: Trail,
     grads: Gradients,
     gathered: Gathered,
@@ -119,14 +173,13 @@ impl Visit<'_> {
         param: &Param<Tensor<D>>,
         grad: Option<Tensor<D>>,
     ) -> Result {
-        let (Gathered { parameters, weights, grads, .. }, path) =
-            (&mut self.gathered, &self.trail.text);
+        let (Gathered { weights, grads, .. }, path) = (&mut self.gathered, &self.trail.text);
         let (own, _) = primitive(param.base(), path)?;
         if grad.is_some() || Cube::identity(&own) != Cube::identity(&weights[index]) {
             self.parted.insert(param.id);
         }
         let Some(grad) = grad else { return Ok(()) };
-        check_pair(&parameters[index], &own, &primitive(grad.clone(), path)?.0, self.device)?;
+        check_pair(path, param, &grad, self.device)?;
         grads[index] =
             primitive(Tensor::from_dispatch(tensor_of(grads[index].clone())) + grad, path)?.0;
         Ok(())
@@ -138,12 +191,16 @@ impl ModuleVisitor for Visit<'_> {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let (id, grad) = (param.id, param.grad_remove(&mut self.grads));
-        if let Some(&index) = self.indices.get(&id) {
-            let error = self.revisit(index, param, grad).err();
-            self.gathered.error = self.gathered.error.take().or(error);
+        if let Some(&index) = self.indices.get(&id).filter(|_| param.is_require_grad()) {
+            let outcome = self.revisit(index, param, grad);
+            self.gathered.keep_error(outcome);
         } else if let Some(grad) = grad {
-            let index = self.gathered.push((&self.trail, self.device), id, param.base(), grad);
-            self.indices.extend(index.map(|index| (id, index)));
+            if self.gathered.accepts(&self.trail, self.device, param, &grad) {
+                let index = self.gathered.push(&self.trail, id, param.base(), grad);
+                self.indices.extend(index.map(|index| (id, index)));
+            }
+        } else {
+            self.gathered.idle.push(id);
         }
     }
 }
@@ -153,7 +210,7 @@ impl ModuleVisitor for Visit<'_> {
 pub(crate) fn visit_with_gradients(
     model: &impl Module,
     grads: Gradients,
-    device: &CubeDevice,
+    device: &Device,
 ) -> (Gathered, FxHashSet<ParamId>) {
     let (trail, gathered, indices, parted) = Default::default();
     let mut visit = Visit { device, trail, grads, gathered, indices, parted };
@@ -168,10 +225,10 @@ pub(crate) fn visit_with_gradients(
 pub(crate) fn offer<M: Module>(
     model: M,
     grads: &mut GradientsParams,
-    device: &CubeDevice,
+    device: &Device,
 ) -> (M, Gathered, Vec<Parameter>) {
     struct Offer<'a> {
-        device: &'a CubeDevice,
+        device: &'a Device,
         trail: Trail,
         grads: &'a mut GradientsParams,
         gathered: Gathered,
@@ -192,9 +249,12 @@ pub(crate) fn offer<M: Module>(
                     .extend(self.trail.parameter(id, param.base()).map(|(parameter, _)| parameter));
                 return param;
             };
+            if !self.gathered.accepts(&self.trail, self.device, &param, &grad) {
+                return param;
+            }
             self.grads.register(id, grad.clone());
             param.map(|tensor| {
-                self.gathered.push((&self.trail, self.device), id, tensor.clone(), grad);
+                self.gathered.push(&self.trail, id, tensor.clone(), grad);
                 tensor
             })
         }

@@ -6,8 +6,7 @@ mod survey;
 
 use burn::backend::{Shape, TensorMetadata};
 use burn::module::ParamId;
-use burn::tensor::Tensor;
-use burn_cubecl::CubeDevice;
+use burn::tensor::{Device, Tensor};
 
 use crate::error::{Error, Result};
 use crate::tensors::{Primitive, dtype_of, primitive_of};
@@ -17,7 +16,7 @@ pub(crate) use gather::{Gathered, take, visit_with_gradients};
 pub(crate) use replace::replace;
 #[cfg(feature = "train")]
 pub(crate) use replace::retie;
-pub(crate) use survey::{Survey, floats};
+pub(crate) use survey::{Devices, Identities, Survey, untrained};
 
 /// One of a model's parameters, as a group's filter sees it.
 #[derive(Clone, Debug)]
@@ -57,20 +56,22 @@ pub(crate) fn primitive<const D: usize>(
     Ok((primitive.ok_or_else(|| Error::Backend(path.into()))?, dtype))
 }
 
-/// Checks that a parameter's weights and gradient can be stepped on `device`.
-pub(crate) fn check_pair(
-    parameter: &Parameter,
-    weights: &Primitive,
-    grad: &Primitive,
-    device: &CubeDevice,
+/// Checks that a parameter's weights and gradient can be stepped on `device`, which is one of CubeCL's.
+pub(crate) fn check_pair<const D: usize>(
+    path: &str,
+    weights: &Tensor<D>,
+    grad: &Tensor<D>,
+    device: &Device,
 ) -> Result {
-    let Parameter { path, shape, .. } = parameter;
-    if grad.shape() != *shape {
-        return Err(Error::Shape(path.clone(), shape.to_vec(), grad.shape().to_vec()));
+    if grad.shape() != weights.shape() {
+        return Err(Error::Shape(path.into(), weights.shape().to_vec(), grad.shape().to_vec()));
     }
-    match weights.device() == *device && grad.device() == *device {
-        true => Ok(()),
-        false => Err(Error::Device(path.clone())),
+    match [weights, grad]
+        .into_iter()
+        .find(|tensor| dtype_of(tensor.dtype()).is_none() || tensor.device() != *device)
+    {
+        Some(unfit) => primitive(unfit.clone(), path).and(Err(Error::Device(path.into()))),
+        None => Ok(()),
     }
 }
 

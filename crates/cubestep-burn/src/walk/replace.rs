@@ -1,16 +1,19 @@
 //! Puts new tensors in a module.
 
-use burn::module::{Module, ModuleMapper, Param, ParamId};
+use std::any::Any;
+use std::iter::Peekable;
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::{GradientCheckpointingStrategy, Tensor};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::tensors::{Primitive, tensor_of};
 
 /// What autodiff knew of a tensor, which a new tensor in its place must get.
 #[derive(Clone, Copy)]
 pub(super) struct Tracking {
-    require_grad: bool,
+    pub require_grad: bool,
     distributed: bool,
     /// `None` without autodiff.
     checkpointing: Option<GradientCheckpointingStrategy>,
@@ -18,13 +21,10 @@ pub(super) struct Tracking {
 
 impl Tracking {
     pub fn of<const D: usize>(tensor: &Tensor<D>) -> Self {
-        let checkpointing = tensor.gradient_checkpointing_strategy();
+        let (require_grad, checkpointing) =
+            (tensor.is_require_grad(), tensor.gradient_checkpointing_strategy());
         // Without autodiff, `is_distributed` panics.
-        Self {
-            require_grad: tensor.is_require_grad(),
-            distributed: checkpointing.is_some() && tensor.is_distributed(),
-            checkpointing,
-        }
+        Self { require_grad, distributed: require_grad && tensor.is_distributed(), checkpointing }
     }
 
     fn restore<const D: usize>(self, tensor: Tensor<D>, id: ParamId) -> Tensor<D> {
@@ -35,56 +35,107 @@ impl Tracking {
     }
 }
 
-/// The places in a model that get new tensors.
+/// The places in a model that get new tensors. Clones of a parameter share its id whether or not they are tied, so a
+/// place is known by its position among the model's float tensors.
 #[derive(Default)]
-pub(crate) struct Replacements(pub(super) FxHashMap<ParamId, Replacement>);
+pub(crate) struct Replacements {
+    /// In the order of their positions.
+    pub(super) places: Vec<Replacement>,
+    /// The ids whose new tensor goes to several places.
+    pub(super) tied: FxHashSet<ParamId>,
+}
 
 pub(super) struct Replacement {
+    pub position: usize,
+    pub id: ParamId,
     /// In the list of new tensors.
     pub index: usize,
-    /// `None` for that of the tensor which is in the place now.
-    pub tracking: Option<Tracking>,
-    /// Whether the model may have the parameter more than once.
-    pub is_tied: bool,
+    pub tracking: Tracking,
+    /// The parameter's `ParamMapper`, if a stand-in has its place.
+    pub mapper: Option<Box<dyn Any>>,
 }
 
 impl Replacements {
     /// Puts `tensors` in their places.
     pub fn apply<M: Module>(self, model: M, tensors: Vec<Primitive>) -> M {
-        let tensors = tensors.into_iter().map(Some).collect();
-        model.map(&mut Replacer { places: self, tensors, tied: GradientsParams::new() })
+        model.map(&mut Replacer {
+            places: self.places.into_iter().peekable(),
+            position: 0,
+            tensors: tensors.into_iter().map(Some).collect(),
+            tied: self.tied,
+            placed: GradientsParams::new(),
+        })
     }
 }
 
-/// Gives each parameter or running statistic of these ids its new tensor.
-pub(crate) fn replace<M: Module>(model: M, new: impl Iterator<Item = (ParamId, Primitive)>) -> M {
-    let place = |(index, (id, tensor))| {
-        ((id, Replacement { index, tracking: None, is_tied: true }), tensor)
-    };
-    let (places, tensors) = new.enumerate().map(place).unzip();
-    Replacements(places).apply(model, tensors)
+/// Gives the tensors of these ids new values: those that require a gradient if `is_trained`, and else the others.
+pub(crate) fn replace<M: Module>(
+    model: M,
+    is_trained: bool,
+    new: impl Iterator<Item = (ParamId, Primitive)>,
+) -> M {
+    struct Finder {
+        indices: FxHashMap<ParamId, usize>,
+        is_trained: bool,
+        position: usize,
+        found: Replacements,
+    }
+
+    impl ModuleVisitor for Finder {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            let (position, tracking) = (self.position, Tracking::of(param));
+            self.position += 1;
+            if let Some(&index) =
+                self.indices.get(&param.id).filter(|_| tracking.require_grad == self.is_trained)
+            {
+                self.found.places.push(Replacement {
+                    position,
+                    id: param.id,
+                    index,
+                    tracking,
+                    mapper: None,
+                });
+                self.found.tied.insert(param.id);
+            }
+        }
+    }
+
+    let (indices, tensors) =
+        new.enumerate().map(|(index, (id, tensor))| ((id, index), tensor)).unzip();
+    let mut finder = Finder { indices, is_trained, position: 0, found: Replacements::default() };
+    model.visit(&mut finder);
+    finder.found.apply(model, tensors)
 }
 
 struct Replacer {
-    places: Replacements,
+    places: Peekable<std::vec::IntoIter<Replacement>>,
+    position: usize,
     tensors: Vec<Option<Primitive>>,
+    tied: FxHashSet<ParamId>,
     /// The tied parameters that are in the model again, since each must be one node of the autodiff graph.
-    tied: GradientsParams,
+    placed: GradientsParams,
 }
 
 impl ModuleMapper for Replacer {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let id = param.id;
-        let Some(place) = self.places.0.get(&id) else { return param };
-        let Some(new) = self.tensors[place.index].take() else {
-            return param.map(|old| self.tied.get(id).unwrap_or(old));
+        let position = self.position;
+        self.position += 1;
+        let Some(Replacement { id, index, tracking, mapper, .. }) =
+            self.places.next_if(|place| place.position == position)
+        else {
+            return param;
         };
-        let tracking = place.tracking.unwrap_or_else(|| Tracking::of(&param));
-        let tensor = tracking.restore(Tensor::<D>::from_dispatch(tensor_of(new)), id);
-        if place.is_tied {
-            self.tied.register(id, tensor.clone());
+        let new = self.tensors[index]
+            .take()
+            .map(|new| tracking.restore(Tensor::from_dispatch(tensor_of(new)), id));
+        if let Some(new) = new.as_ref().filter(|_| self.tied.contains(&id)) {
+            self.placed.register(id, new.clone());
         }
-        param.map(|_| tensor)
+        let Some(tensor) = new.or_else(|| self.placed.get(id)) else { return param };
+        match mapper.and_then(|mapper| mapper.downcast().ok()) {
+            Some(mapper) => Param::from_mapped_value(id, tensor, *mapper),
+            None => param.map(|_| tensor),
+        }
     }
 }
 

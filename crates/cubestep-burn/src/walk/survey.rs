@@ -1,14 +1,14 @@
 //! Lists a module's parameters.
 
-use burn::backend::TensorMetadata;
-use burn::module::{Module, ModuleVisitor, Param, ParamId};
-use burn::tensor::Tensor;
-use burn_cubecl::CubeDevice;
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::module::{Flag, Module, ModuleVisitor, Param, ParamId};
+use burn::tensor::{Bool, Device, Int, Tensor};
+use burn_cubecl::{Cube, CubeDevice};
 use rustc_hash::FxHashMap;
 
 use super::{Parameter, Trail, primitive};
 use crate::error::{Error, Result};
-use crate::tensors::Primitive;
+use crate::tensors::{Bridge, Primitive, primitive_of};
 
 /// A model's float parameters. A tied parameter is listed once, with its first path.
 #[derive(Default)]
@@ -29,23 +29,26 @@ pub(crate) struct Place {
     pub torch_name: String,
 }
 
+/// One device, as Burn's tensors have it and as its backend does.
+pub(crate) type Devices = (Device, CubeDevice);
+
 #[derive(Default)]
 struct Surveyor {
     trail: Trail,
     /// `None` for the variant of an enum, which PyTorch's names lack.
     torch_names: Vec<Option<String>>,
-    first_paths: FxHashMap<ParamId, String>,
+    first_paths: FxHashMap<(ParamId, bool), String>,
     survey: Survey,
     /// The device of the first trained parameter, and of the first frozen one.
-    device: Option<CubeDevice>,
-    frozen_device: Option<Result<CubeDevice>>,
+    device: Option<Devices>,
+    frozen_device: Option<Result<Devices>>,
     error: Option<Error>,
 }
 
 impl Surveyor {
     fn note<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Result {
         let (tensor, survey) = (param.val(), &mut self.survey);
-        let is_trained = tensor.is_require_grad();
+        let (is_trained, device) = (tensor.is_require_grad(), tensor.device().without_autodiff());
         let (parameter, weights) = match self.trail.parameter(param.id, tensor) {
             Err(error) if !is_trained => {
                 self.frozen_device.get_or_insert(Err(error));
@@ -53,12 +56,13 @@ impl Surveyor {
             }
             found => found?,
         };
+        let own = (device, weights.device());
         if !is_trained {
-            self.frozen_device.get_or_insert(Ok(weights.device()));
-        } else if *self.device.get_or_insert(weights.device()) != weights.device() {
+            self.frozen_device.get_or_insert(Ok(own));
+        } else if self.device.get_or_insert(own).1 != weights.device() {
             return Err(Error::Device(parameter.path));
         }
-        let first_path = self.first_paths.entry(param.id).or_insert_with(|| {
+        let first_path = self.first_paths.entry((param.id, is_trained)).or_insert_with(|| {
             if is_trained { &mut survey.trained } else { &mut survey.frozen }
                 .push(parameter.clone());
             parameter.path.clone()
@@ -99,7 +103,7 @@ impl ModuleVisitor for Surveyor {
 
 impl Survey {
     /// The survey of `model`, and the one device of its trained parameters.
-    pub fn of(model: &impl Module) -> Result<(Self, CubeDevice)> {
+    pub fn of(model: &impl Module) -> Result<(Self, Devices)> {
         let mut surveyor = Surveyor::default();
         model.visit(&mut surveyor);
         let Surveyor { survey, device, frozen_device, error, .. } = surveyor;
@@ -107,32 +111,57 @@ impl Survey {
         Ok((survey, device.map(Ok).or(frozen_device).ok_or(Error::NoParameters)??))
     }
 
+    /// The frozen parameters come first. So in a map by id, a trained one replaces its frozen clone.
     pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
-        self.trained.iter().chain(&self.frozen)
+        self.frozen.iter().chain(&self.trained)
     }
 }
 
-/// A float tensor in a model: a parameter, or a running statistic.
-pub(crate) struct Float {
-    pub id: ParamId,
-    pub is_trained: bool,
-    pub tensor: Primitive,
-}
-
-/// Each place in `model` that has a float tensor of a type and a backend that cubestep takes.
-pub(crate) fn floats(model: &impl Module) -> Vec<Float> {
-    struct Floats(Vec<Float>);
-    impl ModuleVisitor for Floats {
+/// The float tensors in `model` that require no gradient: frozen parameters and running statistics.
+pub(crate) fn untrained(model: &impl Module) -> FxHashMap<ParamId, Primitive> {
+    struct Untrained(FxHashMap<ParamId, Primitive>);
+    impl ModuleVisitor for Untrained {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            let (id, is_trained) = (param.id, param.is_require_grad());
-            self.0.extend(primitive(param.val(), "").map(|(tensor, _)| Float {
-                id,
-                is_trained,
-                tensor,
-            }));
+            if !param.is_require_grad() {
+                self.0.extend(primitive(param.val(), "").map(|(tensor, _)| (param.id, tensor)));
+            }
         }
     }
-    let mut floats = Floats(Vec::new());
-    model.visit(&mut floats);
-    floats.0
+    let mut untrained = Untrained(FxHashMap::default());
+    model.visit(&mut untrained);
+    untrained.0
+}
+
+/// Which tensor each place of a model has, if that can be told, and whether the place is trained or its flag is on.
+#[derive(PartialEq)]
+pub(crate) struct Identities(Vec<(Option<u64>, bool)>);
+
+impl Identities {
+    pub fn of(model: &impl Module) -> Self {
+        let mut identities = Self(Vec::new());
+        model.visit(&mut identities);
+        identities
+    }
+
+    fn push(&mut self, tensor: DispatchTensor, is_trained: bool) {
+        self.0.push((primitive_of(tensor).as_ref().map(Cube::identity), is_trained));
+    }
+}
+
+impl ModuleVisitor for Identities {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.push(param.val().without_autodiff().into_dispatch(), param.is_require_grad());
+    }
+
+    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        self.push(param.val().without_autodiff().into_dispatch(), false);
+    }
+
+    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
+        self.push(param.val().without_autodiff().into_dispatch(), false);
+    }
+
+    fn visit_flag(&mut self, flag: &Param<Flag>) {
+        self.0.push((None, flag.is_enabled()));
+    }
 }

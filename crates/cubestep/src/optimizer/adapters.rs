@@ -24,7 +24,7 @@ impl Optimizer {
             let mut of_groups = vec![None; self.groups.list.len()];
             for (&tensor, &lr) in tensors.iter().zip(rates) {
                 let group = self.group_of(tensor)?;
-                let own = Some(lr as f32).filter(|_| lr != *of_groups[group].get_or_insert(lr));
+                let own = Some(lr).filter(|_| lr != *of_groups[group].get_or_insert(lr));
                 if own.is_some() {
                     self.separate(tensor)?;
                 }

@@ -32,7 +32,8 @@ pub struct PendingSummary {
 impl Optimizer {
     /// Starts to read the last step's summary, without waiting for the device.
     ///
-    /// Queue the next step before you wait for the summary, and the device is never idle.
+    /// Queue the next step before you wait for the summary, and the device is never idle. On the CPU backend, this
+    /// call does wait for the step.
     ///
     /// ```
     /// use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter};

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use cubecl::server::Handle;
 
+use super::capture::id_of;
 use super::device::Device;
 use crate::check;
 use crate::dtype::DType;
@@ -64,7 +65,7 @@ impl Buffer {
     /// The first `len` elements of the allocation that `handle` is a part of.
     pub(super) fn new(device: &Device, mut handle: Handle, dtype: DType, len: usize) -> Self {
         (handle.offset_start, handle.offset_end) = (None, None);
-        let id = handle.clone().binding().claim_key().0.value;
+        let id = id_of(&handle);
         let allocation = Allocation { handle, id, len: len * dtype.size(), device: device.clone() };
         Self { allocation: Arc::new(allocation), dtype, offset: 0, len }
     }
@@ -110,6 +111,11 @@ impl Buffer {
     pub(crate) fn view(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
         Self { offset: self.offset + range.start, len: range.len(), ..self.clone() }
+    }
+
+    /// The first `len` elements, of which there are at least as many.
+    pub(super) fn truncated(self, len: usize) -> Self {
+        Self { len: len.min(self.len), ..self }
     }
 
     pub(crate) fn allocation(&self) -> &Allocation {

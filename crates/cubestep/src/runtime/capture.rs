@@ -28,7 +28,7 @@ pub(super) struct Gate(Holding);
 static HELD: Mutex<[usize; 2]> = Mutex::new([0; 2]);
 static RELEASED: Condvar = Condvar::new();
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -82,8 +82,8 @@ pub(crate) struct CaptureLog {
     new: Mutex<FxHashSet<usize>>,
 }
 
-fn id_of(handle: &Handle) -> usize {
-    handle.clone().binding().claim_key().0.value
+pub(super) fn id_of(handle: &Handle) -> usize {
+    handle.memory.clone().binding().id().value
 }
 
 impl CaptureLog {

@@ -2,14 +2,14 @@
 
 use std::fmt::{self, Display};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use cubecl::client::Client;
 use cubecl::server::Handle;
 use cubestep_kernels::tile::walk::TILE;
 use rustc_hash::FxHashSet;
 
-use super::capture::{CaptureLog, Gate, Holding};
+use super::capture::{CaptureLog, Gate, Holding, locked};
 use super::client::{WGSL, check_driver, wgpu};
 use crate::backend::Backend;
 use crate::check;
@@ -166,11 +166,11 @@ impl Device {
     }
 
     pub(super) fn launch_cache(&self) -> MutexGuard<'_, LaunchCache> {
-        self.stream.launches.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.stream.launches)
     }
 
     pub(super) fn scratch(&self) -> MutexGuard<'_, Option<Handle>> {
-        self.stream.scratch.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.stream.scratch)
     }
 
     pub(crate) fn captures(&self) -> &CaptureLog {

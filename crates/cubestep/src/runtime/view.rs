@@ -111,7 +111,18 @@ impl Buffer {
         shape: &[usize],
         strides: &[usize],
     ) -> Result<Self> {
-        named("adopt", || View::dense(&Self::of_handle(device, handle, dtype)?, shape, strides))
+        named("adopt", || {
+            let buffer = Self::of_handle(device, handle, dtype)?;
+            // A framework adopts each gradient at each step, so the plain case allocates nothing more.
+            let mut axes = shape.iter().zip(strides).rev();
+            let len = axes.try_fold(1, |len, (&extent, &stride)| {
+                (stride == len).then(|| extent.checked_mul(len))?
+            });
+            match len.filter(|&len| shape.len() == strides.len() && len <= buffer.len()) {
+                Some(len) => Ok(buffer.truncated(len)),
+                None => View::dense(&buffer, shape, strides),
+            }
+        })
     }
 }
 

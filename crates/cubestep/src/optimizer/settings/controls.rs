@@ -10,7 +10,7 @@ use crate::runtime::capture::UploadMark;
 use crate::runtime::{Buffer, Device, Placement};
 
 pub(in crate::optimizer) struct Controls {
-    /// What the host sets: [`control`], and then the [values](GroupList::values) of the groups.
+    /// What the host sets: [`control`], and then the [values](GroupList::append_values) of the groups.
     pub values: Buffer,
     /// Whether `values` has the host's present settings.
     pub are_current: bool,
@@ -67,7 +67,7 @@ impl Controls {
         values[control::GRAD_SCALE] = self.grad_scale;
         values[control::MAX_NORM] = options.get_max_grad_norm().unwrap_or(f64::INFINITY) as f32;
         values[control::HOLD] = self.is_held.into();
-        values.extend(groups.values());
+        groups.append_values(&mut values)?;
         self.are_current = false;
         self.values.view(0..values.len()).copy_from(&values)?;
         (self.are_current, self.uploaded) = (true, UploadMark::now(client));

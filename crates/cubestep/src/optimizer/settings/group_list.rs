@@ -28,7 +28,7 @@ struct Row {
     group: usize,
     offset: usize,
     /// What stands in place of the group's learning rate.
-    lr: Option<f32>,
+    lr: Option<f64>,
 }
 
 impl GroupList {
@@ -47,12 +47,14 @@ impl GroupList {
         self.rows.last().map_or(control::COUNT, end)
     }
 
-    /// The controls from [`control::COUNT`] on.
-    pub fn values(&self) -> impl Iterator<Item = f32> {
-        self.rows.iter().flat_map(|row| {
-            let values = &self.list[row.group].values;
-            [row.lr.unwrap_or(values[0])].into_iter().chain(values[1..].iter().copied())
-        })
+    /// Appends the controls from [`control::COUNT`] on. A rule's coefficients may depend on its learning rate.
+    pub fn append_values(&self, values: &mut Vec<f32>) -> Checked {
+        for rows in self.rows.chunk_by(|a, b| (a.group, a.lr) == (b.group, b.lr)) {
+            let group = &self.list[rows[0].group];
+            let own = rows[0].lr.map(|lr| group.with_lr(lr)).transpose()?;
+            rows.iter().for_each(|_| values.extend(&own.as_ref().unwrap_or(group).values));
+        }
+        Ok(())
     }
 
     pub fn check_new(&self, name: &str) -> Checked {
@@ -71,7 +73,7 @@ impl GroupList {
     }
 
     /// The learning rate of a tensor that has a row of its own. With `None` there, it is the group's.
-    pub fn own_lr(&mut self, tensor: usize) -> Option<&mut Option<f32>> {
+    pub fn own_lr(&mut self, tensor: usize) -> Option<&mut Option<f64>> {
         self.rows_of_tensors.get(&tensor).map(|&row| &mut self.rows[row].lr)
     }
 
