@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks that imports run one way in the core crates and the adapter, and that folders stay small."""
+"""Checks that imports run one way in the libraries, and that folders stay small."""
 
 import graphlib
 import re

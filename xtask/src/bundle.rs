@@ -21,11 +21,12 @@ const MAX_BYTES: u64 = 60 << 20;
 const NAME: &str = "cubestep-bundle";
 
 /// What goes in beside the runner, and its name there.
-const CONTENTS: [(&str, &str); 9] = [
+const CONTENTS: [(&str, &str); 10] = [
     ("tests/vectors", "vectors"),
     ("tests/torch_round_trip.py", ""),
     ("tests/trainer_round_trip.py", ""),
     ("crates/bench/peers/torch_baseline.py", ""),
+    ("crates/bench/peers/specialist_baseline.py", ""),
     ("crates/cubestep/python/cubestep_torch.py", ""),
     ("crates/cubestep/python/_cubestep_torch", ""),
     ("crates/examples/data/README.md", "DIGITS.md"),

@@ -94,7 +94,39 @@ pub fn measure(device: &Device, table: &mut Table) -> Result<()> {
     Ok(())
 }
 
-/// A peer on the CPU: AdamW in place, as a loop that the compiler vectorises, on a thread for each core.
+/// AdamW in place, as a loop that the compiler vectorises.
+fn plain_adamw(w: &mut [f32], g: &[f32], m: &mut [f32], v: &mut [f32]) {
+    for (((w, m), v), g) in w.iter_mut().zip(m).zip(v).zip(g) {
+        *m = 0.9 * *m + 0.1 * g;
+        *v = 0.999 * *v + 0.001 * g * g;
+        *w = *w * 0.99999 - 1.1e-3 * *m / (v.sqrt() * 1.1 + 1e-8);
+    }
+}
+
+/// `adamw_run`, beside one thread that copies the three arrays which it returns and runs the plain loop on them.
+pub fn host_helper(device: &Device, table: &mut Table) -> Result<()> {
+    const LEN: usize = 1 << 21;
+    let [w, g, m, mut v] = [0, 1, 2, 3].map(|seed| input::values(seed, 0..LEN));
+    v.iter_mut().for_each(|v| *v = v.abs());
+    let ours = || {
+        let moments = Moments::new(&m[..], &v[..]);
+        cubestep::adamw_run(device, &AdamW::new(), &Step::number(1), &w, &g, &moments)
+            .map(|new| drop(std::hint::black_box(new)))
+    };
+    table.push(Row::time(device, ("run", "adamw_run"), 28 * LEN, ours, || anyhow::Ok(()))?);
+    let plain = || {
+        let (mut w, mut m, mut v) = (w.clone(), m.clone(), v.clone());
+        plain_adamw(&mut w, &g, &mut m, &mut v);
+        std::hint::black_box((w, m, v));
+        anyhow::Ok(())
+    };
+    table.push(Row::time(device, ("run", "copy_and_plain_rust"), 28 * LEN, plain, || {
+        anyhow::Ok(())
+    })?);
+    Ok(())
+}
+
+/// A peer on the CPU: the plain loop on a thread for each core.
 fn plain_rust(device: &Device, len: usize, threads: usize) -> Result<Row> {
     let [mut w, g, mut m, mut v] = [0, 1, 2, 3].map(|seed| input::values(seed, 0..len));
     v.iter_mut().for_each(|v| *v = v.abs());
@@ -103,13 +135,7 @@ fn plain_rust(device: &Device, len: usize, threads: usize) -> Result<Row> {
         std::thread::scope(|scope| {
             let written = w.chunks_mut(share).zip(m.chunks_mut(share)).zip(v.chunks_mut(share));
             for (((w, m), v), g) in written.zip(g.chunks(share)) {
-                scope.spawn(move || {
-                    for (((w, m), v), g) in w.iter_mut().zip(m).zip(v).zip(g) {
-                        *m = 0.9 * *m + 0.1 * g;
-                        *v = 0.999 * *v + 0.001 * g * g;
-                        *w = *w * 0.99999 - 1.1e-3 * *m / (v.sqrt() * 1.1 + 1e-8);
-                    }
-                });
+                scope.spawn(move || plain_adamw(w, g, m, v));
             }
         });
         anyhow::Ok(())

@@ -11,7 +11,9 @@ mod own;
 mod precision;
 mod soak;
 mod splat;
+mod subject;
 pub mod timing;
+mod whole_loop;
 mod widths;
 
 use std::path::PathBuf;
@@ -22,6 +24,7 @@ use cubestep_examples::choice::Choice;
 
 pub use model::gpt2;
 use timing::Table;
+use whole_loop::Model;
 
 /// What to measure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -40,6 +43,14 @@ enum Workload {
     Narrow,
     /// GPT-2 in every precision
     Precisions,
+    /// Logging and changing gradients, on `gpt2`, `narrow` and `lora`
+    Loop,
+    /// The same on Llama 3 8B in bf16 with 8-bit moments, which needs 50 GB
+    Llama8b,
+    /// The first step of `gpt2`, `narrow` and `lora` in new processes
+    FirstStep,
+    /// `adamw_run` on 2 M elements, beside plain Rust
+    Run,
     /// SGD and Lion on GPT-2
     Rules,
     /// The gated delta rule, a kernel of the examples
@@ -73,11 +84,17 @@ pub struct Args {
     /// Also write the rows to this file, as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
+    /// What `first-step` runs in each of its processes
+    #[arg(long, hide = true)]
+    first_step_of: Option<Model>,
 }
 
 /// Measures, and prints a table.
 pub fn run(args: &Args) -> Result<()> {
     let device = Device::open(args.backend)?;
+    if let Some(model) = args.first_step_of {
+        return whole_loop::print_first_step(&device, model);
+    }
     println!("{device}");
     let copies = copy::measure(&device)?;
     let mut table = Table::new(&copies)?;
@@ -94,6 +111,14 @@ pub fn run(args: &Args) -> Result<()> {
             Workload::Splat => splat::measure(&device, &mut table)?,
             Workload::Narrow => precision::narrow(&device, &mut table)?,
             Workload::Precisions => precision::each(&device, &mut table, &args.choice)?,
+            Workload::Loop => Model::SMALL
+                .into_iter()
+                .try_for_each(|model| whole_loop::measure(&device, &mut table, model))?,
+            Workload::Llama8b => whole_loop::measure(&device, &mut table, Model::Llama8b)?,
+            Workload::FirstStep => Model::SMALL
+                .into_iter()
+                .try_for_each(|model| whole_loop::first_steps(args.backend, &mut table, model))?,
+            Workload::Run => flat::host_helper(&device, &mut table)?,
             Workload::Rules => own::rules(&device, &mut table)?,
             Workload::Delta => own::delta_rule(&device, &mut table)?,
             Workload::Memory => memory::measure(&device, &args.choice)?,

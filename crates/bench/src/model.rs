@@ -1,7 +1,7 @@
 //! The step of a whole model.
 
 use anyhow::Result;
-use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter, Rule};
+use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter, Recording, Rule};
 use cubestep_tests::compare::close;
 use cubestep_tests::oracle::{self, Tensor};
 
@@ -106,6 +106,7 @@ pub fn measure(
     let rows = [
         ("", Mode::Plain, false),
         ("graph_", Mode::Plain, true),
+        ("assuming_graph_", Mode::Plain, true),
         ("slab_", Mode::Slab, false),
         ("slab_graph_", Mode::Slab, true),
         ("adopted_", Mode::Adopted, false),
@@ -123,6 +124,10 @@ pub fn measure(
             let mut optimizer = build(device, AdamW::new(), lengths, mode, options)?;
             let grads = gradients(&optimizer, mode)?;
             let recording = recorded.then(|| optimizer.record(&grads)).transpose()?;
+            let recording = match prefix {
+                "assuming_graph_" => recording.map(Recording::assume_inputs_are_written),
+                _ => recording,
+            };
             let step = |optimizer: &mut Optimizer| match &recording {
                 Some(recording) => optimizer.replay(recording),
                 None => optimizer.step(&grads),

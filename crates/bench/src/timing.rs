@@ -38,7 +38,7 @@ impl Row {
     /// [`time`](Self::time), for a caller that runs the clock itself: `run` returns the time of so many steps.
     pub fn of_samples(
         device: &Device,
-        (workload, op): (&str, &str),
+        names: (&str, &str),
         bytes: usize,
         mut run: impl FnMut(u32) -> Result<Duration>,
     ) -> Result<Self> {
@@ -57,12 +57,16 @@ impl Row {
         }
         let mut samples = (0..5).map(|_| sample(steps)).collect::<Result<Vec<_>>>()?;
         samples.sort();
-        Ok(Self {
+        Ok(Self::once(names, bytes, samples[2]))
+    }
+
+    pub(crate) fn once((workload, op): (&str, &str), bytes: usize, time: Duration) -> Self {
+        Self {
             workload: workload.into(),
             op: op.into(),
-            micros: samples[2].as_secs_f64() * 1e6,
+            micros: time.as_secs_f64() * 1e6,
             bytes: bytes as u64,
-        })
+        }
     }
 
     pub(crate) fn gigabytes_per_second(&self) -> f64 {

@@ -16,6 +16,7 @@
 use cubecl::prelude::*;
 
 use crate::number::format::{MAGNITUDE, SIGN, bits_of, float_of};
+use crate::number::lanes::{per_block, per_lane};
 use crate::number::noise::draw;
 
 /// How a state array is held in 8 bits. Elements share a range in blocks of 16. Either code has eight numbers in
@@ -111,25 +112,32 @@ pub fn needs_coarse_grid(smallest: u32, largest: u32) -> bool {
     bottom > SLACK && smallest < bottom - SLACK
 }
 
-/// Row number `row` of a block. Byte `r` of a lane of `codes` belongs to row `r`. With `as_fine`, the result is
-/// right only for a header of the fine grid.
+/// Row number `row` of a vector's blocks. Byte `r` of a lane of `codes` belongs to row `r`. With `as_fine`, the result is
+/// right only for headers of the fine grid.
 #[cube]
 pub fn decode<N: Size>(
     codes: Vector<u32, N>,
-    header: u32,
+    headers: &Sequence<u32>,
     #[comptime] row: usize,
     #[comptime] code: Code,
     #[comptime] as_fine: bool,
 ) -> Vector<f32, N> {
-    let (mut spacing, mut lowest) = ((1u32 << FINE).runtime(), header << 23);
-    if comptime!(!as_fine) {
-        spacing = select(is_fine(header), 1u32 << FINE, comptime!(1u32 << coarse(code)));
-        lowest = bottom(header);
+    let (mut spacings, mut bottoms) = (Sequence::<u32>::new(), Sequence::<u32>::new());
+    #[unroll]
+    for block in 0..headers.len() {
+        let header = headers[block];
+        if comptime!(as_fine) {
+            spacings.push(1u32 << FINE);
+            bottoms.push(header << 23);
+        } else {
+            spacings.push(select(is_fine(header), 1u32 << FINE, comptime!(1u32 << coarse(code))));
+            bottoms.push(bottom(header));
+        }
     }
     let height = (codes >> Vector::new(comptime!(8 * row as u32))
         & Vector::new(comptime!(top_code(code))))
-        * Vector::new(spacing);
-    let mut bits = height + Vector::new(lowest);
+        * per_lane::<N>(&spacings);
+    let mut bits = height + per_lane::<N>(&bottoms);
     if comptime!(code == Code::Signed) {
         // min(bits, -height) turns code 0 into 0.0 without a branch.
         bits = min(bits, Vector::zeroed() - height);
@@ -144,66 +152,81 @@ fn magnitudes<N: Size>(x: Vector<f32, N>, #[comptime] code: Code) -> Vector<u32,
     bits_of(x) & Vector::new(comptime!(if code == Code::Signed { MAGNITUDE } else { u32::MAX }))
 }
 
-/// The bits of the largest magnitude in a block.
+/// The bits of the largest magnitude in each block.
 #[cube]
-pub fn largest_of<N: Size>(rows: &Sequence<Vector<f32, N>>, #[comptime] code: Code) -> u32 {
+pub fn largest_of<N: Size>(
+    rows: &Sequence<Vector<f32, N>>,
+    #[comptime] code: Code,
+) -> Sequence<u32> {
     let mut lanes = Vector::<u32, N>::zeroed();
     #[unroll]
     for row in 0..rows.len() {
         lanes = max(lanes, magnitudes(rows[row], code));
     }
-    let mut largest = 0u32;
+    let (of_blocks, mut largest) = (per_block::<N>(lanes, true), Sequence::<u32>::new());
     #[unroll]
-    for lane in 0..N::value() {
-        largest = max(largest, lanes.extract(lane));
+    for block in 0..of_blocks.len() {
+        largest.push(min(of_blocks[block], MAGNITUDE));
     }
-    min(largest, MAGNITUDE)
+    largest
 }
 
-/// Whether a block of second moments, whose largest has the bits `largest`, needs the coarse grid.
+/// Whether any block of second moments needs the coarse grid, given the bits of each block's `largest`.
 #[cube]
-pub fn is_spread<N: Size>(rows: &Sequence<Vector<f32, N>>, largest: u32) -> bool {
+pub fn is_spread<N: Size>(rows: &Sequence<Vector<f32, N>>, largest: &Sequence<u32>) -> bool {
+    let mut least = Sequence::<u32>::new();
+    #[unroll]
+    for block in 0..largest.len() {
+        least.push(least_that_counts(largest[block]));
+    }
     // Numbers below `least` wrap round to huge values in the subtraction, so the minimum ignores them.
-    let least = least_that_counts(largest);
     let mut lanes = Vector::<u32, N>::new(MAGNITUDE);
     #[unroll]
     for row in 0..rows.len() {
-        lanes = min(lanes, bits_of(rows[row]) - Vector::new(least));
+        lanes = min(lanes, bits_of(rows[row]) - per_lane::<N>(&least));
     }
-    let mut smallest = lanes.extract(0usize);
+    let (smallest, mut is_spread) = (per_block::<N>(lanes, false), false);
     #[unroll]
-    for lane in 1..N::value() {
-        smallest = min(smallest, lanes.extract(lane));
+    for block in 0..largest.len() {
+        let needs = needs_coarse_grid(smallest[block] + least[block], largest[block]);
+        is_spread = is_spread || needs;
     }
-    needs_coarse_grid(smallest + least, largest)
+    is_spread
 }
 
-/// The codes and the header of a block on `grid`, rounded stochastically. Its rows take the vectors of
-/// noise that `hash` gives from number `first_draw` on.
+/// The codes and the headers of a vector's blocks on `grid`, rounded stochastically. The rows take the noise that
+/// each block's hash gives from draw number `first_draw` on.
 #[cube]
 pub fn encode<N: Size>(
     rows: &Sequence<Vector<f32, N>>,
-    largest: u32,
-    hash: u32,
+    largest: &Sequence<u32>,
+    hashes: &Sequence<u32>,
     #[comptime] first_draw: usize,
     #[comptime] code: Code,
     #[comptime] grid: u32,
-) -> (Vector<u32, N>, u32) {
+) -> (Vector<u32, N>, Sequence<u32>) {
     let (signed, count) = (comptime!(code == Code::Signed), rows.len());
-    let header = if comptime!(grid == FINE) {
-        fine_header(largest, comptime!(top_code(code)))
-    } else {
-        coarse_header(largest, comptime!(top_code(code)), grid)
-    };
-    let bottom = if comptime!(grid == FINE) { header << 23 } else { bottom(header) };
-    let least = if comptime!(signed) {
-        0i32.runtime()
-    } else {
-        select(largest == 0, 0i32, comptime!(1i32 << grid))
-    };
-    // A fine block near infinity has only huge numbers. A coarse block's small numbers still need their noise.
-    let hash =
-        if comptime!(grid == FINE) { select(largest < LAST_BINADE, hash, 0u32) } else { hash };
+    let (mut headers, mut bottoms) = (Sequence::<u32>::new(), Sequence::<u32>::new());
+    let (mut floors, mut seeds) = (Sequence::<u32>::new(), Sequence::<u32>::new());
+    #[unroll]
+    for block in 0..largest.len() {
+        let (largest, hash) = (largest[block], hashes[block]);
+        if comptime!(grid == FINE) {
+            let header = fine_header(largest, comptime!(top_code(code)));
+            headers.push(header);
+            bottoms.push(header << 23);
+            // A fine block near infinity has only huge numbers. A coarse block's small numbers still need their noise.
+            seeds.push(select(largest < LAST_BINADE, hash, 0u32));
+        } else {
+            let header = coarse_header(largest, comptime!(top_code(code)), grid);
+            headers.push(header);
+            bottoms.push(bottom(header));
+            seeds.push(hash);
+        }
+        floors.push(select(largest == 0, 0u32, comptime!(u32::from(!signed) << grid)));
+    }
+    let (bottom, hash) = (per_lane::<N>(&bottoms), per_lane::<N>(&seeds));
+    let least = Vector::<i32, N>::reinterpret(per_lane::<N>(&floors));
 
     let mut codes = Vector::<u32, N>::zeroed();
     #[unroll]
@@ -215,13 +238,13 @@ pub fn encode<N: Size>(
         if comptime!(grid != FINE) {
             nudged = select_many(given.less_than(&Vector::new(LAST_BINADE)), nudged, given);
         }
-        let height = Vector::<i32, N>::reinterpret(nudged - Vector::new(bottom));
-        let mut byte = Vector::<u32, N>::reinterpret(max(height, Vector::new(least)))
-            << Vector::new(comptime!(24 - grid));
+        let height = Vector::<i32, N>::reinterpret(nudged - bottom);
+        let mut byte =
+            Vector::<u32, N>::reinterpret(max(height, least)) << Vector::new(comptime!(24 - grid));
         if comptime!(signed) {
             byte |= bits_of(rows[row]) & Vector::new(SIGN);
         }
         codes = codes << Vector::new(8) | byte >> Vector::new(24);
     }
-    (codes, header)
+    (codes, headers)
 }

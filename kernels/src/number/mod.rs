@@ -2,6 +2,7 @@
 
 pub mod blocks;
 pub mod format;
+pub mod lanes;
 pub mod mode;
 pub mod newton;
 pub mod noise;

@@ -2,6 +2,8 @@
 
 use cubecl::prelude::*;
 
+use crate::number::lanes::BLOCK_LANES;
+
 /// The finaliser of MurmurHash3, in which each bit of the result depends on every bit of `x`.
 #[cube]
 fn mix(x: u32) -> u32 {
@@ -37,17 +39,16 @@ fn multiplier(index: usize) -> u32 {
     (x >> 32) as u32 | 1
 }
 
-/// Vector number `index` of a block's noise, of which the upper bits are to be used.
+/// Row number `index` of the noise of the blocks whose `hashes` are given for each lane. The upper bits are to be used.
 ///
 /// A hash for each lane would take more instructions than the step has time for. An odd multiple of a
 /// uniform number is uniform, and the upper bits of different multiples are all but uncorrelated.
 #[cube]
-pub fn draw<N: Size>(hash: u32, #[comptime] index: usize) -> Vector<u32, N> {
-    let lanes = N::value();
-    let mut noise = Vector::<u32, N>::zeroed();
+pub fn draw<N: Size>(hashes: Vector<u32, N>, #[comptime] index: usize) -> Vector<u32, N> {
+    let mut multipliers = Vector::<u32, N>::zeroed();
     #[unroll]
-    for lane in 0..lanes {
-        noise.insert(lane, hash * comptime!(multiplier(index * lanes + lane)));
+    for lane in 0..N::value() {
+        multipliers.insert(lane, comptime!(multiplier(index * BLOCK_LANES + lane % BLOCK_LANES)));
     }
-    noise
+    hashes * multipliers
 }

@@ -19,6 +19,7 @@ use cubecl::prelude::*;
 use crate::number::format::{INFINITE, MAGNITUDE, is_finite};
 use crate::packed::strided::Strided;
 use crate::rules::adam::{descent, moments};
+use crate::tile::slots::Slots;
 use crate::tile::walk::{Team, member, team_jobs};
 
 /// A column's `[lr, grad_clip, min, max]`.
@@ -80,12 +81,21 @@ pub fn packed_adam(
     (result, new)
 }
 
-/// The rows and columns of one launch, and where they lie.
+/// The most regions of one launch.
+pub const MAX_REGIONS: usize = 8;
+
+/// The rows of one launch.
+#[derive(CubeType, CubeLaunch)]
+pub struct RowJobs {
+    pub rows: usize,
+    /// The rows that a team takes. Of each region, it takes `Walk::across` columns of them.
+    pub rows_in_job: usize,
+    pub jobs: usize,
+}
+
+/// Some columns of a launch's rows, and where they lie.
 #[derive(CubeType, CubeLaunch)]
 pub struct Region {
-    pub rows: usize,
-    /// The rows that a team takes. It takes `Walk::across` columns of them.
-    pub rows_in_job: usize,
     /// The index of the first column's settings.
     pub first_column: usize,
     pub weights: Strided,
@@ -98,7 +108,7 @@ pub struct Region {
 #[derive(CubeType, CubeLaunch)]
 pub struct Mask<M: Numeric> {
     /// The mask's one allocation, or none if all rows are visible.
-    pub data: crate::tile::slots::Slots<M>,
+    pub data: Slots<M>,
     pub origin: usize,
     /// A row is visible if its mask value has any of these bits. For a float mask, they leave out the sign.
     pub bits: u32,
@@ -111,13 +121,13 @@ impl<M: Numeric> Mask<M> {
     }
 }
 
-/// How a launch goes over its region.
+/// How a launch goes over its regions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Walk {
     pub team: Team,
-    /// The columns that lie side by side in memory: all if row-major, else 1. As a constant, it makes
-    /// the division that finds an element's row cheap.
-    pub across: usize,
+    /// Of each region, the columns that lie side by side in memory: all if row-major, else 1. As a constant, it
+    /// makes the division that finds an element's row cheap.
+    pub across: [usize; MAX_REGIONS],
     /// Whether a team first lists its visible rows, so that no unit idles on a hidden row. A job then has one row
     /// for each unit.
     pub compacts: bool,
@@ -211,17 +221,18 @@ fn update(
     }
 }
 
-/// Updates a region. Its jobs go down the rows, and then on to the next `walk.across` columns.
+/// Updates regions that have the same rows. The jobs go down the rows, and then on to the next `walk.across` columns.
+/// Each of `weights`, `pairs` and `grads` has a slot for each region.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn packed<M: Numeric>(
-    weights: &mut [f32],
-    pairs: &mut [f32],
-    grad: &[f32],
+    weights: &mut Slots<f32>,
+    pairs: &mut Slots<f32>,
+    grads: &Slots<f32>,
     columns: &[Column],
     mask: &Mask<M>,
-    region: &Region,
+    regions: &Sequence<Region>,
+    work: &RowJobs,
     clamps: &Clamps,
-    jobs: usize,
     #[comptime] walk: Walk,
 ) {
     let units = comptime!(walk.team.units);
@@ -229,44 +240,54 @@ pub fn packed<M: Numeric>(
     if comptime!(walk.compacts) {
         lists.push(Shared::<[u32]>::new_slice(units));
     }
-    let (first_job, end) = team_jobs(jobs, walk.team);
+    let (first_job, end) = team_jobs(work.jobs, walk.team);
     for job in first_job..end {
-        let jobs_down = region.rows.div_ceil(region.rows_in_job);
-        let first_row = job % jobs_down * region.rows_in_job;
-        let first_column = job / jobs_down * walk.across;
-        let mut rows = min(region.rows_in_job, region.rows - first_row);
+        let jobs_down = work.rows.div_ceil(work.rows_in_job);
+        let first_row = job % jobs_down * work.rows_in_job;
+        let mut rows = min(work.rows_in_job, work.rows - first_row);
         if comptime!(walk.compacts) {
             rows = list_visible::<M>(&mut lists[0], mask, first_row, rows);
         }
-        let count = rows * walk.across;
-        for start in range_stepped(member(walk.team), count, comptime!(units * BURST)) {
-            let mut burst = Sequence::<Element>::new();
-            #[unroll]
-            for i in 0..BURST {
-                let wanted = start + comptime!(i * units);
-                let element = min(wanted, count - 1);
-                let mut row = element / walk.across;
-                let mut active = wanted < count;
-                if comptime!(walk.compacts) {
-                    row = lists[0][row] as usize;
-                } else if comptime!(mask.data.len() == 1) {
-                    active = active && mask.shows(first_row + row);
+        #[unroll]
+        for slot in 0..regions.len() {
+            let (region, across) = (regions.index(slot), comptime!(walk.across[slot]));
+            let (first_column, count) = (job / jobs_down * across, rows * across);
+            for start in range_stepped(member(walk.team), count, comptime!(units * BURST)) {
+                let mut burst = Sequence::<Element>::new();
+                #[unroll]
+                for i in 0..BURST {
+                    let wanted = start + comptime!(i * units);
+                    let element = min(wanted, count - 1);
+                    let mut row = element / across;
+                    let mut active = wanted < count;
+                    if comptime!(walk.compacts) {
+                        row = lists[0][row] as usize;
+                    } else if comptime!(mask.data.len() == 1) {
+                        active = active && mask.shows(first_row + row);
+                    }
+                    burst.push(load(
+                        weights.index(slot),
+                        pairs.index(slot),
+                        grads.index(slot),
+                        region,
+                        first_row + row,
+                        first_column + element % across,
+                        active,
+                        walk,
+                    ));
                 }
-                let column = first_column + element % walk.across;
-                burst.push(load(
-                    &*weights,
-                    &*pairs,
-                    grad,
-                    region,
-                    first_row + row,
-                    column,
-                    active,
-                    walk,
-                ));
-            }
-            #[unroll]
-            for i in 0..BURST {
-                update(weights, pairs, columns, region, clamps, &burst[i], walk);
+                #[unroll]
+                for i in 0..BURST {
+                    update(
+                        weights.index_mut(slot),
+                        pairs.index_mut(slot),
+                        columns,
+                        region,
+                        clamps,
+                        &burst[i],
+                        walk,
+                    );
+                }
             }
         }
     }

@@ -13,3 +13,4 @@ pub mod layout;
 pub mod measure;
 pub mod update;
 pub mod update_tile;
+pub mod update_wide;

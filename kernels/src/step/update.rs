@@ -2,7 +2,7 @@
 //!
 //! Weights and state are read and written once, and the gradient is read once. In f32 that is 12 bytes
 //! an element, and 8 more for each state array. One segment comes in the launch's own arguments. Many
-//! come in a [table]. Both run [`update_tile()`].
+//! come in a [table]. Both run [`update_tile()`], or on the CPU [`update_wide()`] if an array is narrow.
 
 use cubecl::prelude::*;
 
@@ -10,6 +10,7 @@ use crate::number::noise::Noise;
 use crate::rules::Update;
 use crate::step::layout::factor;
 use crate::step::update_tile::{Factors, Formats, Origins, update_tile};
+use crate::step::update_wide::update_wide;
 use crate::tile::table::{self, Segment};
 use crate::tile::walk::{Team, team_jobs};
 use crate::tile::words::Words;
@@ -31,6 +32,31 @@ impl Cell {
         } else {
             f32::reinterpret(self.data.word(0, self.index))
         }
+    }
+}
+
+#[cube]
+fn update_in_shape<U: Update, N: Size>(
+    weights: &mut Words,
+    state: &mut Words,
+    master: &mut Words,
+    grads: &Words,
+    at: &Origins,
+    factors: &Factors,
+    noise: &Noise,
+    tile: usize,
+    of_tensor: usize,
+    #[comptime] formats: Formats,
+    #[comptime] team: Team,
+) {
+    if comptime!(team.goes_wide()) {
+        update_wide::<U>(
+            weights, state, master, grads, at, factors, noise, tile, of_tensor, formats, team,
+        );
+    } else {
+        update_tile::<U, N>(
+            weights, state, master, grads, at, factors, noise, tile, of_tensor, formats, team,
+        );
     }
 }
 
@@ -59,7 +85,7 @@ pub fn update_one<U: Update, N: Size>(
             k: factors.k.clone(),
         };
         let unused = Noise::new(0, 0, 0);
-        update_tile::<U, N>(
+        update_in_shape::<U, N>(
             weights, state, master, grad, at, &factors, &unused, tile, tile, formats, team,
         );
     }
@@ -117,9 +143,20 @@ pub fn update_many<U: Update, N: Size>(
         };
         if step != 0 {
             let noise = Noise::new(segment.key_low, segment.key_high, step);
+            let mut weights = weights.for_slot(at.weights.slot, team);
+            let grads = grads.for_slot(at.grad.slot, team);
             let (tile, of_tensor) = (segment.tile, segment.tiles_before + segment.tile);
-            update_tile::<U, N>(
-                weights, state, master, grads, &at, &factors, &noise, tile, of_tensor, formats,
+            update_in_shape::<U, N>(
+                &mut weights,
+                state,
+                master,
+                &grads,
+                &at,
+                &factors,
+                &noise,
+                tile,
+                of_tensor,
+                formats,
                 team,
             );
         }

@@ -9,6 +9,7 @@ use cubecl::prelude::*;
 use crate::number::format::{
     Format, UPPER_HALF, are_ordinary, bits_of, nearest, nearest_of, stochastic,
 };
+use crate::number::lanes::per_lane;
 use crate::number::noise::{Noise, draw};
 use crate::rules::Update;
 use crate::tile::memory::{Loaded, Origin, load, store};
@@ -65,7 +66,7 @@ pub struct Factors {
 /// Starts to load a burst of each of the rule's arrays, and then of the weights, the gradient and any master
 /// copy, in that order.
 #[cube]
-fn fetch<N: Size>(
+pub(super) fn fetch<N: Size>(
     weights: &Words,
     arrays: &Words,
     master: &Words,
@@ -88,13 +89,13 @@ fn fetch<N: Size>(
     loaded
 }
 
-/// Updates what [`fetch()`] loaded, and returns whether it stored the result. `hash` is the block's
+/// Updates what [`fetch()`] loaded, and returns whether it stored the result. `hashes` has each block's
 /// [noise](Noise::of_block).
 ///
 /// With narrow state, the common loop has no time to test each number for a rare case. It computes a
 /// [draft](crate::number::mode::is_draft()), and leaves the burst to the guarded loop unless all of it is ordinary.
 #[cube]
-fn update_rows<U: Update, N: Size>(
+pub(super) fn update_rows<U: Update, N: Size>(
     weights: &mut Words,
     arrays: &mut Words,
     master: &mut Words,
@@ -103,7 +104,7 @@ fn update_rows<U: Update, N: Size>(
     at: &Origins,
     factors: &Factors,
     rows: &UnitRows,
-    hash: u32,
+    hashes: &Sequence<u32>,
     #[comptime] formats: Formats,
 ) -> bool {
     let is_draft = comptime!(rows.whole && formats.state != StateFormat::F32);
@@ -143,8 +144,8 @@ fn update_rows<U: Update, N: Size>(
         is_stored = are_ordinary::<N>(&new_weights) && state.are_ordinary::<N>(rows, &new_state);
     }
     if is_stored {
-        store_weights::<N>(weights, master, &new_weights, at, rows, hash, formats, is_draft);
-        state.store::<N>(arrays, rows, &new_state, hash, is_draft);
+        store_weights::<N>(weights, master, &new_weights, at, rows, hashes, formats, is_draft);
+        state.store::<N>(arrays, rows, &new_state, hashes, is_draft);
     }
     is_stored
 }
@@ -157,7 +158,7 @@ fn store_weights<N: Size>(
     new: &Sequence<Vector<f32, N>>,
     at: &Origins,
     rows: &UnitRows,
-    hash: u32,
+    hashes: &Sequence<u32>,
     #[comptime] formats: Formats,
     #[comptime] is_ordinary: bool,
 ) {
@@ -169,7 +170,12 @@ fn store_weights<N: Size>(
             exact.push(bits_of(new[row]));
             rounded.push(nearest_of(new[row], formats.weights, is_ordinary));
         } else {
-            rounded.push(stochastic(new[row], draw::<N>(hash, row), formats.weights, is_ordinary));
+            rounded.push(stochastic(
+                new[row],
+                draw::<N>(per_lane::<N>(hashes), row),
+                formats.weights,
+                is_ordinary,
+            ));
         }
     }
     store::<N>(weights, &at.weights, rows, &rounded, formats.weights);
@@ -214,10 +220,21 @@ fn copies<N: Size>(loaded: &Sequence<Loaded<N>>) -> Sequence<Loaded<N>> {
     copies
 }
 
-/// The hash of a unit's block in the burst at `first`, given the number of its first block in the tile.
+/// The hashes of a unit's `blocks` blocks in the burst of `rows`, in tile number `of_tensor` of the whole tensor.
 #[cube]
-fn hash_of(noise: &Noise, first_block: usize, first: usize) -> u32 {
-    noise.of_block((first_block + first % TILE / NARROW_BURST * NARROW_UNITS) as u32)
+pub(super) fn hashes_of(
+    noise: &Noise,
+    of_tensor: usize,
+    rows: &UnitRows,
+    #[comptime] blocks: usize,
+) -> Sequence<u32> {
+    let burst = of_tensor * (TILE / NARROW_BURST) + rows.first % TILE / NARROW_BURST;
+    let mut hashes = Sequence::<u32>::new();
+    #[unroll]
+    for block in 0..blocks {
+        hashes.push(noise.of_block((burst * NARROW_UNITS + rows.unit * blocks + block) as u32));
+    }
+    hashes
 }
 
 /// The bit for the narrow burst at `first`, in a mask with one bit for each burst of a tile.
@@ -242,17 +259,16 @@ pub fn update_tile<U: Update, N: Size>(
     #[comptime] team: Team,
 ) {
     let lanes = N::value();
-    let burst = comptime!(Burst::of_update(team));
+    let burst = comptime!(Burst::of_update(team, lanes));
     let width = comptime!(burst.positions(lanes));
     // A team that is smaller than a row plays each of its units in turn.
     for turn in 0..comptime!(burst.units / team.units) {
         let unit = turn * team.units + member(team);
-        let mut state = State::open(&*arrays, &at.state, tile, unit, formats.state);
+        let mut state = State::open(&*arrays, &at.state, tile, unit, 1usize, formats.state);
         let (start, end) = (tile * TILE, at.span.tile_end(tile));
         let (first_whole, aligned_end) = at.span.whole_bursts(start, end, width);
         // Only the guarded loop applies a second scale, so that the common loop saves a product.
         let whole_end = select(factors.second_scale == 1.0, aligned_end, 0);
-        let first_block = of_tensor * (TILE / NARROW_BURST) * NARROW_UNITS + unit;
         // A bit for each burst whose draft was dropped.
         let mut dropped = 0u32;
 
@@ -288,9 +304,10 @@ pub fn update_tile<U: Update, N: Size>(
                         }
                     }
                 }
-                let hash = hash_of(noise, first_block, first);
+                let hashes = hashes_of(noise, of_tensor, &rows, 1usize);
                 let is_stored = update_rows::<U, N>(
-                    weights, arrays, master, &loaded, &mut state, at, factors, &rows, hash, formats,
+                    weights, arrays, master, &loaded, &mut state, at, factors, &rows, &hashes,
+                    formats,
                 );
                 dropped |= select(is_stored, 0u32, burst_bit(first));
             }
@@ -302,9 +319,10 @@ pub fn update_tile<U: Update, N: Size>(
                 let rows = UnitRows::new(&at.span, first, unit, burst, false);
                 let loaded =
                     fetch::<N>(&*weights, &*arrays, &*master, grads, &state, at, &rows, formats);
-                let hash = hash_of(noise, first_block, first);
+                let hashes = hashes_of(noise, of_tensor, &rows, 1usize);
                 update_rows::<U, N>(
-                    weights, arrays, master, &loaded, &mut state, at, factors, &rows, hash, formats,
+                    weights, arrays, master, &loaded, &mut state, at, factors, &rows, &hashes,
+                    formats,
                 );
             }
         }

@@ -5,7 +5,11 @@ use cubecl::prelude::*;
 use crate::number::format::{Format, UPPER_HALF, widen};
 use crate::tile::rows::UnitRows;
 use crate::tile::slots::choose;
-use crate::tile::words::{Words, load_vector, store_vector};
+use crate::tile::walk::WIDE_LANES;
+use crate::tile::words::{Words, load_run, load_vector, store_run, store_vector};
+
+/// The words of a wide vector of 16-bit elements.
+type WidePairs = Const<{ WIDE_LANES / 2 }>;
 
 /// Where a segment lies in one array.
 #[derive(CubeType, CubeLaunch, Clone, Copy)]
@@ -100,7 +104,8 @@ pub fn load<N: Size>(
 ) -> Loaded<N> {
     let (lanes, slots) = (N::value(), words.count());
     let burst = comptime!(rows.burst);
-    let paired = comptime!(rows.whole && format != Format::F32);
+    let is_wide = comptime!(rows.whole && burst.is_wide(lanes));
+    let paired = comptime!(rows.whole && format != Format::F32 && !is_wide);
     let mut vectors = Sequence::<Vector<u32, N>>::new();
     let mut pairs = Sequence::<Vector<u32, Const<2>>>::new();
     #[unroll]
@@ -114,7 +119,15 @@ pub fn load<N: Size>(
         }
     }
 
-    if comptime!(rows.whole) {
+    if comptime!(is_wide) {
+        choose(at.slot, slots, |slot| {
+            #[unroll]
+            for row in 0..burst.rows {
+                let first = at.index + rows.position(lanes, row * lanes);
+                vectors[row] = load_wide::<N>(words, slot, first, format);
+            }
+        });
+    } else if comptime!(rows.whole) {
         let first = (at.index + rows.first) / lanes + rows.unit;
         choose(at.slot, slots, |slot| {
             #[unroll]
@@ -139,6 +152,43 @@ pub fn load<N: Size>(
         load_guarded::<N>(&mut vectors, words, at, rows, format);
     }
     Loaded::<N> { rows: vectors, pairs, format }
+}
+
+/// The [bits](Loaded::bits) of the elements from `first` on. Only the CPU goes wide, and it has 16-bit integers.
+#[cube]
+fn load_wide<N: Size>(
+    words: &Words,
+    slot: usize,
+    first: usize,
+    #[comptime] format: Format,
+) -> Vector<u32, N> {
+    if comptime!(format == Format::F32) {
+        load_run::<N>(words, slot, first)
+    } else {
+        let halves = Vector::<u16, N>::reinterpret(load_run::<WidePairs>(words, slot, first / 2));
+        Vector::<u32, N>::cast_from(halves) << Vector::new(16)
+    }
+}
+
+#[cube]
+fn store_wide<N: Size>(
+    words: &mut Words,
+    slot: usize,
+    first: usize,
+    bits: Vector<u32, N>,
+    #[comptime] format: Format,
+) {
+    if comptime!(format == Format::F32) {
+        store_run::<N>(words, slot, first, bits);
+    } else {
+        let halves = Vector::<u16, N>::cast_from(bits >> Vector::new(16));
+        store_run::<WidePairs>(
+            words,
+            slot,
+            first / 2,
+            Vector::<u32, WidePairs>::reinterpret(halves),
+        );
+    }
 }
 
 /// Loads a burst that is not whole. The loop's end is known only at run time, so that no compiler unrolls it.
@@ -191,7 +241,15 @@ pub fn store<N: Size>(
 ) {
     let (lanes, slots) = (N::value(), words.count());
     let burst = comptime!(rows.burst);
-    if comptime!(rows.whole) {
+    if comptime!(rows.whole && burst.is_wide(lanes)) {
+        choose(at.slot, slots, |slot| {
+            #[unroll]
+            for row in 0..burst.rows {
+                let first = at.index + rows.position(lanes, row * lanes);
+                store_wide::<N>(words, slot, first, bits[row], format);
+            }
+        });
+    } else if comptime!(rows.whole) {
         let mut pairs = Sequence::<Vector<u32, Const<2>>>::new();
         #[unroll]
         for row in 0..comptime!(if format == Format::F32 { 0 } else { burst.rows }) {

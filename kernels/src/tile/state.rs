@@ -8,11 +8,12 @@ use cubecl::prelude::*;
 
 use crate::number::blocks::{self, Code, FINE};
 use crate::number::format::{Format, INFINITE, are_ordinary, bf16_moment, bits_of, float_of};
+use crate::number::lanes::per_lane;
 use crate::number::noise::draw;
 use crate::tile::memory::{Loaded, Origin, load, store};
 use crate::tile::rows::UnitRows;
 use crate::tile::walk::{NARROW_BURST, NARROW_UNITS, TILE};
-use crate::tile::words::{Words, load_vector, store_vector};
+use crate::tile::words::{Words, load_run, load_vector, store_run, store_vector};
 
 /// How state arrays hold their numbers. The 16-bit and 8-bit formats round stochastically, since a slow decay
 /// changes a number by far less than their spacing in one step.
@@ -44,8 +45,11 @@ impl StateFormat {
 #[derive(CubeType)]
 pub struct State {
     origins: Sequence<usize>,
-    /// With 8-bit state, the unit's word of headers in each array.
+    /// With 8-bit state, the words of headers in the first array, then those in the second, and so on.
     headers: Sequence<u32>,
+    /// The blocks that lie side by side in a vector. Each has a word of headers.
+    #[cube(comptime)]
+    blocks: usize,
     #[cube(comptime)]
     storage: StateFormat,
 }
@@ -79,6 +83,7 @@ impl State {
         at: &Sequence<usize>,
         tile: usize,
         unit: usize,
+        #[comptime] blocks: usize,
         #[comptime] storage: StateFormat,
     ) -> State {
         let mut origins = Sequence::<usize>::new();
@@ -86,20 +91,24 @@ impl State {
         #[unroll]
         for array in 0..at.len() {
             origins.push(at[array]);
-            if comptime!(storage.in_blocks()) {
+            #[unroll]
+            for block in 0..comptime!(if storage.in_blocks() { blocks } else { 0 }) {
                 #[allow(unused_mut, reason = "CubeCL makes a variable only of a `mut` binding")]
-                let mut word = arrays.word(array, at[array] + headers_index(tile, unit));
+                let mut word =
+                    arrays.word(array, at[array] + headers_index(tile, unit * blocks + block));
                 headers.push(word);
             }
         }
-        State { origins, headers, storage }
+        State { origins, headers, blocks, storage }
     }
 
     pub fn close(&self, arrays: &mut Words, tile: usize, unit: usize) {
         #[unroll]
-        for array in 0..self.headers.len() {
-            let index = self.origins[array] + headers_index(tile, unit);
-            arrays.set_word(array, index, self.headers[array]);
+        for word in 0..self.headers.len() {
+            let blocks = comptime!(self.blocks);
+            let (array, block) = (comptime!(word / blocks), comptime!(word % blocks));
+            let index = self.origins[array] + headers_index(tile, unit * blocks + block);
+            arrays.set_word(array, index, self.headers[word]);
         }
     }
 
@@ -107,13 +116,49 @@ impl State {
         Origin { slot: comptime!(array as u32), index: self.origins[array] }
     }
 
-    fn header(&self, rows: &UnitRows, #[comptime] array: usize) -> u32 {
-        (self.headers[array] >> header_shift(rows)) & 0xff
+    fn headers_of(&self, rows: &UnitRows, #[comptime] array: usize) -> Sequence<u32> {
+        let mut headers = Sequence::<u32>::new();
+        #[unroll]
+        for block in 0..comptime!(self.blocks) {
+            let word = self.headers[comptime!(array * self.blocks + block)];
+            headers.push((word >> header_shift(rows)) & 0xff);
+        }
+        headers
     }
 
-    /// The index of the vector that holds this unit's codes.
-    fn vector_of_codes(&self, rows: &UnitRows, #[comptime] array: usize) -> usize {
-        (self.origins[array] + codes_index(rows.first)) / 4 + rows.unit
+    fn load_codes<N: Size>(
+        &self,
+        arrays: &Words,
+        rows: &UnitRows,
+        #[comptime] array: usize,
+    ) -> Vector<u32, N> {
+        let (first, lanes) = (self.origins[array] + codes_index(rows.first), N::value());
+        if comptime!(rows.burst.is_wide(lanes)) {
+            load_run::<N>(arrays, array, first + rows.unit * lanes)
+        } else {
+            load_vector::<N>(arrays, array, first / lanes + rows.unit, comptime!(rows.burst.team))
+        }
+    }
+
+    fn store_codes<N: Size>(
+        &self,
+        arrays: &mut Words,
+        rows: &UnitRows,
+        codes: Vector<u32, N>,
+        #[comptime] array: usize,
+    ) {
+        let (first, lanes) = (self.origins[array] + codes_index(rows.first), N::value());
+        if comptime!(rows.burst.is_wide(lanes)) {
+            store_run::<N>(arrays, array, first + rows.unit * lanes, codes);
+        } else {
+            store_vector::<N>(
+                arrays,
+                array,
+                first / lanes + rows.unit,
+                codes,
+                comptime!(rows.burst.team),
+            );
+        }
     }
 
     /// Starts to load a burst of each array, and appends them to `loaded`.
@@ -126,9 +171,7 @@ impl State {
         #[unroll]
         for array in 0..self.origins.len() {
             if comptime!(self.storage.in_blocks()) {
-                let index = self.vector_of_codes(rows, array);
-                let codes = load_vector::<N>(arrays, array, index, comptime!(rows.burst.team));
-                loaded.push(Loaded::<N>::of_words(codes));
+                loaded.push(Loaded::<N>::of_words(self.load_codes::<N>(arrays, rows, array)));
             } else {
                 loaded.push(load::<N>(
                     arrays,
@@ -155,7 +198,7 @@ impl State {
             let mut value = if comptime!(self.storage.in_blocks()) {
                 blocks::decode::<N>(
                     loaded[array].bits(0usize),
-                    self.header(rows, array),
+                    &self.headers_of(rows, array),
                     row,
                     comptime!(self.storage.code(array)),
                     is_ordinary,
@@ -178,8 +221,9 @@ impl State {
         if comptime!(self.storage.in_blocks()) {
             let mut is_fine = !self.is_spread::<N>(rows, values);
             #[unroll]
-            for array in 0..self.origins.len() {
-                is_fine = is_fine && blocks::is_fine(self.header(rows, array));
+            for word in 0..self.headers.len() {
+                is_fine =
+                    is_fine && blocks::is_fine((self.headers[word] >> header_shift(rows)) & 0xff);
             }
             is_fine
         } else {
@@ -188,23 +232,23 @@ impl State {
     }
 
     /// Rounds and stores a burst of each array. `values` has each array's vector for the first row, then for the
-    /// second, and so on. The first draws of `hash`, one for each row, are left to the weights.
+    /// second, and so on. The first draws of each block's hash, one for each row, are left to the weights.
     pub fn store<N: Size>(
         &mut self,
         arrays: &mut Words,
         rows: &UnitRows,
         values: &Sequence<Vector<f32, N>>,
-        hash: u32,
+        hashes: &Sequence<u32>,
         #[comptime] is_ordinary: bool,
     ) {
         if comptime!(self.storage.in_blocks() && is_ordinary) {
-            self.store_blocks::<N>(arrays, rows, values, hash, false);
+            self.store_blocks::<N>(arrays, rows, values, hashes, false);
         } else if comptime!(self.storage.in_blocks()) {
             if self.is_spread::<N>(rows, values) {
                 let kept = self.without_dead_moments::<N>(values);
-                self.store_blocks::<N>(arrays, rows, &kept, hash, true);
+                self.store_blocks::<N>(arrays, rows, &kept, hashes, true);
             } else {
-                self.store_blocks::<N>(arrays, rows, values, hash, false);
+                self.store_blocks::<N>(arrays, rows, values, hashes, false);
             }
         } else {
             let (count, height) = (self.origins.len(), comptime!(rows.burst.rows));
@@ -215,7 +259,8 @@ impl State {
                 for row in 0..height {
                     let value = values[comptime!(row * count + array)];
                     if comptime!(self.storage == StateFormat::Bf16) {
-                        let noise = draw::<N>(hash, comptime!((array + 1) * height + row));
+                        let noise =
+                            draw::<N>(per_lane::<N>(hashes), comptime!((array + 1) * height + row));
                         bits.push(bf16_moment(value, noise, is_ordinary));
                     } else {
                         bits.push(bits_of(value));
@@ -257,7 +302,7 @@ impl State {
                 spread = spread
                     || blocks::is_spread::<N>(
                         &self.block::<N>(rows, values, array, f32::MAX),
-                        largest,
+                        &largest,
                     );
             }
         }
@@ -295,7 +340,7 @@ impl State {
         arrays: &mut Words,
         rows: &UnitRows,
         values: &Sequence<Vector<f32, N>>,
-        hash: u32,
+        hashes: &Sequence<u32>,
         #[comptime] is_coarse: bool,
     ) {
         #[unroll]
@@ -306,12 +351,16 @@ impl State {
             // What a rule makes of the padding must not move the block's window.
             let block = self.block::<N>(rows, values, array, 0.0f32);
             let largest = blocks::largest_of::<N>(&block, code);
-            let (codes, header) =
-                blocks::encode::<N>(&block, largest, hash, first_draw, code, grid);
-            let index = self.vector_of_codes(rows, array);
-            store_vector::<N>(arrays, array, index, codes, comptime!(rows.burst.team));
+            let (codes, headers) =
+                blocks::encode::<N>(&block, &largest, hashes, first_draw, code, grid);
+            self.store_codes::<N>(arrays, rows, codes, array);
             let shift = header_shift(rows);
-            self.headers[array] = self.headers[array] & !(0xffu32 << shift) | header << shift;
+            #[unroll]
+            for block in 0..headers.len() {
+                let word = comptime!(array * self.blocks + block);
+                self.headers[word] =
+                    self.headers[word] & !(0xffu32 << shift) | headers[block] << shift;
+            }
         }
     }
 }

@@ -1,12 +1,12 @@
 //! The table that tells a launch over many segments what each tile is.
 //!
 //! It is one array of indices. A segment has a record of [`field::COUNT`] words, and a tile has one
-//! word, which is the index of its segment's record.
+//! word, which is the index of its segment's record. The host writes the records, and [`index_tiles()`] the rest.
 
 use cubecl::prelude::*;
 
 use crate::tile::memory::Origin;
-use crate::tile::walk::Span;
+use crate::tile::walk::{Span, Team, member, team_jobs};
 
 /// The place of each word in a segment's record.
 pub mod field {
@@ -28,7 +28,9 @@ pub mod field {
     /// The halves of the key of the tensor's noise.
     pub const KEY_LOW: usize = 12;
     pub const KEY_HIGH: usize = 13;
-    pub const COUNT: usize = 14;
+    /// The index after that of the segment's last tile.
+    pub const END_TILE: usize = 14;
+    pub const COUNT: usize = 15;
 }
 
 /// Word number `index`. With 64-bit indices a word is two u32, the low half first.
@@ -39,6 +41,51 @@ pub fn word(words: &[u32], index: usize) -> usize {
         words[index] as usize
     } else {
         (words[2 * index] as u64 | (words[2 * index + 1] as u64) << 32) as usize
+    }
+}
+
+#[cube]
+fn set_word(words: &mut [u32], index: usize, word: usize) {
+    let bytes = usize::size();
+    if comptime!(bytes == 4) {
+        words[index] = word as u32;
+    } else {
+        words[2 * index] = word as u32;
+        words[2 * index + 1] = (word as u64 >> 32) as u32;
+    }
+}
+
+/// The records of all segments: `count` of them, from word `first` on.
+#[derive(CubeType, CubeLaunch)]
+pub struct Records {
+    pub first: usize,
+    pub count: usize,
+}
+
+#[cube]
+impl Records {
+    fn index(&self, segment: usize) -> usize {
+        self.first + segment * field::COUNT
+    }
+
+    /// The first of a segment's tiles, and their end. The end is in bounds even if the records were never written, as
+    /// in a capture that failed.
+    pub fn tiles(&self, words: &[u32], segment: usize) -> (usize, usize) {
+        let record = self.index(segment);
+        let end = min(word(words, record + field::END_TILE), self.first);
+        (min(word(words, record + field::FIRST_TILE), end), end)
+    }
+}
+
+/// Writes the word of each tile. On the host, that would make a plan's cost grow with the elements.
+#[cube(launch_unchecked, address_type = "dynamic")]
+pub fn index_tiles(words: &mut [u32], records: &Records, #[comptime] team: Team) {
+    let (first, end) = team_jobs(records.count, team);
+    for segment in first..end {
+        let (first_tile, end_tile) = records.tiles(&*words, segment);
+        for tile in range_stepped(first_tile + member(team), end_tile, comptime!(team.units)) {
+            set_word(words, tile, records.index(segment));
+        }
     }
 }
 

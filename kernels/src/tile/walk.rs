@@ -5,6 +5,8 @@
 
 use cubecl::prelude::*;
 
+use crate::number::lanes::BLOCK_LANES;
+
 /// Elements in a tile.
 pub const TILE: usize = 4096;
 
@@ -18,12 +20,19 @@ pub struct Team {
     pub vector_access: bool,
     /// Whether any array has fewer than 32 bits an element. A vector then has four lanes.
     pub narrow: bool,
+    /// Whether a variable may point to any of the bound allocations.
+    pub pointers: bool,
 }
 
 impl Team {
     /// Whether each unit works alone.
     pub fn solo(self) -> bool {
         self.units == 1
+    }
+
+    /// Whether the team is a thread of the CPU with narrow arrays. It takes their whole bursts [`WIDE_LANES`] at a time.
+    pub fn goes_wide(self) -> bool {
+        self.solo() && self.narrow
     }
 
     /// Whether the lanes of a vector in a whole burst are neighbouring elements.
@@ -36,8 +45,12 @@ impl Team {
 /// a block and what noise each gets.
 pub const NARROW_UNITS: usize = 64;
 pub const NARROW_ROWS: usize = 4;
-pub const NARROW_LANES: usize = 4;
+pub const NARROW_LANES: usize = BLOCK_LANES;
 pub const NARROW_BURST: usize = NARROW_UNITS * NARROW_ROWS * NARROW_LANES;
+
+/// The lanes of four neighbouring units of a narrow burst, side by side. They fill one register of AVX-512, two of AVX2
+/// or four of NEON.
+pub const WIDE_LANES: usize = 16;
 
 /// The rows that are in flight together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,11 +66,16 @@ impl Burst {
         Self { team, units: team.units, rows }
     }
 
-    pub fn of_update(team: Team) -> Self {
+    pub fn of_update(team: Team, lanes: usize) -> Self {
         match team.narrow {
-            true => Self { team, units: NARROW_UNITS, rows: NARROW_ROWS },
+            true => Self { team, units: NARROW_UNITS * NARROW_LANES / lanes, rows: NARROW_ROWS },
             false => Self::new(team, 1),
         }
+    }
+
+    /// Whether vectors of `lanes` are wider than those that the arrays are aligned for.
+    pub fn is_wide(self, lanes: usize) -> bool {
+        self.team.narrow && lanes > NARROW_LANES
     }
 
     pub fn positions(self, lanes: usize) -> usize {

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use crate::tile::slots::Slots;
+use crate::tile::slots::{Slots, pointer_to};
 use crate::tile::walk::Team;
 
 /// The allocations of one argument, as 32-bit words. One of the two lists is empty.
@@ -18,6 +18,21 @@ impl Words {
     /// The number of allocations.
     pub fn count(&self) -> comptime_type!(usize) {
         comptime!(self.plain.len() + self.atomic.len())
+    }
+
+    /// These allocations, for code that uses only the one in `slot`.
+    ///
+    /// Where the team has pointers, the result has that allocation alone. So the kernel has one `switch` over the slots,
+    /// and not one for each load and store, which takes many times as long to compile.
+    #[allow(unused_variables, reason = "only the expansion reads them")]
+    pub fn for_slot(&self, slot: u32, #[comptime] team: Team) -> Words {
+        intrinsic!(|scope| {
+            let plain = match team.pointers && self.plain.len() > 1 {
+                true => pointer_to(scope, &self.plain, slot),
+                false => self.plain.clone_unchecked(),
+            };
+            WordsExpand { plain, atomic: self.atomic.clone_unchecked() }
+        })
     }
 
     /// Word `index` of an allocation. In every function of this file, `slot` must be a compile-time constant.
@@ -58,15 +73,21 @@ pub fn load_vector<N: Size>(
     index: usize,
     #[comptime] team: Team,
 ) -> Vector<u32, N> {
-    let mut vector = Vector::<u32, N>::zeroed();
     if comptime!(team.vector_access && words.atomic.len() == 0) {
-        vector = words.plain.index(slot).as_vectorized().with_vector_size::<N>()[index];
+        words.plain.index(slot).as_vectorized().with_vector_size::<N>()[index]
     } else {
         let lanes = N::value();
-        #[unroll]
-        for lane in 0..lanes {
-            vector.insert(lane, words.word(slot, index * lanes + lane));
-        }
+        load_run::<N>(words, slot, index * lanes)
+    }
+}
+
+/// The words of an allocation from `first` on, which need no alignment. LLVM makes one load of them.
+#[cube]
+pub fn load_run<N: Size>(words: &Words, slot: usize, first: usize) -> Vector<u32, N> {
+    let mut vector = Vector::<u32, N>::zeroed();
+    #[unroll]
+    for lane in 0..N::value() {
+        vector.insert(lane, words.word(slot, first + lane));
     }
     vector
 }
@@ -83,9 +104,14 @@ pub fn store_vector<N: Size>(
         words.plain.index_mut(slot).as_vectorized_mut().with_vector_size_mut::<N>()[index] = vector;
     } else {
         let lanes = N::value();
-        #[unroll]
-        for lane in 0..lanes {
-            words.set_word(slot, index * lanes + lane, vector.extract(lane));
-        }
+        store_run::<N>(words, slot, index * lanes, vector);
+    }
+}
+
+#[cube]
+pub fn store_run<N: Size>(words: &mut Words, slot: usize, first: usize, vector: Vector<u32, N>) {
+    #[unroll]
+    for lane in 0..N::value() {
+        words.set_word(slot, first + lane, vector.extract(lane));
     }
 }

@@ -17,6 +17,7 @@ pub const CASES: &[Case] = list![
     the_callers_buffers_match_the_oracle_in_any_layout_and_at_any_offset,
     both_orders_give_the_same_bits,
     unseen_rows_keep_their_bits,
+    masked_attributes_may_be_many_and_share_an_allocation,
     non_finite_and_huge_values_are_cleaned,
     an_eps_of_1e_15_works,
     settings_change_between_steps,
@@ -114,6 +115,36 @@ fn unseen_rows_keep_their_bits(device: &Device) -> Result<()> {
             let got = scene.adam.read("opacity", array)?;
             same_bits(array, &[got[0], got[2]], &[odd[0], odd[2]])?;
         }
+    }
+    Ok(())
+}
+
+/// With a mask, a GPU takes several attributes in one launch.
+fn masked_attributes_may_be_many_and_share_an_allocation(device: &Device) -> Result<()> {
+    const ROWS: usize = 700;
+    let names = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k"];
+    let shape = |(index, name): (usize, &'static str)| match index {
+        2 => (name, 2, Layout::ColumnMajor),
+        4 => (name, 3, Layout::Pitched(4)),
+        _ => (name, [3, 1, 9][index % 3], Layout::RowMajor),
+    };
+    let shapes: Vec<_> = names.into_iter().enumerate().map(shape).collect();
+    let visible = uniform(1, ROWS);
+    let mask: Vec<_> = visible.iter().map(|&x| u32::from(x > 0.3)).collect();
+    for is_shared in [false, true] {
+        let (whole, mut used) = (Buffer::zeros(device, 200 * ROWS)?, 0);
+        let mut take = |len: usize| {
+            used += len + 1;
+            whole.slice(used - len..used)
+        };
+        let mut scene = Scene::new(device, Packed::DEFAULT, &shapes, ROWS, |(weights, count)| {
+            let buffers = [take(weights.len())?, take(2 * count)?];
+            buffers[0].write(weights)?;
+            Ok(is_shared.then_some(buffers))
+        })?;
+        scene.steps(1)?;
+        scene.step(Some(&Buffer::from_slice(device, &mask)?), |row| visible[row] > 0.3)?;
+        scene.check()?;
     }
     Ok(())
 }

@@ -14,7 +14,9 @@ pub const CASES: &[Case] = list![
     recording_does_not_advance_the_state_or_the_report,
     a_recording_keeps_its_gradients_alive,
     a_stale_or_foreign_recording_is_refused,
-    replay_refuses_a_failed_gradient,
+    a_failed_gradient_in_any_slot_is_refused,
+    a_caller_can_take_on_the_check_of_a_replays_inputs,
+    later_plans_leave_a_callers_graph_and_the_report_whole,
     a_summary_that_is_read_late_is_of_its_own_step,
 ];
 
@@ -94,12 +96,70 @@ fn a_stale_or_foreign_recording_is_refused(device: &Device) -> Result<()> {
     model.check()
 }
 
-fn replay_refuses_a_failed_gradient(device: &Device) -> Result<()> {
-    let mut model = Model::new(device, judging(), &[5])?;
-    let grad = Buffer::filled(device, 5, 1.0f32)?;
-    let recording = model.optimizer.record([&grad])?;
-    spoil(&grad);
-    refused(model.optimizer.replay(&recording), "replay: the device reported")?;
+fn a_failed_gradient_in_any_slot_is_refused(device: &Device) -> Result<()> {
+    for slot in 0..3 {
+        let mut model = Model::new(device, judging(), &[5; 3])?;
+        let grads = model.upload(&model.grads(0))?;
+        let recording = model.optimizer.record(&grads)?;
+        grads[slot].iter().for_each(spoil);
+        refused(model.optimizer.replay(&recording), "replay: the device reported")?;
+        refused(model.optimizer.step(&grads), "step: the device reported")?;
+        model.check()?;
+    }
+    Ok(())
+}
+
+fn a_caller_can_take_on_the_check_of_a_replays_inputs(device: &Device) -> Result<()> {
+    let mut model = Model::new(device, Options::new(), &LENGTHS)?;
+    let grads = model.grads(0);
+    let buffers = model.upload(&grads)?;
+    let recording = model.optimizer.record(&buffers)?.assume_inputs_are_written();
+    model.optimizer.replay(&recording)?;
+    model.expect(&grads, 1.0);
+    buffers[1].iter().for_each(spoil);
+    // Without a graph, a replay is a plain step.
+    match recording.is_graph() {
+        true => model.optimizer.replay(&recording).map(|()| model.expect(&grads, 1.0))?,
+        false => refused(model.optimizer.replay(&recording), "replay: the device reported")?,
+    }
+    model.check()
+}
+
+/// A new plan takes over the memory of an earlier plan, which must be in no other use.
+fn later_plans_leave_a_callers_graph_and_the_report_whole(device: &Device) -> Result<()> {
+    let (client, options) = (device.client(), Options::new().skip_nonfinite());
+    let mut model = Model::new(device, options, &LENGTHS)?;
+    let grads = model.grads(0);
+    let buffers = model.upload(&grads)?;
+    model.step(&grads, 1.0)?;
+    let captures = client.graph_prepare().is_ok() && client.is_capturing();
+    let mut graph = None;
+    if captures {
+        model.optimizer.step(&buffers)?;
+        model.expect(&grads, 1.0);
+        client.start_capture()?;
+        model.optimizer.step(&buffers)?;
+        graph = Some(client.stop_capture()?);
+    }
+    for left_out in [1, 3, 4, 1, 5] {
+        let mut some = model.grads(left_out as u64);
+        some[left_out] = None;
+        model.step(&some, 1.0)?;
+        let report = model.optimizer.report()?;
+        // These make two plans, and take no step.
+        for other in [0, 3] {
+            let mut failing = model.upload(&grads)?;
+            failing[other] = None;
+            failing[4].iter().for_each(spoil);
+            refused(model.optimizer.step(&failing), "the device reported")?;
+        }
+        equal("the report", &model.optimizer.report()?, &report)?;
+    }
+    if let Some(graph) = graph {
+        // SAFETY: the optimizer and `buffers` hold what the graph uses.
+        unsafe { graph.replay() }?;
+        model.expect(&grads, 1.0);
+    }
     model.check()
 }
 

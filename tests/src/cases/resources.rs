@@ -10,7 +10,7 @@ use cubestep::{Buffer, Device, ErrorKind, Options, PackedAdam, Parameter, packed
 
 use super::model::{Model, adamw_on, default_settings};
 use super::smallest;
-use crate::compare::{expect, refused, same_bits};
+use crate::compare::{equal, expect, refused, same_bits};
 use crate::data::uniform;
 use crate::offline;
 use crate::suite::{Case, list};
@@ -20,6 +20,7 @@ pub const CASES: &[Case] = list![
     a_buffer_does_not_pin_its_page,
     tensors_that_are_added_one_by_one_share_slabs,
     a_changing_set_of_experts_compiles_few_kernels,
+    a_changing_set_of_gradients_compiles_and_allocates_nothing,
     what_no_device_could_hold_is_refused_at_once,
     a_mask_is_split_with_its_scene,
     a_client_is_refused_wherever_its_backend_is,
@@ -107,6 +108,35 @@ fn a_changing_set_of_experts_compiles_few_kernels(_: &Device) -> Result<()> {
     let updates: HashSet<_> =
         launches.iter().filter(|kernel| kernel.contains("UpdateMany")).collect();
     ensure!((1..=5).contains(&updates.len()), "there are {} variants of the update", updates.len());
+    Ok(())
+}
+
+fn a_changing_set_of_gradients_compiles_and_allocates_nothing(_: &Device) -> Result<()> {
+    const COUNT: usize = 90;
+    for is_adopted in [false, true] {
+        let (device, launches) = counting_device()?;
+        let buffers =
+            || (0..COUNT).map(|_| Buffer::zeros(&device, 5000)).collect::<Result<Vec<_>, _>>();
+        let (weights, grads) = (buffers()?, buffers()?);
+        let tensors = weights.iter().enumerate().map(|(index, weights)| match is_adopted {
+            true => Parameter::adopted(&index.to_string(), weights),
+            false => Parameter::zeros(&index.to_string(), weights.len()),
+        });
+        let mut optimizer = adamw_on(&device, Options::new().max_grad_norm(1.0), tensors)?;
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut steps = |count: usize, quarters: u8| -> Result<_> {
+            for _ in 0..count {
+                optimizer
+                    .step(grads.iter().map(|grad| (rng.u8(..4) < quarters).then_some(grad)))?;
+            }
+            device.sync()?;
+            let kernels: HashSet<_> = launches.lock().unwrap().iter().cloned().collect();
+            Ok((kernels.len(), optimizer.footprint().total()))
+        };
+        let (full, second) = (steps(1, 4)?, steps(1, 3)?);
+        equal("the kernels and the bytes", (steps(20, 3)?, steps(20, 2)?), (second, second))?;
+        equal("the kernels", second.0, full.0)?;
+    }
     Ok(())
 }
 

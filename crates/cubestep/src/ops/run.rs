@@ -19,8 +19,13 @@ use crate::runtime::{Buffer, Device, operand};
 /// Elements in a piece, where the device allows as many. It bounds the device memory in use.
 const MAX_PIECE: usize = 1 << 27;
 
+/// On the CPU, the copies of so small a piece stay in the cache, and reuse the memory of the last piece. A smaller
+/// piece would take less time than waking the runtime's workers does.
+const CPU_PIECE: usize = 1 << 18;
+
 fn piece_len(device: &Device) -> usize {
-    device.limits().max_piece().min(MAX_PIECE)
+    let limits = device.limits();
+    limits.max_piece().min(if limits.is_cpu { CPU_PIECE } else { MAX_PIECE })
 }
 
 /// The weights and the moments after a step.
@@ -116,7 +121,7 @@ fn in_pieces<T: Element>(
     device: &Device,
     inputs: &[(&str, &[T])],
     outputs: &mut [Vec<T>],
-    operation: impl Fn(Vec<Buffer>) -> Checked<Vec<Buffer>>,
+    operation: impl Fn(Vec<Buffer>) -> Checked<Vec<Buffer>> + Sync,
 ) -> Checked {
     let (first, len) = (inputs[0].0, inputs[0].1.len());
     for (name, values) in inputs {
@@ -124,16 +129,18 @@ fn in_pieces<T: Element>(
     }
     check::float_type(first, T::DTYPE)?;
     outputs.fill_with(|| vec![bytemuck::Zeroable::zeroed(); len]);
-    for piece in pieces(len, piece_len(device)) {
-        let uploads = inputs
-            .iter()
-            .map(|(_, values)| Buffer::upload(device, &values[piece.clone()], Temporary));
-        let results = operation(uploads.collect::<Checked<_>>()?)?;
-        for (result, output) in results.iter().zip(&mut *outputs) {
-            result.copy_to(&mut output[piece.clone()])?;
-        }
-    }
-    Ok(())
+    pieces(len, piece_len(device)).try_for_each(|piece| {
+        let mut run = || {
+            let uploads = inputs
+                .iter()
+                .map(|(_, values)| Buffer::upload(device, &values[piece.clone()], Temporary));
+            let results = operation(uploads.collect::<Checked<_>>()?)?;
+            let mut pairs = results.iter().zip(&mut *outputs);
+            pairs.try_for_each(|(result, output)| result.copy_to(&mut output[piece.clone()]))
+        };
+        // On the device's own thread, a small piece is spared a dozen handovers between threads.
+        if device.limits().is_cpu { device.exclusive(|_| run()) } else { run() }
+    })
 }
 
 /// What [`sumsq_run`] returns.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::step::StepPlan;
+use super::step::{PlanCache, StepPlan};
 use super::{LastStep, Optimizer, next_generation};
 use crate::check;
 use crate::error::{Checked, ErrorKind, Result, named};
@@ -62,7 +62,7 @@ impl Optimizer {
     }
 
     fn outdate_plans(&mut self) {
-        (self.plans.0, self.generation) = (None, next_generation());
+        (self.plans, self.generation) = (PlanCache::default(), next_generation());
     }
 
     /// Gives a tensor another name, and with that other noise. A gradient slab that exists keeps the old name.
@@ -91,7 +91,7 @@ impl Optimizer {
     pub fn end_warm_up(&mut self) -> CapturedStep {
         self.controls.hold(false);
         self.last = LastStep::Unmeasured;
-        CapturedStep { generation: self.generation, plan: self.plans.0.take() }
+        CapturedStep { generation: self.generation, plan: self.plans.last.take() }
     }
 
     /// Brings the settings on the device up to date for a replay of `step`, which must follow.

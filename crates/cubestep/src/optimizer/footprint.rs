@@ -14,7 +14,7 @@ pub struct Footprint {
     pub master_weights: u64,
     /// The rules' arrays, such as Adam's moments.
     pub state: u64,
-    /// Step counts, settings, and the last step's table and partial sums.
+    /// Step counts, settings, and the tables and partial sums of the last two plans.
     pub other: u64,
 }
 
@@ -32,7 +32,7 @@ fn bytes<'a>(buffers: impl IntoIterator<Item = &'a Buffer>) -> u64 {
 impl Optimizer {
     /// The bytes that the optimizer holds, padding included. Gradient slabs and recordings are not counted.
     pub fn footprint(&self) -> Footprint {
-        let plan = self.plans.0.iter().flat_map(|last| [&last.table, &last.partials]);
+        let plan = self.plans.memory();
         let controls = [&self.controls.values, &self.controls.decision, &self.controls.loss_scale];
         let first = Footprint { other: bytes(plan.chain(controls)), ..Footprint::default() };
         self.store.parts.slabs.iter().fold(first, |sum, slab| Footprint {

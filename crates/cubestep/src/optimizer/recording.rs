@@ -5,7 +5,7 @@ use cubecl::client::Graph;
 use super::Optimizer;
 use super::step::{CheckedGrads, Given, IntoGradients, PlannedStep};
 use crate::error::{ErrorKind, Result, named};
-use crate::runtime::{Placement, launch};
+use crate::runtime::launch;
 
 /// A step on fixed gradient buffers, from [`Optimizer::record`]. It keeps those buffers alive, and any
 /// weights that were lent to it.
@@ -14,12 +14,23 @@ pub struct Recording {
     graph: Option<Graph>,
     generation: u64,
     planned: PlannedStep,
+    checks_inputs: bool,
 }
 
 impl Recording {
     /// Whether the backend has graphs. If not, a replay is a plain step.
     pub fn is_graph(&self) -> bool {
         self.graph.is_some()
+    }
+
+    /// Makes it your job to know that the gradients and the weights were written before each replay.
+    ///
+    /// By default, a replay asks CubeCL about each of their allocations, and refuses one whose last writer failed. With
+    /// a thousand small allocations, asking takes longer than the step. After this call, **a replay that follows a
+    /// failed backward pass applies whatever the gradient buffers held before, with no error.**
+    #[must_use]
+    pub fn assume_inputs_are_written(self) -> Self {
+        Self { checks_inputs: false, ..self }
     }
 }
 
@@ -36,17 +47,14 @@ impl Optimizer {
             let parts = &self.store.parts;
             // A recording gets its own plan: its warm-up run would overwrite the partial sums that the last step's
             // report needs.
-            let planned = PlannedStep::new(
-                CheckedGrads::new(&Given::new(grads, parts)?, parts)?,
-                parts,
-                Placement::Held,
-            )?;
+            let planned =
+                PlannedStep::held(CheckedGrads::new(&Given::new(grads, parts)?, parts)?, parts)?;
             self.controls.hold(true);
             let uploaded = self.controls.upload(&self.options, &self.groups);
             self.controls.hold(false);
             uploaded?;
             let graph = launch::record(self.device(), &self.step_of(&planned).whole())?;
-            Ok(Recording { graph, generation: self.generation, planned })
+            Ok(Recording { graph, generation: self.generation, planned, checks_inputs: true })
         })
     }
 
@@ -56,18 +64,15 @@ impl Optimizer {
     /// group has been added, or skipping turned on, since the recording was made.
     pub fn replay(&mut self, recording: &Recording) -> Result<()> {
         named("replay", || {
-            let Recording { graph, generation, planned } = recording;
+            let Recording { graph, generation, planned, checks_inputs } = recording;
             if *generation != self.generation {
                 return Err(ErrorKind::StaleRecording);
             }
             let Some(graph) = graph else { return self.run(planned) };
             self.controls.upload(&self.options, &self.groups)?;
             // A graph does not look at its inputs, and would use a gradient that a failed kernel never wrote.
-            let inputs = planned
-                .allocations
-                .iter()
-                .chain(&self.store.parts.allocations)
-                .chain([self.loss_scale()]);
+            let inputs = planned.allocations.iter().chain(&self.store.parts.allocations);
+            let inputs = inputs.take_while(|_| *checks_inputs).chain([self.loss_scale()]);
             self.device().exclusive(|client| {
                 client.check(inputs.map(|buffer| buffer.handle().0))?;
                 // SAFETY: the recording holds the gradients, the lent weights and the plan, and the optimizer,

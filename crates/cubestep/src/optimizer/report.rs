@@ -8,6 +8,7 @@ use cubestep_kernels::step::layout::decision;
 use super::{LastStep, Optimizer};
 use crate::error::{Result, named};
 use crate::ops;
+use crate::runtime::PendingRead;
 
 /// What the last step found, from [`Optimizer::report`].
 ///
@@ -36,23 +37,32 @@ impl Optimizer {
     /// Waits for the device, and reads what the last step found.
     pub fn report(&self) -> Result<Report> {
         named("report", || {
+            // One wait fetches the decision, the loss scale and each segment's sum.
+            let (device, decided, scale) =
+                (self.device(), &self.controls.decision, self.loss_scale());
+            let read = match &self.last {
+                LastStep::Decided(Some(plan)) => {
+                    PendingRead::start(device, [decided, scale, &plan.sums()?])
+                }
+                _ => PendingRead::start(device, [decided, scale]),
+            };
+            let words = read?.wait()?;
             let mut report = Report {
                 norm: None,
                 clip_factor: 1.0,
                 skipped: false,
-                loss_scale: self.loss_scale().to_vec()?[0],
+                loss_scale: f32::from_bits(words[decision::COUNT]),
                 tensor_norms: BTreeMap::new(),
                 nonfinite: Vec::new(),
             };
             let LastStep::Decided(plan) = &self.last else { return Ok(report) };
-            let words = self.controls.decision.to_vec::<u32>()?;
             let number = |index: usize| f32::from_bits(words[index]);
             report.norm = Some(number(decision::NORM));
             report.clip_factor = number(decision::CLIP_FACTOR);
             report.skipped = words[decision::SKIPPED] != 0;
 
             let Some(plan) = plan else { return Ok(report) };
-            let (partials, parts) = (plan.partials.to_vec::<f32>()?, &self.store.parts);
+            let parts = &self.store.parts;
             let mut sums = vec![None; parts.list.len()];
             let factor =
                 f64::from(number(decision::FACTOR)) * f64::from(number(decision::SECOND_FACTOR));
@@ -63,13 +73,13 @@ impl Optimizer {
                     .get_max_grad_norm()
                     .is_some_and(|limit| (limit as f32).is_finite());
             let mut overflows = vec![false; parts.list.len()];
-            for (part, tiles) in &plan.batches.tiles_of_parts {
-                let own = &partials[4 * tiles.start..4 * tiles.end];
-                sums[*part] = Some(ops::sum_of_lanes(own));
-                let overflows_in =
-                    |lanes: &[f32]| ((f64::from(lanes[PEAK]) * factor) as f32).is_infinite();
-                overflows[*part] = is_unclipped && own.chunks(4).any(overflows_in);
+            let of_segments = bytemuck::cast_slice(&words[decision::COUNT + 1..]).chunks(4);
+            for (&part, lanes) in plan.batches.parts.iter().zip(of_segments) {
+                sums[part] = Some(ops::sum_of_lanes(lanes));
+                overflows[part] =
+                    is_unclipped && ((f64::from(lanes[PEAK]) * factor) as f32).is_infinite();
             }
+
             let unscale = (f64::from(number(decision::GRAD_SCALE))
                 / f64::from(number(decision::LOSS_SCALE)))
             .abs();

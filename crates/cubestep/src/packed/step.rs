@@ -1,7 +1,10 @@
-//! The step: one launch for each attribute, or for each buffer of an attribute that needs several.
+//! The step: one launch for each attribute, or for each buffer of an attribute that needs several. With a mask,
+//! a GPU takes row-major attributes together, so that it lists the visible rows once.
 
 use cubecl::prelude::Numeric;
-use cubestep_kernels::packed::adam::{ClampsLaunch, MaskLaunch, RegionLaunch, Walk, packed};
+use cubestep_kernels::packed::adam::{
+    ClampsLaunch, MAX_REGIONS, MaskLaunch, RegionLaunch, RowJobsLaunch, Walk, packed,
+};
 use cubestep_kernels::tile::walk::TILE;
 
 use super::PackedAdam;
@@ -23,6 +26,26 @@ struct Common<'a> {
     coefficients: &'a [f64],
     /// `huge` and `max_update`.
     clamps: (f32, f32),
+}
+
+/// Some rows of an attribute, with their gradient.
+#[derive(Clone, Copy)]
+struct Region<'a> {
+    spec: &'a AttributeSpec,
+    rows: &'a RowRange,
+    grad: &'a Buffer,
+}
+
+impl Region<'_> {
+    /// The columns that lie side by side in memory.
+    fn across(&self) -> usize {
+        if self.spec.layout == Layout::ColumnMajor { 1 } else { self.spec.width() }
+    }
+
+    /// Regions can share a launch if they have the same key, and it is `Some`.
+    fn sharing_key(&self) -> Option<(usize, usize)> {
+        (self.across() == self.spec.width()).then_some((self.rows.rows.start, self.rows.rows.end))
+    }
 }
 
 impl PackedAdam {
@@ -59,21 +82,32 @@ impl PackedAdam {
             coefficients: &coefficients,
             clamps: self.shared.clamps(),
         };
-        let (mut launches, mut grads) = (Vec::new(), grads);
+        let (mut regions, mut grads) = (Vec::new(), grads);
         for attribute in &self.attributes {
-            for row_range in
-                attribute.row_ranges.iter().filter(|row_range| !row_range.rows.is_empty())
-            {
-                let (spec, grad) = (&attribute.spec, grads[row_range.part]);
-                launches.push(match visible.map(Buffer::dtype) {
-                    Some(DType::F32) => {
-                        rows_launch::<f32>(&common, spec, row_range, grad, u32::MAX >> 1)
-                    }
-                    _ => rows_launch::<u32>(&common, spec, row_range, grad, u32::MAX),
-                });
-            }
+            let ranges = attribute.row_ranges.iter().filter(|range| !range.rows.is_empty());
+            regions.extend(ranges.map(|rows| Region {
+                spec: &attribute.spec,
+                rows,
+                grad: grads[rows.part],
+            }));
             grads = &grads[attribute.parts.len()..];
         }
+        regions.sort_by_key(Region::sharing_key);
+        let limits = self.device.limits();
+        // A region has three bindings, beside those of the table and the mask.
+        let together = match visible.is_some() && !limits.is_cpu {
+            true => MAX_REGIONS.min((limits.max_bindings - 2) / 3),
+            false => 1,
+        };
+        let alike = regions
+            .chunk_by(|a, b| a.sharing_key().is_some() && a.sharing_key() == b.sharing_key());
+        let launches = alike.flat_map(|alike| alike.chunks(together)).map(|regions| match visible
+            .map(Buffer::dtype)
+        {
+            Some(DType::F32) => rows_launch::<f32>(&common, regions, u32::MAX >> 1),
+            _ => rows_launch::<u32>(&common, regions, u32::MAX),
+        });
+        let launches: Vec<_> = launches.collect();
         launch::run(&self.device, &launches)?;
         drop(launches);
         self.steps = step;
@@ -100,72 +134,68 @@ impl PackedAdam {
 }
 
 /// `M` is the mask's type, and a row is visible if its mask value has any of `bits`.
-fn rows_launch<'a, M: Numeric>(
-    common: &'a Common,
-    spec: &'a AttributeSpec,
-    row_range: &'a RowRange,
-    grad: &'a Buffer,
-    bits: u32,
-) -> Launch<'a> {
-    let (limits, rows) = (grad.device().limits(), row_range.rows.len());
-    let team = limits.team(limits.vectors(false), Work::Rows);
-    let across = if spec.layout == Layout::ColumnMajor { 1 } else { spec.width() };
+fn rows_launch<'a, M: Numeric>(common: &'a Common, regions: &'a [Region], bits: u32) -> Launch<'a> {
+    let (first, limits) = (regions[0], common.table.device().limits());
+    let (rows, team) = (first.rows.rows.len(), limits.team(limits.vectors(false), Work::Rows));
+    let weights = regions.iter().map(|region| &region.rows.weights.buffer);
+    let pairs = regions.iter().map(|region| &region.rows.pairs.buffer);
+    let grads = regions.iter().map(|region| region.grad);
+    let across: usize = regions.iter().map(Region::across).sum();
     let walk = Walk {
         team,
-        across,
+        across: std::array::from_fn(|slot| regions.get(slot).map_or(0, Region::across)),
         compacts: common.visible.is_some() && across > 1 && !team.solo(),
-        aligned_pairs: team.vector_access && row_range.pairs.buffer.offset().is_multiple_of(2),
+        aligned_pairs: team.vector_access
+            && pairs.clone().all(|pairs| pairs.offset().is_multiple_of(2)),
         keeps_broken: common.clamps.0 == f32::MAX,
     };
     // About a tile, in a number of rows that keeps each job on a cache line's edge.
     let rows_in_job =
         if walk.compacts { team.units } else { (TILE / across).max(1).next_multiple_of(32) };
-    let jobs = rows.div_ceil(rows_in_job) * (spec.width() / across);
-
-    let (weights, pairs) = (&row_range.weights.buffer, &row_range.pairs.buffer);
-    let address =
-        address_for(Buffer::reach([weights, pairs, grad].into_iter().chain(common.visible)));
-    let shape = limits.shape(limits.vectors(false), Work::Rows, jobs, rows * spec.width(), address);
+    let jobs = rows.div_ceil(rows_in_job) * (first.spec.width() / first.across());
+    let buffers = weights.clone().chain(pairs.clone()).chain(grads.clone()).chain(common.visible);
+    let (address, elements) = (address_for(Buffer::reach(buffers)), rows * first.spec.width());
+    let shape = limits.shape(limits.vectors(false), Work::Rows, jobs, elements, address);
     let bindings = [
-        Binding::updates([weights]),
-        Binding::updates([pairs]),
-        Binding::reads([grad]),
+        Binding::updates(weights),
+        Binding::updates(pairs),
+        Binding::reads(grads),
         Binding::reads([common.table]),
         Binding::reads(common.visible),
     ];
-    // SAFETY: the views of `row_range` lie within their buffers, the gradient has the weights' layout, the table
-    // has every column and the mask every row. Nothing that is written overlaps anything else.
+    // SAFETY: the regions have the same rows, and their views lie within their buffers. Each gradient has its weights'
+    // layout, the table has every column and the mask every row. Nothing that is written overlaps anything else.
     unsafe {
         Launch::new(
             shape,
             bindings,
             (walk, bits),
             move |call, [w, moments, g, table, mask], (walk, bits)| {
-                let jobs = call.jobs(jobs);
-                let mask_origin = common.visible.map_or(0, Buffer::offset) + row_range.rows.start;
-                let (weights, pairs) = (row_range.weights.arg(), row_range.pairs.arg());
-                let grad_origin = grad.offset() + row_range.weights.origin;
+                let work = RowJobsLaunch::new(rows, rows_in_job, call.jobs(jobs));
+                let mask_origin = common.visible.map_or(0, Buffer::offset) + first.rows.rows.start;
+                let regions = regions.iter().map(|Region { spec, rows, grad }| {
+                    let grad_origin = grad.offset() + rows.weights.origin;
+                    RegionLaunch::new(
+                        spec.columns.start,
+                        rows.weights.arg(),
+                        grad_origin,
+                        rows.pairs.arg(),
+                    )
+                });
                 let k = common.coefficients.iter().map(|&value| value as f32).collect();
                 packed::launch_unchecked::<M>(
                     call.client,
                     call.cubes,
                     call.units,
                     call.address,
-                    w.slice(),
-                    moments.slice(),
-                    g.slice(),
+                    w.slots(),
+                    moments.slots(),
+                    g.slots(),
                     table.slice(),
                     MaskLaunch::new(mask.slots(), mask_origin, bits),
-                    RegionLaunch::new(
-                        rows,
-                        rows_in_job,
-                        spec.columns.start,
-                        weights,
-                        grad_origin,
-                        pairs,
-                    ),
+                    regions.collect(),
+                    work,
                     ClampsLaunch::new(common.clamps.0, common.clamps.1, k),
-                    jobs,
                     walk,
                 );
             },

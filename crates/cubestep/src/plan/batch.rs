@@ -8,8 +8,10 @@ use cubecl::prelude::AddressType;
 use cubestep_kernels::step::update_tile::Formats;
 use cubestep_kernels::tile::table::field;
 use cubestep_kernels::tile::walk::TILE;
+use rustc_hash::FxHashSet;
 
 use super::limits::{LaunchShape, Limits, Vectors, Work, address_for};
+use super::slots::{SlotList, slot_counts};
 use super::span::Span;
 use crate::check;
 use crate::dtype::DType;
@@ -50,6 +52,7 @@ pub(crate) struct SegmentSpec {
     /// The index of its part among all parts, and among those of its slab.
     pub part: usize,
     pub index_in_slab: usize,
+    pub parts_in_slab: usize,
     pub key: BatchKey,
     /// The number of its slab's state arrays, a master copy included.
     pub arrays: usize,
@@ -63,46 +66,6 @@ pub(crate) struct SegmentSpec {
     pub elements: Range<usize>,
     pub weights: Location,
     pub grad: Location,
-}
-
-/// The allocations that one argument of a launch binds.
-#[derive(Debug, Default)]
-pub(crate) struct SlotList(Vec<usize>);
-
-impl SlotList {
-    /// Each slot count is a kernel variant of its own, so counts are padded to a power of two. But padding costs
-    /// the host as much as any binding, so counts above 32 are padded only to a multiple of 32.
-    fn padded(count: usize) -> usize {
-        count.next_power_of_two().min(count.next_multiple_of(32))
-    }
-
-    pub fn len(&self) -> usize {
-        Self::padded(self.0.len())
-    }
-
-    /// Each slot's allocation, or `None` for padding.
-    pub fn iter(&self) -> impl Iterator<Item = Option<usize>> {
-        (0..self.len()).map(|slot| self.0.get(slot).copied())
-    }
-
-    /// The number of slots once all of `allocations` have one.
-    fn len_with(&self, allocations: &[usize]) -> usize {
-        let is_new = |&(index, allocation): &(usize, &usize)| {
-            self.find(*allocation) == self.0.len() && !allocations[..index].contains(allocation)
-        };
-        Self::padded(self.0.len() + allocations.iter().enumerate().filter(is_new).count())
-    }
-
-    /// The slot of `allocation`, which is the next one if it has none yet.
-    fn find(&self, allocation: usize) -> usize {
-        self.0.iter().rposition(|&bound| bound == allocation).unwrap_or(self.0.len())
-    }
-
-    fn bind(&mut self, allocation: usize) -> usize {
-        let slot = self.find(allocation);
-        self.0.extend((slot == self.0.len()).then_some(allocation));
-        slot
-    }
 }
 
 /// The segments of one launch.
@@ -124,13 +87,13 @@ impl Batch {
         if self.key.shares_slots { &self.weights } else { &self.grads }
     }
 
-    fn has_room(&self, segment: &SegmentSpec, limits: &Limits) -> bool {
+    fn has_room(&self, segment: &SegmentSpec) -> bool {
         let (weights, grad) = (segment.weights.allocation, segment.grad.allocation);
-        let slots = match self.key.shares_slots {
-            true => self.weights.len_with(&[weights, grad]),
-            false => self.weights.len_with(&[weights]) + self.grads.len_with(&[grad]),
-        };
-        self.key == segment.key && FIXED_BINDINGS + segment.arrays + slots <= limits.max_bindings
+        self.key == segment.key
+            && match self.key.shares_slots {
+                true => self.weights.has_room(&[weights, grad]),
+                false => self.weights.has_room(&[weights]) && self.grads.has_room(&[grad]),
+            }
     }
 
     /// Adds `segment`, whose tiles have the words `tiles`, and returns its record in the table.
@@ -145,6 +108,7 @@ impl Batch {
         record[field::END] = span.end;
         record[field::ALIGNED] = span.aligned.into();
         record[field::FIRST_TILE] = tiles.start;
+        record[field::END_TILE] = tiles.end;
         record[field::PART] = segment.index_in_slab;
         record[field::WEIGHTS_SLOT] = self.weights.bind(segment.weights.allocation);
         record[field::WEIGHTS_ORIGIN] = span.origin(segment.weights.offset);
@@ -180,8 +144,8 @@ pub(crate) struct Batches {
     pub advances: Vec<AdvanceBatch>,
     /// The tiles' words come first in the table, so they also index the partial sums.
     pub tiles: usize,
-    /// Each segment's part, and its tiles.
-    pub tiles_of_parts: Vec<(usize, Range<usize>)>,
+    /// Each segment's part, in the order of the records, which follow the tiles' words.
+    pub parts: Vec<usize>,
     pub address: AddressType,
     limits: Limits,
 }
@@ -192,52 +156,79 @@ fn span_of(segment: &SegmentSpec, vectors: Vectors) -> Span {
     Span::of_update(segment.elements.len(), offsets, vectors)
 }
 
+/// The slots for weights and for gradients in each batch of `alike`, which have one key.
+fn slots_of(alike: &[SegmentSpec], limits: &Limits) -> [usize; 2] {
+    let mut weights: FxHashSet<_> =
+        alike.iter().map(|segment| segment.weights.allocation).collect();
+    let mut grads: FxHashSet<_> = alike.iter().map(|segment| segment.grad.allocation).collect();
+    if alike[0].key.shares_slots {
+        weights.extend(grads.drain());
+    }
+    let room = limits.max_bindings - FIXED_BINDINGS - alike[0].arrays;
+    slot_counts([weights.len(), grads.len()], alike.len(), alike[0].parts_in_slab, room)
+}
+
+/// The most tiles and the most further words that a table can have, for parts of these lengths.
+pub(crate) fn largest_table(lengths: impl Iterator<Item = usize>) -> (usize, usize) {
+    lengths.fold((0, 0), |(tiles, words), len| (tiles + len / TILE + 2, words + field::COUNT + 2))
+}
+
 impl Batches {
-    /// The batches for `segments`, and their table.
+    /// The batches for `segments`, and the words of their table that follow those of the tiles.
     pub fn plan(mut segments: Vec<SegmentSpec>, limits: &Limits) -> (Self, Vec<usize>) {
         segments.sort_by_key(|SegmentSpec { key, .. }| {
             (key.slab, key.formats.grad as u8, key.ragged, key.shares_slots)
         });
         let vectors_of = |segment: &SegmentSpec| limits.vectors(segment.key.formats.narrow());
-        let tiles =
+        let tiles: usize =
             segments.iter().map(|segment| span_of(segment, vectors_of(segment)).tiles()).sum();
-        let mut table = vec![0; tiles];
-        let (mut list, mut advances, mut tiles_of_parts) =
-            (Vec::<Batch>::new(), Vec::new(), Vec::new());
+        let (mut words, mut list, mut advances) = (Vec::new(), Vec::<Batch>::new(), Vec::new());
         let (mut next_tile, mut reach) = (0, 0);
+        let mut next_entry = tiles + field::COUNT * segments.len();
 
         for of_slab in segments.chunk_by(|a, b| a.key.slab == b.key.slab) {
             let first_batch = list.len();
-            for segment in of_slab {
-                let span = span_of(segment, vectors_of(segment));
-                let own = next_tile..next_tile + span.tiles();
-                tiles_of_parts.push((segment.part, own.clone()));
-                if own.is_empty() {
-                    continue;
-                }
-                let mut batch =
-                    list.pop_if(|batch| batch.has_room(segment, limits)).unwrap_or(Batch {
+            for alike in of_slab.chunk_by(|a, b| a.key == b.key) {
+                let [weights, grads] = slots_of(alike, limits);
+                for segment in alike {
+                    let span = span_of(segment, vectors_of(segment));
+                    let own = next_tile..next_tile + span.tiles();
+                    if own.is_empty() {
+                        words.extend([0; field::COUNT]);
+                        continue;
+                    }
+                    let mut batch = list.pop_if(|batch| batch.has_room(segment)).unwrap_or(Batch {
                         key: segment.key,
                         tiles: own.clone(),
-                        weights: SlotList::default(),
-                        grads: SlotList::default(),
+                        weights: SlotList::new(weights),
+                        grads: SlotList::new(grads),
                         elements: 0,
                         vectors: vectors_of(segment),
                     });
-                let record = table.len();
-                table[own.clone()].fill(record);
-                (next_tile, reach) = (own.end, reach.max(span.reach));
-                table.extend(batch.push(segment, &span, own));
-                list.push(batch);
+                    (next_tile, reach) = (own.end, reach.max(span.reach));
+                    words.extend(batch.push(segment, &span, own));
+                    list.push(batch);
+                }
             }
             let (slab, batches) = (of_slab[0].key.slab, first_batch..list.len());
-            advances.push(AdvanceBatch { slab, first: table.len(), count: of_slab.len(), batches });
-            table.extend(
-                of_slab.iter().flat_map(|segment| [segment.index_in_slab, segment.group_offset]),
-            );
+            advances.push(AdvanceBatch { slab, first: next_entry, count: of_slab.len(), batches });
+            next_entry += 2 * of_slab.len();
         }
-        let address = address_for(reach.max(table.len()));
-        (Self { list, advances, tiles, tiles_of_parts, address, limits: *limits }, table)
+        words.extend(
+            segments.iter().flat_map(|segment| [segment.index_in_slab, segment.group_offset]),
+        );
+
+        let (parts, address) = (
+            segments.iter().map(|segment| segment.part).collect(),
+            address_for(reach.max(next_entry)),
+        );
+        (Self { list, advances, tiles, parts, address, limits: *limits }, words)
+    }
+
+    /// The shape of a launch in which a team goes over the words or the partial sums of one segment's tiles.
+    pub fn segments_shape(&self) -> LaunchShape {
+        let vectors = self.limits.vectors(false);
+        self.limits.shape(vectors, Work::Measure, self.parts.len(), self.tiles, self.address)
     }
 
     /// The shape of a launch that does `work` on each tile of `batch`. Every such launch has the vectors that
@@ -271,6 +262,7 @@ mod tests {
         let segment = |index| SegmentSpec {
             part: index,
             index_in_slab: index,
+            parts_in_slab: count,
             key: BatchKey { slab: 0, formats, ragged: false, shares_slots: false },
             arrays: 2,
             state: Some(index * len),
@@ -327,6 +319,6 @@ mod tests {
     fn a_slab_past_two_to_the_32_takes_wide_indices() {
         let (batches, table) = Batches::plan(model(3, 1 << 31, false, true), &METAL);
         assert_eq!((batches.address, batches.tiles), (AddressType::U64, (3 << 31) / TILE));
-        assert_eq!(table[table[batches.tiles - 1] + field::STATE_ORIGIN], 1 << 32);
+        assert_eq!(table[2 * field::COUNT + field::STATE_ORIGIN], 1 << 32);
     }
 }

@@ -22,6 +22,7 @@ pub(crate) struct Limits {
     /// The f32 elements in a vector.
     lanes: usize,
     vector_access: bool,
+    pointers: bool,
 }
 
 /// How a launch moves its elements. The spans and the shape of a launch must come from the same value.
@@ -80,7 +81,8 @@ impl Limits {
         self.max_buffer_bytes as usize / size_of::<f32>()
     }
 
-    pub fn new(properties: &DeviceProperties, wgsl: bool) -> Self {
+    /// `pointers` is as in [`Team`].
+    pub fn new(properties: &DeviceProperties, wgsl: bool, pointers: bool) -> Self {
         let hardware = &properties.hardware;
         let is_cpu = hardware.num_cpu_cores.is_some();
         let addressable = if wgsl || !properties.supports_address(AddressType::U64) {
@@ -99,6 +101,7 @@ impl Limits {
             lanes: vector_bytes / size_of::<f32>(),
             // WGSL cannot view an array of scalars as vectors.
             vector_access: !wgsl && properties.memory.alignment >= vector_bytes as u64,
+            pointers,
         }
     }
 
@@ -131,6 +134,7 @@ impl Limits {
             units: units.min(1 << self.max_units.ilog2()),
             vector_access: vectors.access,
             narrow: vectors.narrow,
+            pointers: self.pointers,
         }
     }
 
@@ -174,6 +178,7 @@ pub(crate) mod tests {
         is_cpu: false,
         lanes: 4,
         vector_access: true,
+        pointers: false,
     };
     pub const CPU: Limits = Limits { is_cpu: true, lanes: 16, max_units: 8, ..METAL };
 

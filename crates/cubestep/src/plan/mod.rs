@@ -6,6 +6,7 @@ pub(crate) mod batch;
 mod blocks;
 pub(crate) mod limits;
 pub(crate) mod slab;
+pub(crate) mod slots;
 pub(crate) mod span;
 pub(crate) mod state;
 pub(crate) mod values;

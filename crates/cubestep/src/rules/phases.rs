@@ -8,8 +8,9 @@ use cubestep_kernels::step::advance::advance;
 use cubestep_kernels::step::update::update_many;
 use cubestep_kernels::tile::table::TilesLaunch;
 
-use crate::plan::batch::{AdvanceBatch, Batches, SlotList};
+use crate::plan::batch::{AdvanceBatch, Batches};
 use crate::plan::limits::Work;
+use crate::plan::slots::SlotList;
 use crate::runtime::Buffer;
 use crate::runtime::launch::{Access, Binding, Launch};
 

@@ -53,6 +53,20 @@ impl Backend {
     }
 }
 
+/// Whether the client's compiler takes a variable that points to any of several buffers. CubeCL's LLVM compilers do.
+/// ROCm is left out, since no test runs its kernels.
+pub(super) fn has_pointers(client: &Client) -> bool {
+    match Backend::of_client(client) {
+        Some(Backend::Cpu) => true,
+        #[cfg(feature = "cuda")]
+        Some(Backend::Cuda) => {
+            use cubecl::cuda::compiler::CudaBackend;
+            CudaBackend::default() == CudaBackend::Llvm
+        }
+        _ => false,
+    }
+}
+
 /// Refuses SPIR-V on a software driver: some releases of lavapipe crash the process on CubeCL's SPIR-V.
 pub(super) fn check_driver(client: &Client) -> Checked {
     let identity = &client.properties().identity;
@@ -62,6 +76,20 @@ pub(super) fn check_driver(client: &Client) -> Checked {
             identity.name
         );
         return Err(ErrorKind::NoDevice { reason });
+    }
+    Ok(())
+}
+
+/// Refuses a cache of kernels in a program with no build id, by which alone CubeCL sees that a kernel's code has changed.
+pub(super) fn check_cache() -> Checked {
+    #[cfg(feature = "kernel-cache")]
+    {
+        use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
+        if CubeClRuntimeConfig::get().compilation.cache && buildid::build_id().is_none() {
+            let reason = "the program has no build id, so the cache of kernels could hold those of an older build; \
+                link with -Wl,--build-id, or turn the cache off";
+            return Err(ErrorKind::NoDevice { reason: reason.into() });
+        }
     }
     Ok(())
 }

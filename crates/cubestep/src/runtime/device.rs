@@ -10,7 +10,7 @@ use cubestep_kernels::tile::walk::TILE;
 use rustc_hash::FxHashSet;
 
 use super::capture::{CaptureLog, Gate, Holding, locked};
-use super::client::{WGSL, check_driver, wgpu};
+use super::client::{WGSL, check_cache, check_driver, has_pointers, wgpu};
 use crate::backend::Backend;
 use crate::check;
 use crate::error::{Checked, ErrorKind, Result, named};
@@ -91,12 +91,13 @@ impl Device {
     }
 
     fn pin(mut client: Client) -> Checked<Self> {
-        check_driver(&client)?;
+        check_driver(&client).and(check_cache())?;
         let witness = caught(|| Ok(client.empty(4)))?;
         // SAFETY: a stream may be shared by threads as long as its work is submitted in order,
         // which the one queue to the device's thread sees to.
         unsafe { client.set_stream(witness.stream) };
-        let limits = Limits::new(client.properties(), wgpu::runs_wgsl(&client));
+        let limits =
+            Limits::new(client.properties(), wgpu::runs_wgsl(&client), has_pointers(&client));
         let stream = Stream {
             client,
             witness,

@@ -2,17 +2,21 @@
 //! gradients or of lent weights change.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cubecl::prelude::AddressType;
+use cubestep_kernels::step::measure::sum_segments;
+use cubestep_kernels::tile::table::{RecordsLaunch, index_tiles};
 
 use super::checked::{CheckedGrads, Locations};
 use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::Checked;
 use crate::optimizer::store::Parts;
-use crate::plan::batch::{BatchKey, Batches, SegmentSpec};
+use crate::plan::batch::{BatchKey, Batches, SegmentSpec, largest_table};
 use crate::plan::state::Role;
 use crate::runtime::capture::UploadMark;
+use crate::runtime::launch::{self, Binding, Call, Launch};
 use crate::runtime::{Buffer, Placement};
 
 /// A plan names allocations by number alone, so it serves every step whose buffers have the same `locations`.
@@ -22,7 +26,11 @@ pub(in crate::optimizer) struct StepPlan {
     pub table: Buffer,
     /// Each tile's partial sum of squares.
     pub partials: Buffer,
+    /// The allocations of the table and of the partial sums, which have room for any plan of the same parts.
+    memory: [Buffer; 2],
     uploaded: UploadMark,
+    /// Whether a graph of the caller's may read the table, which must then never be overwritten.
+    is_captured: AtomicBool,
 }
 
 /// A plan, and the buffers of one step that it fits.
@@ -32,51 +40,163 @@ pub(in crate::optimizer) struct PlannedStep {
     pub allocations: Vec<Buffer>,
 }
 
-/// The last plan.
+/// The last two plans. A new plan takes over the memory of the earlier one, since a report may still need the later one.
 #[derive(Default)]
-pub(in crate::optimizer) struct PlanCache(pub Option<Arc<StepPlan>>);
+pub(in crate::optimizer) struct PlanCache {
+    pub last: Option<Arc<StepPlan>>,
+    earlier: Option<Arc<StepPlan>>,
+}
 
 impl PlanCache {
     pub fn plan(&mut self, grads: CheckedGrads, parts: &Parts) -> Checked<PlannedStep> {
         let client = parts.device.client();
-        let fits = |plan: &Arc<StepPlan>| {
-            plan.locations == grads.locations && !plan.uploaded.is_void(client)
+        for plan in [&mut self.last, &mut self.earlier] {
+            plan.take_if(|plan| plan.uploaded.is_void(client));
+        }
+        let fits = |plan: &StepPlan| plan.locations == grads.locations;
+        let plan = match self.last.take_if(|plan| fits(plan)) {
+            Some(plan) => plan,
+            None => match std::mem::replace(&mut self.earlier, self.last.take()) {
+                Some(plan) if fits(&plan) => plan,
+                other => {
+                    let spare = other.and_then(Arc::into_inner).and_then(StepPlan::into_memory);
+                    Arc::new(StepPlan::new(grads.locations, parts, Placement::Cached, spare)?)
+                }
+            },
         };
-        let planned = match self.0.take().filter(fits) {
-            Some(plan) => PlannedStep { plan, allocations: grads.allocations },
-            None => PlannedStep::new(grads, parts, Placement::Cached)?,
-        };
-        self.0 = Some(planned.plan.clone());
-        Ok(planned)
+        plan.is_captured.fetch_or(client.is_capturing(), Ordering::Relaxed);
+        self.last = Some(plan.clone());
+        Ok(PlannedStep { plan, allocations: grads.allocations })
+    }
+
+    pub fn memory(&self) -> impl Iterator<Item = &Buffer> {
+        self.last.iter().chain(&self.earlier).flat_map(|plan| &plan.memory)
     }
 }
 
 impl PlannedStep {
-    pub fn new(
+    /// A step with a plan that is in no cache.
+    pub fn held(
         CheckedGrads { locations, allocations }: CheckedGrads,
         parts: &Parts,
-        placement: Placement,
     ) -> Checked<Self> {
-        let (batches, table) = Batches::plan(segments(&locations, parts), parts.device.limits());
-        let words: Vec<u32> = match batches.address {
-            AddressType::U32 => table.iter().map(|&word| word as u32).collect(),
-            AddressType::U64 => {
-                table.iter().flat_map(|&word| [word as u32, (word as u64 >> 32) as u32]).collect()
+        let plan = StepPlan::new(locations, parts, Placement::Held, None)?;
+        Ok(Self { plan: Arc::new(plan), allocations })
+    }
+}
+
+impl StepPlan {
+    fn new(
+        locations: Locations,
+        parts: &Parts,
+        placement: Placement,
+        spare: Option<[Buffer; 2]>,
+    ) -> Checked<Self> {
+        let device = &parts.device;
+        let (batches, words) = Batches::plan(segments(&locations, parts), device.limits());
+        let (width, words): (usize, Vec<u32>) = match batches.address {
+            AddressType::U32 => (1, words.iter().map(|&word| word as u32).collect()),
+            AddressType::U64 => (
+                2,
+                words.iter().flat_map(|&word| [word as u32, (word as u64 >> 32) as u32]).collect(),
+            ),
+        };
+        let lens = [width * batches.tiles + words.len(), 4 * batches.tiles];
+        let memory = match spare
+            .filter(|spare| spare[0].len() >= lens[0] && spare[1].len() >= lens[1])
+        {
+            Some(spare) => spare,
+            None => {
+                let (tiles, words) = largest_table(parts.list.iter().map(|part| part.range.len()));
+                let allocate = |dtype, len: usize, room: usize| {
+                    let room = room.min(device.limits().capacity() / 4 * 4);
+                    Buffer::allocate(device, dtype, len.max(room), placement)
+                };
+                [
+                    allocate(DType::U32, lens[0], width * (tiles + words))?,
+                    allocate(DType::F32, lens[1], 4 * tiles)?,
+                ]
             }
         };
-        let plan = StepPlan {
+        memory[0].view(width * batches.tiles..lens[0]).copy_from(&words)?;
+        let plan = Self {
             locations,
-            table: Buffer::upload(&parts.device, &words, placement)?,
-            partials: Buffer::allocate(&parts.device, DType::F32, 4 * batches.tiles, placement)?,
             batches,
-            uploaded: UploadMark::now(parts.device.client()),
+            table: memory[0].view(0..lens[0]),
+            partials: memory[1].view(0..lens[1]),
+            memory,
+            uploaded: UploadMark::now(device.client()),
+            is_captured: AtomicBool::new(false),
         };
-        Ok(Self { plan: Arc::new(plan), allocations })
+        launch::run(device, &[plan.index_tiles()])?;
+        Ok(plan)
+    }
+
+    fn into_memory(self) -> Option<[Buffer; 2]> {
+        (!self.is_captured.into_inner()).then_some(self.memory)
+    }
+
+    fn records(&self, call: &Call) -> RecordsLaunch {
+        RecordsLaunch::new(self.batches.tiles, call.jobs(self.batches.parts.len()))
+    }
+
+    fn index_tiles(&self) -> Launch<'_> {
+        let (shape, bindings) = (self.batches.segments_shape(), [Binding::updates([&self.table])]);
+        // SAFETY: the table holds the records, and before them a word for each of their tiles.
+        unsafe {
+            Launch::new(shape, bindings, (), |call, [table], ()| {
+                let records = self.records(&call);
+                index_tiles::launch_unchecked(
+                    call.client,
+                    call.cubes,
+                    call.units,
+                    call.address,
+                    table.slice(),
+                    records,
+                    call.team,
+                );
+            })
+        }
+    }
+
+    /// Queues the sum of squares of each segment, in four lanes, as the last step measured it.
+    pub fn sums(&self) -> Checked<Buffer> {
+        let (device, len) = (self.table.device(), 4 * self.batches.parts.len().max(1));
+        let sums = Buffer::allocate(device, DType::F32, len, Placement::Temporary)?;
+        let (shape, bindings) = (
+            self.batches.segments_shape(),
+            [
+                Binding::writes([&sums]),
+                Binding::reads([&self.partials]),
+                Binding::reads([&self.table]),
+            ],
+        );
+        // SAFETY: `sums` begins its allocation and has room for each record, whose tiles have partial sums.
+        let launch = unsafe {
+            Launch::new(shape, bindings, (), |call, [sums, partials, table], ()| {
+                let records = self.records(&call);
+                sum_segments::launch_unchecked(
+                    call.client,
+                    call.cubes,
+                    call.units,
+                    call.address,
+                    sums.slice(),
+                    partials.slice(),
+                    table.slice(),
+                    records,
+                    call.team,
+                );
+            })
+        };
+        launch::run(device, &[launch])?;
+        Ok(sums)
     }
 }
 
 /// What the planner must know of each part that has a gradient.
 fn segments(locations: &Locations, parts: &Parts) -> Vec<SegmentSpec> {
+    let mut parts_in_slabs = vec![0; parts.slabs.len()];
+    parts.list.iter().for_each(|part| parts_in_slabs[part.slab] += 1);
     let segments =
         parts.list.iter().zip(&locations.grads).enumerate().filter_map(|(index, (part, &grad))| {
             let (slab, grad) = (&parts.slabs[part.slab], grad?);
@@ -90,6 +210,7 @@ fn segments(locations: &Locations, parts: &Parts) -> Vec<SegmentSpec> {
             Some(SegmentSpec {
                 part: index,
                 index_in_slab: part.offsets.index,
+                parts_in_slab: parts_in_slabs[part.slab],
                 key: BatchKey {
                     slab: part.slab,
                     formats: slab.format.with_grad(grad.dtype),
