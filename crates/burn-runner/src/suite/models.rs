@@ -135,19 +135,33 @@ impl Normed {
         )
     }
 
-    pub fn loss(&self, (tokens, wanted): Tokens) -> Tensor<1> {
-        let x =
-            self.norm.forward(self.conv.forward(self.embedding.forward(tokens).swap_dims(1, 2)));
+    pub fn loss(&self, batch: Tokens) -> Tensor<1> {
+        self.loss_with(batch, |x| self.conv.forward(x))
+    }
+
+    fn loss_with(
+        &self,
+        (tokens, wanted): Tokens,
+        convolve: impl Fn(Tensor<3>) -> Tensor<3>,
+    ) -> Tensor<1> {
+        let x = self.norm.forward(convolve(self.embedding.forward(tokens).swap_dims(1, 2)));
         let y = (x.swap_dims(1, 2).tanh().unsqueeze_dim::<4>(2) * self.output.val().unsqueeze())
             .sum_dim(3);
         (y.squeeze_dim(3) - wanted).square().mean()
     }
 
+    /// These agree between processes. Those of Burn's own convolution need not: on CUDA, each process chooses between
+    /// f32 and TF32 by timing them.
     pub fn grads(&self, batch: u64) -> GradientsParams {
-        GradientsParams::from_grads(
-            self.loss(Self::batch(batch, 4, &self.output.device())).backward(),
-            self,
-        )
+        let convolve = |x: Tensor<3>| {
+            let windows =
+                Tensor::stack::<4>((0..4).map(|first| x.clone().narrow(2, first, 3)).collect(), 1);
+            let products =
+                windows.unsqueeze_dim::<5>(1) * self.conv.weight.val().reshape([1, 7, 1, 7, 3]);
+            products.sum_dim(4).sum_dim(3).reshape([4, 7, 4])
+        };
+        let batch = Self::batch(batch, 4, &self.output.device());
+        GradientsParams::from_grads(self.loss_with(batch, convolve).backward(), self)
     }
 }
 

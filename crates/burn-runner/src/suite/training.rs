@@ -206,8 +206,8 @@ fn a_refused_step_returns_the_model_as_it_was(device: &Device) -> Result<()> {
     ensure!(optim.save(&file).is_err(), "`save` did not report the refused step");
     optim.load(&file)?;
     same_bits("the weights", &parameters(&model).concat(), &before.concat())?;
-    let fresh = train(&mut Config::new(settings()).init(&model)?, Mixed::new(device), 0..1);
-    all_close(&train(&mut optim, model, 0..1), &fresh, 1e-6)
+    let fresh = shrink(&mut Config::new(settings()).init(&model)?, Mixed::new(device), 2);
+    same_weights(&shrink(&mut optim, model, 2), &fresh)
 }
 
 fn a_summary_that_is_read_late_is_of_its_own_step(device: &Device) -> Result<()> {
