@@ -3,6 +3,7 @@
 //! A case is a function of a [`cubestep::Device`], listed in its file's `CASES`. That is all it takes
 //! to run it on each backend, and to compile its kernels for the backends that are not present.
 
+pub mod backend;
 mod cases;
 pub mod compare;
 pub mod data;

@@ -3,9 +3,10 @@
 use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
-use cubestep::{Backend, Device};
+use cubestep::Device;
 use libtest_mimic::{Arguments, Failed, Trial};
 
+use crate::backend::TestBackend;
 use crate::{cases, offline, programs, vectors};
 
 /// A named function that checks one promise. In this crate it does so on any device.
@@ -53,11 +54,14 @@ pub fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 type Test = Box<dyn FnOnce(&Device) -> Result<()> + Send>;
 
 /// The tests of one backend. If it has no device, each of them fails.
-fn trials(backend: Backend, large: bool) -> Vec<Trial> {
-    let device = Arc::new(LazyLock::new(move || Device::open(backend).map_err(Arc::new)));
+fn trials(backend: TestBackend, large: bool) -> Vec<Trial> {
+    let device =
+        Arc::new(LazyLock::new(move || backend.open().map_err(|error| format!("{error:#}"))));
     let on_device = |name: &str, run: Test| {
         let device = device.clone();
-        trial(format!("{backend}::{name}"), move || run(&(**device).clone()?))
+        trial(format!("{backend}::{name}"), move || {
+            run(&(**device).clone().map_err(anyhow::Error::msg)?)
+        })
     };
     let cases = cases::all().chain(programs::CASES);
     let cases = cases.chain(cases::large::CASES.iter().filter(|_| large));
@@ -73,7 +77,7 @@ fn trials(backend: Backend, large: bool) -> Vec<Trial> {
 pub struct Selection {
     /// Run the cases and the vectors on this backend
     #[arg(long)]
-    backend: Vec<Backend>,
+    backend: Vec<TestBackend>,
     /// Add the cases that need a GPU with 48 GiB
     #[arg(long)]
     large: bool,
@@ -83,8 +87,8 @@ pub struct Selection {
     /// Leave out the tests whose names contain this
     #[arg(long)]
     skip: Vec<String>,
-    /// Run only the tests whose names contain this
-    filter: Option<String>,
+    /// Run only the tests whose names contain one of these
+    filter: Vec<String>,
 }
 
 /// Runs the tests, and returns whether there were some and all passed.
@@ -95,7 +99,9 @@ pub fn run(selection: Selection) -> bool {
     if selection.compile {
         tests.extend(offline::trials());
     }
-    run_trials(tests, selection.filter, selection.skip)
+    let Selection { filter, skip, .. } = selection;
+    tests.retain(|test| filter.is_empty() || filter.iter().any(|part| test.name().contains(part)));
+    run_trials(tests, None, skip)
 }
 
 /// Runs the `tests` whose names contain `filter` and nothing of `skip`, and returns whether there were some and

@@ -24,7 +24,7 @@ Usage: cargo xtask COMMAND
                                  Train a network on handwritten digits; with --ranks, under mpirun
   test [--backend B]...          Run all tests; by default on cpu and wgpu
   vectors --backend B PATH...    Run conformance vectors
-  suite --backend B [FILTER]     Run some of the conformance suite
+  suite --backend B [FILTER]...  Run some of the conformance suite
   programs --backend B [--count N] [--seed FIRST] [--seconds S] [--keep-going]
                                  Run random programs against a model of the optimizer
   bench --backend B [--workload NAME]... [--json FILE]
@@ -37,7 +37,8 @@ Usage: cargo xtask COMMAND
   mpi suite [--backend B]        Run the sharded optimizer's tests
   bundle [--out FILE]            Pack all that runs into an archive for a host with no Rust
 
-Backends: cpu, cuda, rocm, metal, vulkan, wgpu.
+Backends: cpu, cuda, rocm, metal, vulkan, wgpu. On Linux, test, vectors, suite and programs
+also take metal-on-cpu, which runs Metal's source on the CPU.
 With CUBESTEP_NO_INSTALL=1, missing packages are named and not installed.";
 
 const BURN_EXAMPLES: [&str; 3] = ["burn_digits", "burn_mixed", "burn_transformer"];

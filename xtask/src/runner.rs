@@ -44,6 +44,9 @@ pub fn target_dir() -> Result<PathBuf> {
 
 pub const BURN_LIGHT: &str = "burn-light";
 
+/// A backend of the tests alone, which runs no example.
+pub const METAL_ON_CPU: &str = "metal-on-cpu";
+
 /// Whether `word` is one of `args`, or the value of one, as in `--backend=wgpu`.
 pub fn mentions(args: &[impl AsRef<OsStr>], word: &str) -> bool {
     args.iter().any(|arg| arg.as_ref().to_string_lossy().rsplit('=').next() == Some(word))
@@ -108,6 +111,9 @@ impl<'a> Runner<'a> {
     pub fn run(&self, args: &[impl AsRef<OsStr>]) -> Result<()> {
         if mentions(args, "wgpu") {
             setup::vulkan_driver(self.shell)?;
+        }
+        if mentions(args, METAL_ON_CPU) {
+            setup::program(self.shell, "clang++", "clang")?;
         }
         if mentions(args, "--compile") {
             setup::program(self.shell, "spirv-val", "spirv-tools")?;

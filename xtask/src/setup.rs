@@ -25,8 +25,25 @@ fn succeeds(command: Cmd) -> bool {
     command.quiet().ignore_stdout().ignore_stderr().run().is_ok()
 }
 
+/// How to get what Debian has in `package`, on macOS or Windows.
+fn advice(system: &str, package: &str) -> String {
+    let command = match (system, package) {
+        ("macos", "clang" | "libclang-dev") => "xcode-select --install".into(),
+        ("macos", "xz-utils") => "brew install xz".into(),
+        ("macos", _) => format!("brew install {package}"),
+        ("windows", "clang" | "libclang-dev") => "winget install LLVM.LLVM".into(),
+        ("windows", "mpich") => "winget install Microsoft.msmpi Microsoft.msmpisdk".into(),
+        ("windows", "spirv-tools") => "winget install KhronosGroup.VulkanSDK".into(),
+        _ => return "Install it, and put it on the PATH.".into(),
+    };
+    format!("Install it with:\n\n    {command}")
+}
+
 /// Installs Debian `packages`, or fails with the command that would.
 fn install(shell: &Shell, purpose: &str, packages: &[&str]) -> Result<()> {
+    if !cfg!(target_os = "linux") {
+        bail!("{purpose} is missing. {}", advice(env::consts::OS, packages[0]));
+    }
     let format = "--showformat=${db:Status-Status},";
     let states = cmd!(shell, "dpkg-query --show {format} {packages...}");
     if states
@@ -111,7 +128,11 @@ pub fn llvm(shell: &Shell) -> Result<()> {
 
 /// Any MPI that the machine has, or else MPICH. The `mpi` crate reads its headers with libclang.
 pub fn mpi(shell: &Shell) -> Result<()> {
-    if !succeeds(cmd!(shell, "mpicc -show")) || !succeeds(cmd!(shell, "mpirun --version")) {
+    let is_installed = match cfg!(windows) {
+        true => env::var_os("MSMPI_INC").is_some(),
+        false => succeeds(cmd!(shell, "mpicc -show")) && succeeds(cmd!(shell, "mpirun --version")),
+    };
+    if !is_installed {
         install(shell, "MPI", &["mpich", "libmpich-dev"])?;
     }
     let libraries = cmd!(shell, "/sbin/ldconfig -p").quiet().ignore_stderr().read();

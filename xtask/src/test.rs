@@ -6,18 +6,22 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::root;
-use crate::runner::{BURN_LIGHT, CORE, Runner, target_dir};
+use crate::runner::{BURN_LIGHT, CORE, METAL_ON_CPU, Runner, target_dir};
 
 xflags::xflags! {
     /// Run all tests.
     cmd test {
-        /// A backend to test. With none: cpu, wgpu, and on Linux the compilers of every GPU.
+        /// A backend to test. With none: cpu, wgpu, and on Linux the compilers of every GPU and a sample on metal-on-cpu.
         repeated --backend backend: String
     }
 }
 
 /// The examples that need no file.
 const EXAMPLES: [&str; 3] = ["resume", "lion", "gated_delta"];
+
+/// The tests that depend most on the order of arithmetic.
+const METAL_SAMPLE: [&str; 6] =
+    ["::vectors::", "::sumsq::", "::divide::", "::adam::", "::extremes::", "::programs::"];
 
 pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
     let mut backends = Test::from_vec(args).unwrap_or_else(|error| error.exit()).backend;
@@ -27,6 +31,10 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
     }
 
     let runner = Runner::core(shell)?;
+    if backends.extract_if(.., |backend| backend == METAL_ON_CPU).count() > 0 {
+        runner.run(&["suite", "--backend", METAL_ON_CPU])?;
+    }
+    let Some(first) = backends.first().map(String::as_str) else { return Ok(()) };
     let mpi = Runner::mpi(shell)?;
     // One at a time, since the CPU runtime's workers spin.
     let unit_and_doc = cmd!(
@@ -50,7 +58,6 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
         ])?;
     }
     // These take minutes on a software GPU, and the suite tests their kernels on each backend.
-    let first = backends[0].as_str();
     runner.run(&["example", "precisions", "--backend", first])?;
     mpi.run(&["demo", "--ranks", "2", "--backend", first])?;
     mpi.run(&["suite", "--backend", first])?;
@@ -61,6 +68,7 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
     backends.iter().try_for_each(|backend| runner.run(&["suite", "--backend", backend]))?;
     if compiles {
         runner.run(&["suite", "--compile"])?;
+        runner.run(&[&["suite", "--backend", METAL_ON_CPU], &METAL_SAMPLE[..]].concat())?;
     }
     Ok(())
 }

@@ -63,6 +63,12 @@ pub fn measure(device: &Device, table: &mut Table, model: Model) -> Result<()> {
     })?;
     time("step_and_summary", &mut |subject| subject.optimizer.summary()?.wait().map(drop))?;
     time("step_and_report", &mut |subject| subject.optimizer.report().map(drop))?;
+
+    let (recording, optimizer) =
+        (subject.optimizer.record(&subject.grads)?, &mut subject.optimizer);
+    let replay =
+        || optimizer.replay(&recording).and_then(|()| optimizer.summary()?.wait().map(drop));
+    table.push(Row::time(device, (&name, "replay_and_summary"), bytes, replay, || device.sync())?);
     Ok(subject.optimizer.sync()?)
 }
 

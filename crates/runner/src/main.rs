@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use cubestep::{Backend, Device};
+use cubestep_tests::backend::TestBackend;
 
 /// cubestep's demo, examples, conformance suite and benchmark
 #[derive(Parser)]
@@ -27,7 +28,7 @@ enum Command {
     /// Run conformance vectors
     Vectors {
         #[arg(long)]
-        backend: Backend,
+        backend: TestBackend,
         /// Files, or folders to search for JSON files
         #[arg(required = true)]
         paths: Vec<PathBuf>,
@@ -46,7 +47,7 @@ fn run(command: Command) -> Result<bool> {
         Command::Suite(selection) => return Ok(cubestep_tests::suite::run(selection)),
         Command::Programs(args) => return cubestep_tests::programs::run(&args),
         Command::Vectors { backend, paths } => {
-            return Ok(cubestep_tests::vectors::run_paths(&Device::open(backend)?, &paths));
+            return Ok(cubestep_tests::vectors::run_paths(&backend.open()?, &paths));
         }
         Command::Bench(args) => cubestep_bench::run(&args)?,
         Command::Chart(args) => cubestep_bench::chart::draw(&args)?,

@@ -5,6 +5,8 @@
 
 use cubecl::prelude::*;
 
+use crate::number::order::settled_one;
+
 /// How an array holds each element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
@@ -189,5 +191,5 @@ fn to_f16<N: Size>(
 /// Whether `x` is neither infinite nor NaN. It tests bits, since fast-math may drop a test for NaN.
 #[cube]
 pub fn is_finite(x: f32) -> bool {
-    u32::reinterpret(x) & MAGNITUDE < INFINITE
+    u32::reinterpret(settled_one(x)) & MAGNITUDE < INFINITE
 }

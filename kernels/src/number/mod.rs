@@ -6,4 +6,5 @@ pub mod lanes;
 pub mod mode;
 pub mod newton;
 pub mod noise;
+pub mod order;
 pub mod scaled;

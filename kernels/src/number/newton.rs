@@ -7,6 +7,7 @@ use cubecl::prelude::*;
 
 use crate::number::format::{bits_of, float_of};
 use crate::number::mode::is_draft;
+use crate::number::order::settled;
 
 /// The bits of the least normal f32.
 const LEAST_NORMAL: u32 = f32::MIN_POSITIVE.to_bits();
@@ -30,8 +31,9 @@ pub fn scaled_sqrt<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
     let x = float_of(max(bits_of(x), Vector::new(LEAST_NORMAL)));
     // Halving the bits halves the exponent. The constants of the first step make its error 6.5e-4.
     let guess = float_of(Vector::new(0x5f1f_fff9u32) - (bits_of(x) >> Vector::new(1)));
-    let factor = Vector::new(2.389_244_6) - x * guess * guess;
-    let (root, inverse) = (x * guess * factor, guess * factor);
+    let rough = settled(x * guess);
+    let factor = Vector::new(2.389_244_6) - rough * guess;
+    let (root, inverse) = (rough * factor, guess * factor);
     root * (Vector::new(SECOND_TERM) - root * inverse)
 }
 

@@ -6,6 +6,7 @@
 use cubecl::prelude::*;
 
 use crate::number::format::{INFINITE, MAGNITUDE, SIGN};
+use crate::number::order::settled_one;
 
 const FRACTION_AND_SIGN: u32 = !INFINITE;
 const ONE: u32 = 1f32.to_bits();
@@ -79,6 +80,6 @@ impl Scaled {
     pub fn factors(&self) -> (f32, f32) {
         let first = clamp(self.exponent, -126i32, 127i32);
         let second = clamp(self.exponent - first, -126i32, 127i32);
-        (self.fraction * two_to_the(first), two_to_the(second))
+        (settled_one(self.fraction * two_to_the(first)), two_to_the(second))
     }
 }

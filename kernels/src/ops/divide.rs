@@ -10,6 +10,7 @@
 use cubecl::prelude::*;
 
 use crate::number::format::{Format, nearest};
+use crate::number::order::settled;
 use crate::tile::memory::{Loaded, Origin, load, store};
 use crate::tile::rows::UnitRows;
 use crate::tile::walk::{Burst, Span, TILE, Team, member, team_jobs};
@@ -28,8 +29,8 @@ pub fn quotient_backward<N: Size>(
     b: Vector<f32, N>,
     dy: Vector<f32, N>,
 ) -> (Vector<f32, N>, Vector<f32, N>) {
-    let da = dy / b;
-    (da, -da * quotient(a, b))
+    let da = settled(quotient(dy, b));
+    (da, -da * settled(quotient(a, settled(b))))
 }
 
 #[cube]

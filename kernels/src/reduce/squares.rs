@@ -10,6 +10,7 @@
 use cubecl::prelude::*;
 
 use crate::number::format::magnitude_bits;
+use crate::number::order::{settled, settled_one};
 
 /// The lanes `[large, middle, small, peak]`: three sums, and the largest magnitude that was sorted into a class.
 /// Two such values [merge](merged()).
@@ -59,8 +60,8 @@ impl<N: Size> Lanes<N> {
         let bits = magnitude_bits(x);
         let is_large = bits.greater_than(&Vector::new(UPPER_BITS));
         let is_small = bits.less_than(&Vector::new(LOWER_BITS));
-        let large = select_many(is_large, x, zero) * Vector::new(DOWN);
-        let small = select_many(is_small, x, zero) * Vector::new(UP);
+        let large = settled(select_many(is_large, x, zero) * Vector::new(DOWN));
+        let small = settled(select_many(is_small, x, zero) * Vector::new(UP));
         let middle = select_many(is_large.or(is_small), zero, x);
         self.large += large * large;
         self.middle += middle * middle;
@@ -81,7 +82,7 @@ impl<N: Size> Lanes<N> {
         for row in 0..rows.len() {
             plain += rows[row] * rows[row];
         }
-        let bits = u32::reinterpret(plain.vector_sum());
+        let bits = u32::reinterpret(settled_one(plain.vector_sum()));
         if bits >= PLAIN_LOWER_BITS && bits <= PLAIN_UPPER_BITS {
             self.middle += plain;
         } else {
@@ -133,11 +134,11 @@ pub fn resolve(sum: Squares) -> (f32, f32) {
     let mut value = sum.extract(SMALL);
     let mut unit = DOWN.runtime();
     if u32::reinterpret(sum.extract(LARGE)) != 0 {
-        let rest = sum.extract(MIDDLE).sqrt() * DOWN;
+        let rest = settled_one(sum.extract(MIDDLE).sqrt() * DOWN);
         value = sum.extract(LARGE) + rest * rest;
         unit = UP;
     } else if u32::reinterpret(sum.extract(MIDDLE)) != 0 {
-        let rest = value.sqrt() * DOWN;
+        let rest = settled_one(value.sqrt() * DOWN);
         value = sum.extract(MIDDLE) + rest * rest;
         unit = 1.0;
     }
@@ -148,7 +149,7 @@ pub fn resolve(sum: Squares) -> (f32, f32) {
 #[cube]
 pub fn total(sum: Squares) -> f32 {
     let (value, unit) = resolve(sum);
-    value * unit * unit
+    settled_one(value * unit) * unit
 }
 
 /// The root of the sum, which is right even where the sum is past the range of f32.

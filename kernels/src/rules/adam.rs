@@ -14,6 +14,7 @@
 
 use cubecl::prelude::*;
 
+use crate::number::order::settled;
 use crate::number::{mode, newton};
 use crate::rules::{Update, with_decay};
 
@@ -55,10 +56,8 @@ pub fn moments<N: Size>(
 ) -> (Vector<f32, N>, Vector<f32, N>) {
     (
         Vector::new(k[k::BETA1]) * exp_avg + Vector::new(sign * k[k::REST1]) * grad,
-        // The small factor goes first, so that the square overflows no sooner than the result. The
-        // magnitudes cost a GPU nothing, and keep NVIDIA's Vulkan compiler from regrouping the product.
-        Vector::new(k[k::BETA2]) * exp_avg_sq
-            + (Vector::new(k[k::REST2]) * grad).abs() * grad.abs(),
+        // The small factor goes first, so that the square overflows no sooner than the result.
+        Vector::new(k[k::BETA2]) * exp_avg_sq + settled(Vector::new(k[k::REST2]) * grad) * grad,
     )
 }
 
@@ -76,7 +75,7 @@ pub fn descent<N: Size>(
     let denominator = root * Vector::new(boost) + Vector::new(k[k::EPS]);
     let ratio =
         if comptime!(quick) { newton::divide(exp_avg, denominator) } else { exp_avg / denominator };
-    lr * Vector::new(k[k::BOOST1]) * ratio
+    lr * Vector::new(k[k::BOOST1]) * settled(ratio)
 }
 
 /// The bias correction `1 - beta^step`, given `rest = 1 - beta`.
@@ -126,7 +125,8 @@ impl Update for AdamUpdate {
             // An infinite weight stays infinite, as in PyTorch, and does not become `inf - inf`.
             finite = max(min(weights, Vector::new(f32::MAX)), Vector::new(f32::MIN));
         }
-        weights - (descent(m, divisor, Vector::new(lr), k) + Vector::new(lr * k[k::DECAY]) * finite)
+        let decay = Vector::new(lr * k[k::DECAY]) * finite;
+        weights - settled(descent(m, divisor, Vector::new(lr), k) + decay)
     }
 
     fn prepare(k: &mut Sequence<f32>, step: u32) {

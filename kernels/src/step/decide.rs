@@ -12,6 +12,7 @@
 use cubecl::prelude::*;
 
 use crate::number::format::{INFINITE, is_finite};
+use crate::number::order::settled_one;
 use crate::number::scaled::Scaled;
 use crate::reduce::squares::{self, Squares};
 use crate::reduce::sum::sum_of;
@@ -35,7 +36,7 @@ pub fn clip_factor(norm: f32, max_norm: f32) -> f32 {
     let padded = norm + 1e-6;
     let mut factor = 1.0f32;
     if is_finite(max_norm) && (!is_finite(norm) || padded > max_norm) {
-        factor = (max_norm * SHRINK) / (padded * SHRINK);
+        factor = settled_one(max_norm * SHRINK) / settled_one(padded * SHRINK);
     }
     factor
 }

@@ -11,6 +11,7 @@ use crate::number::format::{
 };
 use crate::number::lanes::per_lane;
 use crate::number::noise::{Noise, draw};
+use crate::number::order::settled;
 use crate::rules::Update;
 use crate::tile::memory::{Loaded, Origin, load, store};
 use crate::tile::rows::UnitRows;
@@ -122,9 +123,9 @@ pub(super) fn update_rows<U: Update, N: Size>(
             before = select_many(rounded.equal(&old.bits(row)), exact, before);
         }
         let mut values = state.values::<N>(loaded, rows, row, is_draft);
-        let mut scaled = grad.row(row) * Vector::new(factors.grad_scale);
+        let mut scaled = settled(grad.row(row) * Vector::new(factors.grad_scale));
         if comptime!(!rows.whole) {
-            scaled *= Vector::new(factors.second_scale);
+            scaled = settled(scaled * Vector::new(factors.second_scale));
         }
         new_weights.push(if comptime!(formats.state == StateFormat::F32) {
             U::apply::<N>(before, scaled, &mut values, factors.lr, &factors.k)

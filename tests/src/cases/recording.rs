@@ -35,8 +35,7 @@ fn replay_gives_the_bits_of_plain_steps(device: &Device) -> Result<()> {
             (Model::new(device, options, &LENGTHS)?, Model::new(device, options, &LENGTHS)?);
         let buffers = replayed.upload(&plain.grads(0))?;
         let recording = replayed.optimizer.record(&buffers)?;
-        let has_graphs = device.client().properties().hardware.num_cpu_cores.is_none();
-        equal("whether it is a graph", recording.is_graph(), has_graphs)?;
+        equal("whether it is a graph", recording.is_graph(), super::has_graphs(device))?;
         for step in 0..8 {
             let grads = spoiled(plain.grads(step), 1, if step % 3 == 1 { bad } else { 0.0 });
             for optimizer in [&mut plain.optimizer, &mut replayed.optimizer] {

@@ -333,8 +333,7 @@ fn state_outlives_a_failed_capture(device: &Device) -> Result<()> {
 
     // The caller records a graph of its own round the step, and a transfer spoils it.
     let captures = client.graph_prepare().is_ok() && client.is_capturing();
-    let has_graphs = client.properties().hardware.num_cpu_cores.is_none();
-    equal("whether the device captures", captures, has_graphs)?;
+    equal("whether the device captures", captures, super::has_graphs(device))?;
     model.optimizer.step(&grads)?;
     if captures {
         client.start_capture()?;

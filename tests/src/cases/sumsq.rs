@@ -14,6 +14,8 @@ pub const CASES: &[Case] = list![
     any_length_offset_and_blocks_match_the_oracle,
     small_integers_are_exact,
     the_norm_is_right_at_every_magnitude,
+    a_large_sum_that_fits_is_finite,
+    a_small_sum_that_fits_is_not_zero,
     the_norm_does_not_drift_on_a_long_input,
     non_finite_input_gives_a_non_finite_norm,
     more_blocks_than_one_axis_of_a_grid_work,
@@ -45,6 +47,22 @@ fn blocks_are_within_1e_5_and_repeat_their_bits(device: &Device) -> Result<()> {
         relatively_close("total and norm", &[host.total, host.norm], &[total, total.sqrt()], 2e-6)?;
     }
     Ok(())
+}
+
+fn sum_is(device: &Device, values: [f32; 2], want: f64) -> Result<()> {
+    let out = Buffer::zeros(device, 1)?;
+    cubestep::sumsq(&Buffer::from_slice(device, &values)?, &out)?;
+    relatively_close("the sum", &out.read()?, &[want], 2e-6)
+}
+
+/// A compiler that multiplies the two scales first gives infinity.
+fn a_large_sum_that_fits_is_finite(device: &Device) -> Result<()> {
+    sum_is(device, [3e12, 4e12], 2.5e25)
+}
+
+/// A compiler that multiplies the two scales first gives 0.
+fn a_small_sum_that_fits_is_not_zero(device: &Device) -> Result<()> {
+    sum_is(device, [3e-16, 4e-16], 2.5e-31)
 }
 
 fn any_length_offset_and_blocks_match_the_oracle(device: &Device) -> Result<()> {

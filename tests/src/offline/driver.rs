@@ -10,6 +10,7 @@ use cubecl::CubeKernel;
 use include_dir::{Dir, include_dir};
 
 use super::ON_PURPOSE;
+use super::idle::Idle;
 use super::server::open;
 use super::targets::Target;
 use crate::cases;
@@ -54,7 +55,7 @@ pub fn compile_all(target: Target) -> Result<()> {
             compiles
         })
     };
-    let device = open(target.profile, Box::new(on_launch))?;
+    let device = open(target.profile, Idle::watched(on_launch))?;
 
     let large = cases::large::CASES.iter().filter(|_| target.profile.wide);
     COMPILE_ONLY.store(true, Ordering::Relaxed);

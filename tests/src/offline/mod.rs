@@ -1,8 +1,14 @@
-//! Compiles every kernel for hardware that is not present.
+//! Compiles every kernel for hardware that is not present, and runs Metal's source on the CPU.
 //!
 //! The suite's own cases are run on a device that compiles where it would launch, so whatever variant
 //! a case reaches through the public API is checked for each target.
 
+#[cfg(feature = "offline")]
+mod driver;
+mod idle;
+#[cfg(feature = "offline")]
+mod metal;
+mod profile;
 mod server;
 #[cfg(feature = "offline")]
 mod targets;
@@ -11,15 +17,16 @@ use anyhow::Result;
 use cubestep::Device;
 use libtest_mimic::Trial;
 
-use server::{Profile, open};
+use idle::Idle;
+use profile::Profile;
+use server::open;
 
 /// The message of a kernel that a case means not to compile.
 pub(crate) const ON_PURPOSE: &str = "broken on purpose";
 
 /// A device that does nothing, that lacks f16, and whose allocations fail above `capacity` bytes.
 pub(crate) fn idle_device(capacity: u64) -> Result<Device> {
-    let profile = Profile { capacity, has_f16: false, ..Profile::default() };
-    open(profile, Box::new(|_| true))
+    Ok(open(Profile { has_f16: false, ..Profile::default() }, Idle::with_capacity(capacity))?)
 }
 
 /// A device that does nothing, and tells `watch` the identity of each kernel that is launched on it.
@@ -28,15 +35,30 @@ pub(crate) fn watched_device(watch: impl Fn(String) + Send + 'static) -> Result<
         watch(format!("{} {:?}", kernel.name(), kernel.id()));
         true
     };
-    open(Profile::default(), Box::new(on_launch))
+    Ok(open(Profile::default(), Idle::watched(on_launch))?)
 }
 
 /// What becomes of a client that compiles to SPIR-V for a driver with no card.
 pub(crate) fn software_spirv_device() -> cubestep::Result<Device> {
-    Device::from_client(server::client(
-        Profile { runtime: "wgpu<spirv>", has_card: false, ..Profile::default() },
-        Box::new(|_| true),
-    ))
+    let profile = Profile { runtime: "wgpu<spirv>", has_card: false, ..Profile::default() };
+    open(profile, Idle::watched(|_| true))
+}
+
+/// The name of the test backend that runs Metal's source on the CPU, and of its device.
+pub const METAL_ON_CPU: &str = "metal-on-cpu";
+
+#[cfg(not(feature = "offline"))]
+const NO_COMPILERS: &str = "the compilers are not in this build; turn on `offline`";
+
+#[cfg(feature = "offline")]
+pub(crate) fn metal_on_cpu() -> Result<Device> {
+    let profile = Profile { name: METAL_ON_CPU, plane: None, ..Profile::metal() };
+    Ok(open(profile, metal::Emulator::new()?)?)
+}
+
+#[cfg(not(feature = "offline"))]
+pub(crate) fn metal_on_cpu() -> Result<Device> {
+    anyhow::bail!(NO_COMPILERS)
 }
 
 #[cfg(feature = "offline")]
@@ -49,9 +71,6 @@ pub(crate) fn trials() -> Vec<Trial> {
 
 #[cfg(not(feature = "offline"))]
 pub(crate) fn trials() -> Vec<Trial> {
-    let fail = || anyhow::bail!("the compilers are not in this build; turn on `offline`");
+    let fail = || anyhow::bail!(NO_COMPILERS);
     vec![crate::suite::trial("compile".into(), fail)]
 }
-
-#[cfg(feature = "offline")]
-mod driver;

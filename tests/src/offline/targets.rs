@@ -12,10 +12,8 @@ use cubecl_llvm::nvptx::ptx_version::PtxVersion;
 use cubecl_llvm::{LlvmTarget, PlironArtifact, PlironCompiler, PlironOptions};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-use super::server::Profile;
-
-/// Buffers in the argument table of a Metal function.
-const METAL_BUFFERS: usize = 31;
+use super::metal::Source;
+use super::profile::Profile;
 
 /// The kernels that move whole tensors.
 const HOT: [&str; 5] = ["update_one", "update_many", "measure_one", "measure_many", "divide"];
@@ -42,7 +40,7 @@ pub fn all() -> Vec<Target> {
         target("gfx90a", llvm("hip", 64), |_, _, kernel| amd("gfx90a", kernel)),
         target("gfx942", llvm("hip", 64), |_, _, kernel| amd("gfx942", kernel)),
         target("gfx1100", llvm("hip", 32), |_, _, kernel| amd("gfx1100", kernel)),
-        target("metal", wgpu("wgpu<msl>", 28, true, Some(32)), metal),
+        target("metal", Profile::metal(), |_, _, kernel| Source::of(kernel).map(drop)),
         target("spirv", wgpu("wgpu<spirv>", 1024, true, Some(32)), spirv),
         target("wgsl", wgpu("wgpu<wgsl>", 28, false, None), wgsl),
     ]
@@ -88,14 +86,6 @@ fn amd(arch: &str, kernel: KernelDefinition) -> Result<()> {
         PlironArtifact::AmdGpuCode(module) if module.code_object.starts_with(b"\x7fELF") => Ok(()),
         _ => bail!("no code object came out"),
     }
-}
-
-fn metal(_: &str, _: &str, kernel: KernelDefinition) -> Result<()> {
-    let source =
-        cubecl_cpp::MslCompiler::default().compile(kernel, &Default::default())?.to_string();
-    let buffers = source.matches("[[buffer(").count();
-    ensure!((1..=METAL_BUFFERS).contains(&buffers), "it binds {buffers} buffers");
-    Ok(())
 }
 
 fn spirv(_: &str, _: &str, kernel: KernelDefinition) -> Result<()> {

@@ -22,8 +22,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use anyhow::{Error, Result, anyhow};
-use cubestep::{Backend, Device};
+use cubestep::Device;
 
+use crate::backend::TestBackend;
 use crate::suite::{Case, list};
 use program::Program;
 
@@ -47,7 +48,7 @@ fn a_fixed_sample_matches_the_model(device: &Device) -> Result<()> {
 pub struct Args {
     /// The backend to run them on
     #[arg(long)]
-    backend: Backend,
+    backend: TestBackend,
     /// How many to run
     #[arg(long, default_value_t = 1000)]
     count: u64,
@@ -70,7 +71,7 @@ pub struct Args {
 
 /// Runs the programs, and returns whether there were some and all passed.
 pub fn run(args: &Args) -> Result<bool> {
-    let (device, start) = (Device::open(args.backend)?, Instant::now());
+    let (device, start) = (args.backend.open()?, Instant::now());
     let (mut ran, mut passed) = (0, 0);
     let seconds = || start.elapsed().as_secs_f64();
     for seed in args.seed..args.seed.saturating_add(args.count) {

@@ -134,7 +134,9 @@ impl Limits {
             units: units.min(1 << self.max_units.ilog2()),
             vector_access: vectors.access,
             narrow: vectors.narrow,
-            pointers: self.pointers,
+            // A narrow update on an H100 takes 3% longer through pointers, though it compiles sooner.
+            pointers: self.pointers
+                && (self.is_cpu || !(vectors.narrow && matches!(work, Work::UpdateMany))),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use cubecl::client::Client;
 use cubecl::server::Handle;
@@ -35,6 +35,7 @@ struct Stream {
     launches: Mutex<LaunchCache>,
     captures: CaptureLog,
     scratch: Mutex<Option<Handle>>,
+    passed_over: OnceLock<Vec<String>>,
 }
 
 /// What a device remembers between launches.
@@ -54,7 +55,7 @@ impl Device {
     }
 
     /// The first device that opens, in the order of [`Backend::ALL`]. The CPU backend goes before a
-    /// GPU that is emulated in software.
+    /// GPU that is emulated in software. [`passed_over`](Self::passed_over) says why the earlier backends did not open.
     pub fn best() -> Result<Self> {
         let mut order = Backend::ALL.to_vec();
         order.retain(|backend| backend.is_compiled());
@@ -63,7 +64,10 @@ impl Device {
             let mut reasons = Vec::new();
             for backend in order {
                 match Self::of_backend(backend) {
-                    Ok(device) => return Ok(device),
+                    Ok(device) => {
+                        device.stream.passed_over.get_or_init(|| reasons);
+                        return Ok(device);
+                    }
                     Err(ErrorKind::NoDevice { reason }) => reasons.push(reason),
                     Err(other) => reasons.push(format!("{backend}: {other}")),
                 }
@@ -73,6 +77,20 @@ impl Device {
             }
             Err(ErrorKind::NoDevice { reason: reasons.join("; ") })
         })
+    }
+
+    /// Why [`best`](Self::best) took none of the backends that it tried before this one. Each reason begins with its
+    /// backend's name. The list is empty for a device that was opened in another way.
+    ///
+    /// ```
+    /// let device = cubestep::Device::best()?;
+    /// for reason in device.passed_over() {
+    ///     eprintln!("training on {device}, not on {reason}");
+    /// }
+    /// # Ok::<(), cubestep::Error>(())
+    /// ```
+    pub fn passed_over(&self) -> &[String] {
+        self.stream.passed_over.get().map_or(&[], Vec::as_slice)
     }
 
     /// The device of the caller's own client. It joins the stream that the client is pinned to, or
@@ -104,6 +122,7 @@ impl Device {
             launches: Mutex::default(),
             captures: CaptureLog::default(),
             scratch: Mutex::default(),
+            passed_over: OnceLock::new(),
         };
         Ok(Self { stream: Arc::new(stream), limits })
     }

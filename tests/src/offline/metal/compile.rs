@@ -1,0 +1,69 @@
+//! Compiles a kernel's Metal source into a shared library for the host.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use cubecl::CubeKernel;
+use libloading::Library;
+
+use super::source::Source;
+
+const FLAGS: [&str; 11] = [
+    "-std=c++17",
+    "-O2",
+    "-march=native",
+    "-ffast-math",
+    // x86 would put some of the reordered arithmetic back.
+    "-mllvm",
+    "-x86-machine-combiner=false",
+    "-fno-strict-aliasing",
+    "-w",
+    "-shared",
+    "-fPIC",
+    // One of these files would turn flush-to-zero on for the thread that loads the library.
+    "-nostartfiles",
+];
+
+pub struct Kernel {
+    launch: unsafe extern "C" fn(buffers: *const *mut u8, cubes: *const u32),
+    _library: Library,
+}
+
+pub fn check_clang() -> Result<()> {
+    Command::new("clang++").arg("--version").output().map(drop).context("clang++ did not start")
+}
+
+impl Kernel {
+    pub fn compile(kernel: &dyn CubeKernel) -> Result<Self> {
+        let source = catch_unwind(AssertUnwindSafe(|| Source::of(cubecl::define_kernel(kernel)?)));
+        let source = source.map_err(|_| anyhow!("CubeCL's compiler panicked"))??;
+        let folder = tempfile::tempdir()?;
+        std::fs::write(folder.path().join("metal_stdlib"), include_str!("metal_stdlib"))?;
+        let [text, library] = ["kernel.cpp", "kernel.so"].map(|name| folder.path().join(name));
+        std::fs::write(&text, source.for_host())?;
+        let mut clang = Command::new("clang++");
+        let output = clang
+            .args(FLAGS)
+            .arg("-I")
+            .arg(folder.path())
+            .arg(&text)
+            .arg("-o")
+            .arg(&library)
+            .output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        // SAFETY: the library runs nothing when it is loaded, and its `launch` has this type.
+        unsafe {
+            let library = Library::new(library)?;
+            Ok(Self { launch: *library.get(b"launch")?, _library: library })
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `buffers` must be all of the kernel's buffers, and the kernel must stay within them.
+    pub unsafe fn run(&self, buffers: &[*mut u8], cubes: [u32; 3]) {
+        // SAFETY: the caller's promise.
+        unsafe { (self.launch)(buffers.as_ptr(), cubes.as_ptr()) }
+    }
+}
