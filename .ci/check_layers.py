@@ -16,7 +16,7 @@ LAYERS = {
     "crates/cubestep/src": (
         "backend dtype error check plan runtime rules checkpoint ops optimizer packed custom"
     ),
-    "crates/cubestep-burn/src": "error tensors walk config optimizer learner",
+    "crates/cubestep-burn/src": "error tensors walk config optimizer learner packed",
 }
 
 Module = tuple[str, ...]

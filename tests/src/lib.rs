@@ -4,6 +4,8 @@
 //! to run it on each backend, and to compile its kernels for the backends that are not present.
 
 pub mod backend;
+#[cfg(target_family = "wasm")]
+pub mod browser;
 mod cases;
 pub mod compare;
 pub mod data;
@@ -14,6 +16,7 @@ pub mod programs;
 pub mod suite;
 pub mod vectors;
 
+#[cfg(not(target_family = "wasm"))]
 #[allow(warnings, clippy::all)]
 #[rustfmt::skip]
 #[path = "../frozen/core.rs"]
@@ -22,6 +25,10 @@ mod frozen;
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/browser.md")]
+struct BrowserPage;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/checkpoints.md")]

@@ -54,6 +54,7 @@ pub fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 type Test = Box<dyn FnOnce(&Device) -> Result<()> + Send>;
 
 /// The tests of one backend. If it has no device, each of them fails.
+#[cfg_attr(not(target_pointer_width = "64"), expect(unused_variables))]
 fn trials(backend: TestBackend, large: bool) -> Vec<Trial> {
     let device =
         Arc::new(LazyLock::new(move || backend.open().map_err(|error| format!("{error:#}"))));
@@ -64,6 +65,7 @@ fn trials(backend: TestBackend, large: bool) -> Vec<Trial> {
         })
     };
     let cases = cases::all().chain(programs::CASES);
+    #[cfg(target_pointer_width = "64")]
     let cases = cases.chain(cases::large::CASES.iter().filter(|_| large));
     let cases = cases.map(|case| on_device(case.name(), Box::new(case.run)));
     let vectors = vectors::built_in().map(|(name, json)| {

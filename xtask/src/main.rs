@@ -3,6 +3,7 @@
 //! It has few dependencies, so that it builds in seconds. The runner parses each command's options.
 
 mod bundle;
+mod cross;
 mod runner;
 mod setup;
 mod test;
@@ -35,10 +36,13 @@ Usage: cargo xtask COMMAND
                                  precisions, burn_digits, burn_mixed or burn_transformer
   burn suite|bench [--backend B] Run the Burn adapter's tests or benchmark, on wgpu or cuda
   mpi suite [--backend B]        Run the sharded optimizer's tests
+  web [--port N]                 Serve a page on 127.0.0.1 that fits Gaussians to a picture
+  cross                          Type-check the library for macOS and Windows, and lint what runs in a browser
   bundle [--out FILE]            Pack all that runs into an archive for a host with no Rust
 
 Backends: cpu, cuda, rocm, metal, vulkan, wgpu. On Linux, test, vectors, suite and programs
-also take metal-on-cpu, which runs Metal's source on the CPU.
+also take metal-on-cpu, which runs Metal's source on the CPU. test, vectors and suite also take
+browser, which is headless Chromium.
 With CUBESTEP_NO_INSTALL=1, missing packages are named and not installed.";
 
 const BURN_EXAMPLES: [&str; 3] = ["burn_digits", "burn_mixed", "burn_transformer"];
@@ -48,12 +52,21 @@ fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
 }
 
+/// A filter or a path may be called `browser` too.
+fn names_browser(args: &[OsString]) -> bool {
+    args.windows(2).any(|pair| pair == ["--backend", cross::BROWSER])
+        || args.contains(&"--backend=browser".into())
+}
+
 fn run(args: &[OsString]) -> Result<()> {
     let shell = Shell::new()?;
     match args.first().and_then(|command| command.to_str()) {
         None | Some("help" | "--help" | "-h") => println!("{USAGE}"),
         Some("test") => test::run(&shell, args[1..].to_vec())?,
         Some("bundle") => bundle::run(&shell, args[1..].to_vec())?,
+        Some("cross") => cross::check(&shell)?,
+        Some("web") => cross::run_in_browser(&shell, args)?,
+        Some("vectors" | "suite") if names_browser(args) => cross::run_in_browser(&shell, args)?,
         Some("burn") => Runner::burn(&shell, args)?.run(&args[1..])?,
         Some("mpi") => Runner::mpi(&shell)?.run(&args[1..])?,
         Some("demo") if args.iter().any(|arg| arg.to_string_lossy().starts_with("--ranks")) => {

@@ -82,6 +82,12 @@ impl<'a> Runner<'a> {
         Ok(Self { shell, path: target_dir()?.join("release/cubestep-mpi-runner") })
     }
 
+    /// The host's side of what runs in a browser.
+    pub fn browser(shell: &'a Shell) -> Result<Self> {
+        cmd!(shell, "cargo build --package cubestep-browser-runner").quiet().run()?;
+        Ok(Self { shell, path: target_dir()?.join("debug/cubestep-browser-runner") })
+    }
+
     /// The Burn adapter's runner, for `args`. For tests on wgpu it is not optimised, which takes
     /// a third of the time to build. Fusion is always on, as it is for Burn's users.
     pub fn burn(shell: &'a Shell, args: &[impl AsRef<OsStr>]) -> Result<Self> {

@@ -21,14 +21,21 @@ const LLVM_PACKAGES: [&str; 7] = [
     "libxml2-dev",
 ];
 
-fn succeeds(command: Cmd) -> bool {
+pub fn succeeds(command: Cmd) -> bool {
     command.quiet().ignore_stdout().ignore_stderr().run().is_ok()
+}
+
+pub fn may_install() -> bool {
+    env::var_os("CUBESTEP_NO_INSTALL").is_none()
 }
 
 /// How to get what Debian has in `package`, on macOS or Windows.
 fn advice(system: &str, package: &str) -> String {
     let command = match (system, package) {
         ("macos", "clang" | "libclang-dev") => "xcode-select --install".into(),
+        (_, "chromium") => {
+            return "Install Chrome or Chromium, and set CHROMIUM to its program.".into();
+        }
         ("macos", "xz-utils") => "brew install xz".into(),
         ("macos", _) => format!("brew install {package}"),
         ("windows", "clang" | "libclang-dev") => "winget install LLVM.LLVM".into(),
@@ -56,7 +63,7 @@ fn install(shell: &Shell, purpose: &str, packages: &[&str]) -> Result<()> {
     }
     let list = packages.join(" ");
     let is_root = cmd!(shell, "id -u").quiet().read().is_ok_and(|id| id == "0");
-    let allowed = env::var_os("CUBESTEP_NO_INSTALL").is_none()
+    let allowed = may_install()
         && succeeds(cmd!(shell, "apt-get --version"))
         && (is_root || succeeds(cmd!(shell, "sudo -n true")));
     if !allowed {
@@ -90,13 +97,18 @@ fn base_dir(variable: &str, under_home: &str) -> Result<PathBuf> {
     env::var_os(variable).map(PathBuf::from).or_else(default).context("there is no home folder")
 }
 
+/// Where the tools go that no package manager holds.
+pub fn cache_dir() -> Result<PathBuf> {
+    Ok(base_dir("XDG_CACHE_HOME", ".cache")?.join("cubestep"))
+}
+
 /// CubeCL's build downloads LLVM. Where it cannot, this points it at the system's.
 pub fn llvm(shell: &Shell) -> Result<()> {
     if !cfg!(target_os = "linux") {
         return Ok(());
     }
     let config = root().join(".cargo/local.toml");
-    let ours = base_dir("XDG_CACHE_HOME", ".cache")?.join("cubestep/llvm");
+    let ours = cache_dir()?.join("llvm");
     let has_llvm = |data: &Path| {
         data.join(format!("tracel/tracel-llvm-{BUNDLE}/.tracel-llvm-installed")).exists()
     };

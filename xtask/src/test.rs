@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
+use crate::cross::{BROWSER, run_in_browser};
 use crate::root;
 use crate::runner::{BURN_LIGHT, CORE, METAL_ON_CPU, Runner, target_dir};
 
@@ -30,6 +31,12 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
         backends = vec!["cpu".into(), "wgpu".into()];
     }
 
+    if backends.extract_if(.., |backend| backend == BROWSER).count() > 0 {
+        run_in_browser(shell, &["suite", "--backend", BROWSER])?;
+    }
+    if backends.is_empty() {
+        return Ok(());
+    }
     let runner = Runner::core(shell)?;
     if backends.extract_if(.., |backend| backend == METAL_ON_CPU).count() > 0 {
         runner.run(&["suite", "--backend", METAL_ON_CPU])?;

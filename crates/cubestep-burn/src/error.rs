@@ -18,6 +18,9 @@ pub enum Error {
     /// The parameter at this path has the first shape, and its gradient the second.
     #[error("{0:?} has shape {1:?}, and its gradient {2:?}")]
     Shape(String, Vec<usize>, Vec<usize>),
+    /// The attribute of this name has this shape, and the scene has this number of rows.
+    #[error("{0:?} has shape {1:?}, and the scene has {2} rows")]
+    Rows(String, [usize; 2], usize),
     /// No call returns this: the parameters of a group may have different learning rates.
     #[error("{0:?} has another learning rate than the rest of its group")]
     LearningRate(String),

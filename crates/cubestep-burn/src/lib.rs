@@ -32,6 +32,8 @@ mod optimizer;
 #[cfg(feature = "train")]
 mod learner;
 
+mod packed;
+
 pub use cubestep::{
     self, Adam, AdamW, DynamicScale, LoadOptions, LossScale, MomentType, Options, Precision,
     Report, Rounding, Sgd, Summary,
@@ -42,6 +44,7 @@ pub use error::Error;
 #[cfg(feature = "train")]
 pub use learner::{OptimizerMetric, WithOptimizer};
 pub use optimizer::{Batch, LossScaler, Optimizer, PendingSummary, Recording, TorchImport};
+pub use packed::PackedAdam;
 pub use walk::Parameter;
 
 /// Another name for [`OptimizerConfig`]. Importing it hides Burn's `Config` trait.

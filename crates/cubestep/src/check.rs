@@ -51,6 +51,11 @@ pub(crate) fn at_most(name: impl Display, size: u64, limit: u64) -> Checked {
     Err(ErrorKind::TooLarge { name: name.to_string(), size, limit })
 }
 
+/// `limit`, a number of elements, or less where `usize` has 32 bits. The bytes of so many f32 fit an `isize`.
+pub(crate) const fn addressable(limit: u64) -> u64 {
+    if usize::BITS < 64 { (1 << 29) - 1 } else { limit }
+}
+
 /// Checks the length of a name that the user chose.
 pub(crate) fn name(what: &str, name: &str) -> Checked {
     at_most(format_args!("the length of {what} in bytes"), name.len() as u64, 1024)

@@ -36,7 +36,7 @@ use crate::dtype::Element;
 use crate::error::{Checked, ErrorKind, Result, named};
 pub use crate::runtime::View;
 use crate::runtime::capture::clear_failure;
-use crate::runtime::{Buffer, Device, caught, operand};
+use crate::runtime::{Buffer, Device, IN_BROWSER, caught, operand};
 
 /// One launch of your kernel, whose shape and arguments are checked as they are given.
 #[derive(Debug)]
@@ -154,6 +154,14 @@ impl Launch {
         let clash = others.find(|other| other.buffer.overlaps(buffer)).map(|other| &*other.name);
         if let Some(other) = clash.or((written && view.may_repeat()).then_some("itself")) {
             return Err(ErrorKind::Overlap { name: name.into(), other: other.into() });
+        }
+        let mut others =
+            self.arguments.iter().filter(|other| IN_BROWSER && (written || other.written));
+        if let Some(other) =
+            others.find(|other| other.buffer.allocation().id() == buffer.allocation().id())
+        {
+            let feature = format!("a way to bind {name} and {} in one allocation", other.name);
+            return Err(ErrorKind::Unsupported { feature });
         }
 
         self.arguments.push(Argument { name: name.into(), buffer: buffer.clone(), written });

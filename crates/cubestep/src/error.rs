@@ -110,6 +110,9 @@ pub enum ErrorKind {
     /// The device lacks a feature.
     #[error("the device lacks {feature}")]
     Unsupported { feature: String },
+    /// A blocking call was made in a browser, where no thread may wait.
+    #[error("a browser cannot wait for the device; call a form whose name ends in `_async`")]
+    WouldBlock,
     /// The device could not allocate a buffer. It stays usable.
     #[error("out of device memory for {bytes} bytes: {reason}")]
     OutOfMemory { bytes: u64, reason: String },
@@ -158,4 +161,13 @@ pub(crate) type Checked<T = ()> = std::result::Result<T, ErrorKind>;
 /// Runs the body of the public call `operation`.
 pub(crate) fn named<T>(operation: &'static str, body: impl FnOnce() -> Checked<T>) -> Result<T> {
     body().map_err(|kind| Error { operation, kind: Box::new(kind) })
+}
+
+/// [`named`] for a body that waits.
+pub(crate) async fn named_async<T>(
+    operation: &'static str,
+    body: impl Future<Output = Checked<T>>,
+) -> Result<T> {
+    let outcome = body.await;
+    named(operation, || outcome)
 }

@@ -14,6 +14,28 @@
 //!
 //! Every check runs before the first write, so a call that returns an [`Error`] for bad input has
 //! changed nothing.
+//!
+//! # Async
+//!
+//! A call that waits for the device has a form whose name ends in `_async`, unless it takes a file or is a host helper.
+//! In a browser, use those forms: there a blocking call returns [`ErrorKind::WouldBlock`]. Steps and writes never wait.
+//!
+//! The futures need no particular executor, are `Send`, and do nothing until they are polled. Only the backends that
+//! run on wgpu yield while they wait. On CUDA, ROCm and the CPU, polling blocks the thread.
+//!
+//! ```
+//! use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter};
+//!
+//! async fn norm_of_a_step() -> cubestep::Result<Option<f32>> {
+//!     let device = Device::best_async().await?;
+//!     let mut optimizer = Optimizer::new(&device, AdamW::new(), Options::new().max_grad_norm(1.0))?;
+//!     optimizer.add([Parameter::zeros("w", 2)])?;
+//!     optimizer.step([&Buffer::from_slice(&device, &[3.0f32, 4.0])?])?;
+//!     Ok(optimizer.report_async().await?.norm)
+//! }
+//! assert_eq!(cubestep::cubecl::future::block_on(norm_of_a_step())?.map(f32::round), Some(5.0));
+//! # Ok::<(), cubestep::Error>(())
+//! ```
 
 // The modules are layers. Each imports only from those above it, which `.ci/check_layers.py` enforces.
 mod backend;
@@ -60,6 +82,9 @@ pub use optimizer::{
 };
 pub use packed::{PackedAdam, packed_adam_run};
 pub use rules::{Adam, AdamW, Groups, MomentType, Precision, Rounding, Rule, Sgd};
+#[cfg(target_family = "wasm")]
+#[doc(hidden)]
+pub use runtime::set_executor;
 pub use runtime::{Buffer, Device};
 
 /// The elements in a tile, which is the unit in which kernels walk a tensor.

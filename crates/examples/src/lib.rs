@@ -8,8 +8,7 @@ pub mod gated_delta;
 pub mod lion;
 mod precisions;
 mod resume;
-#[cfg(feature = "splat")]
-mod splat;
+pub mod splat;
 
 use std::process::ExitCode;
 
@@ -27,7 +26,7 @@ pub enum Example {
     ContinueTorch(continue_torch::Args),
     /// Fit 2D Gaussians to a picture, splitting and pruning on the way
     #[cfg(feature = "splat")]
-    Splat(splat::Args),
+    Splat(splat::files::Args),
     /// Train the demo's network in every precision, five times each
     Precisions,
     /// An update rule of one's own
@@ -43,7 +42,7 @@ impl Example {
             Self::Resume => resume::run(device),
             Self::ContinueTorch(args) => continue_torch::run(device, &args),
             #[cfg(feature = "splat")]
-            Self::Splat(args) => splat::run(device, &args),
+            Self::Splat(args) => splat::files::run(device, &args),
             Self::Precisions => precisions::run(device),
             Self::Lion => lion::run(device),
             Self::GatedDelta => gated_delta::run(device),

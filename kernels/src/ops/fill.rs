@@ -55,3 +55,11 @@ pub fn touch(out: &mut [u32], count: usize) {
         out[word] = 0;
     }
 }
+
+/// Copies `count` words, on a grid of any size.
+#[cube(launch_unchecked)]
+pub fn copy_words(to: &mut [u32], from: &[u32], count: usize) {
+    for word in range_stepped(ABSOLUTE_POS, count, (CUBE_COUNT_X * CUBE_DIM_X) as usize) {
+        to[word] = from[word];
+    }
+}

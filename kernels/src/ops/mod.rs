@@ -3,4 +3,5 @@
 pub mod clip;
 pub mod divide;
 pub mod fill;
+pub mod patch;
 pub mod sumsq;

@@ -9,6 +9,8 @@
 //! w = clamp(w - clean(u, max_update), column.min, column.max)
 //! ```
 //!
+//! A region may have one `v` for each row, which `rows.rs` has brought up to date before this kernel reads it.
+//!
 //! With `huge` off, a weight that is not finite stays so.
 //!
 //! An element of a visible row moves 28 bytes, and an element of a hidden row moves none. Rows are seldom a whole
@@ -40,7 +42,7 @@ pub struct Clamps {
 }
 
 #[cube]
-fn clean(x: f32, limit: f32) -> f32 {
+pub(super) fn clean(x: f32, limit: f32) -> f32 {
     select(is_finite(x), clamp(x, -limit, limit), 0.0f32)
 }
 
@@ -53,6 +55,7 @@ pub fn packed_adam(
     column: Column,
     clamps: &Clamps,
     #[comptime] keeps_broken: bool,
+    #[comptime] has_new_v: bool,
 ) -> (f32, Pair) {
     let (m, v) = moments::<Const<1>>(
         One::new(clean(pair.extract(0usize), clamps.huge)),
@@ -62,7 +65,11 @@ pub fn packed_adam(
         &clamps.k,
     );
     let m = clean(m.extract(0usize), clamps.huge);
-    let v = clean(v.extract(0usize), clamps.huge);
+    let v = if comptime!(has_new_v) {
+        pair.extract(1usize)
+    } else {
+        clean(v.extract(0usize), clamps.huge)
+    };
     let lr = One::new(column.extract(0usize));
     let update = descent::<Const<1>>(One::new(m), One::new(max(v, 0.0f32)), lr, &clamps.k);
     let moved = clean(weight, clamps.huge) - clean(update.extract(0usize), clamps.max_update);
@@ -100,7 +107,7 @@ pub struct Region {
     pub first_column: usize,
     pub weights: Strided,
     pub grad_origin: usize,
-    /// Where each `m` lies. Its `v` follows it.
+    /// Where each `m` lies. Its `v` follows it, unless the row has one `v`.
     pub pairs: Strided,
 }
 
@@ -116,7 +123,7 @@ pub struct Mask<M: Numeric> {
 
 #[cube]
 impl<M: Numeric> Mask<M> {
-    fn shows(&self, row: usize) -> bool {
+    pub(super) fn shows(&self, row: usize) -> bool {
         u32::reinterpret(self.data[0][self.origin + row]) & self.bits != 0
     }
 }
@@ -128,6 +135,8 @@ pub struct Walk {
     /// Of each region, the columns that lie side by side in memory: all if row-major, else 1. As a constant, it
     /// makes the division that finds an element's row cheap.
     pub across: [usize; MAX_REGIONS],
+    /// Of each region with one `v` for each row, the column of its moments that holds `v`.
+    pub v_column: [Option<usize>; MAX_REGIONS],
     /// Whether a team first lists its visible rows, so that no unit idles on a hidden row. A job then has one row
     /// for each unit.
     pub compacts: bool,
@@ -177,6 +186,7 @@ fn load(
     column: usize,
     active: bool,
     #[comptime] walk: Walk,
+    #[comptime] v_column: Option<usize>,
 ) -> Element {
     let mut weight = 0.0f32;
     let mut gradient = 0.0f32;
@@ -186,7 +196,10 @@ fn load(
             (region.weights.index(row, column), region.pairs.index(row, column));
         weight = weights[index];
         gradient = grad[region.grad_origin + (index - region.weights.origin)];
-        if comptime!(walk.aligned_pairs) {
+        if comptime!(v_column.is_some()) {
+            pair.insert(0usize, pairs[pair_index]);
+            pair.insert(1usize, pairs[region.pairs.index(row, comptime!(v_column.unwrap_or(0)))]);
+        } else if comptime!(walk.aligned_pairs) {
             pair = pairs.as_vectorized().with_vector_size::<Const<2>>()[pair_index / 2];
         } else {
             pair.insert(0usize, pairs[pair_index]);
@@ -205,14 +218,24 @@ fn update(
     clamps: &Clamps,
     old: &Element,
     #[comptime] walk: Walk,
+    #[comptime] has_row_v: bool,
 ) {
     if old.active {
         let column = columns[region.first_column + old.column];
-        let (weight, pair) =
-            packed_adam(old.weight, old.grad, old.pair, column, clamps, walk.keeps_broken);
+        let (weight, pair) = packed_adam(
+            old.weight,
+            old.grad,
+            old.pair,
+            column,
+            clamps,
+            walk.keeps_broken,
+            has_row_v,
+        );
         let pair_index = region.pairs.index(old.row, old.column);
         weights[region.weights.index(old.row, old.column)] = weight;
-        if comptime!(walk.aligned_pairs) {
+        if comptime!(has_row_v) {
+            pairs[pair_index] = pair.extract(0usize);
+        } else if comptime!(walk.aligned_pairs) {
             pairs.as_vectorized_mut().with_vector_size_mut::<Const<2>>()[pair_index / 2] = pair;
         } else {
             pairs[pair_index] = pair.extract(0usize);
@@ -274,6 +297,7 @@ pub fn packed<M: Numeric>(
                         first_column + element % across,
                         active,
                         walk,
+                        comptime!(walk.v_column[slot]),
                     ));
                 }
                 #[unroll]
@@ -286,6 +310,7 @@ pub fn packed<M: Numeric>(
                         clamps,
                         &burst[i],
                         walk,
+                        comptime!(walk.v_column[slot].is_some()),
                     );
                 }
             }

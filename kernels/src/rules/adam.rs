@@ -123,7 +123,9 @@ impl Update for AdamUpdate {
         let mut finite = weights;
         if comptime!(!is_draft) {
             // An infinite weight stays infinite, as in PyTorch, and does not become `inf - inf`.
-            finite = max(min(weights, Vector::new(f32::MAX)), Vector::new(f32::MIN));
+            // Fast-math would drop a limit that it knew to be the largest f32.
+            let largest = settled(Vector::<f32, N>::new(f32::MAX));
+            finite = max(min(weights, largest), -largest);
         }
         let decay = Vector::new(lr * k[k::DECAY]) * finite;
         weights - settled(descent(m, divisor, Vector::new(lr), k) + decay)

@@ -14,6 +14,7 @@ mod failures;
 mod formats;
 mod gradients;
 mod halves;
+#[cfg(target_pointer_width = "64")]
 pub(crate) mod large;
 mod model;
 mod optimizer;
@@ -32,6 +33,8 @@ mod sharding;
 mod stored;
 mod stored_compact;
 mod sumsq;
+mod trainer;
+pub(crate) mod waiting;
 
 use anyhow::Result;
 use cubestep::{Buffer, DType, Device};
@@ -68,6 +71,8 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         pinned::CASES,
         packed::CASES,
         densify::CASES,
+        trainer::CASES,
+        waiting::CASES,
         rules::CASES,
         custom::CASES,
     ];

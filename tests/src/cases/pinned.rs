@@ -35,7 +35,7 @@ struct Key {
     name: &'static str,
     steps_before: u32,
     /// Where the tensor's shard begins.
-    start: usize,
+    start: u64,
 }
 
 const FIRST: Key = Key { seed: 0, name: "w", steps_before: 0, start: 0 };
@@ -47,7 +47,7 @@ const KEYS: [Key; 7] = [
     Key { seed: 0xfedc_ba98_7654_3210, ..FIRST },
     Key { name: "layers.11.häuser", ..FIRST },
     Key { steps_before: 3_000_000_000, ..FIRST },
-    Key { start: 3 * TILE, ..FIRST },
+    Key { start: 3 * TILE as u64, ..FIRST },
     Key { start: 1 << 35, ..FIRST },
 ];
 
@@ -83,7 +83,7 @@ fn with_zeros(mut values: Vec<f32>) -> Vec<f32> {
 
 /// The digests of some arrays, each with what to call it in a failure.
 #[derive(Default)]
-pub struct Digests(Vec<(String, u64)>);
+pub struct Digests(Vec<Option<(String, u64)>>);
 
 impl Digests {
     /// Adds the FNV-1a hash of the bytes of `values`.
@@ -92,13 +92,22 @@ impl Digests {
         let digest = bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
             (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
         });
-        self.0.push((name.into(), digest));
+        self.0.push(Some((name.into(), digest)));
+    }
+
+    /// Whether `key` is past the reach of a 32-bit `usize`, as in a browser. It then passes over `count` digests.
+    fn passes_over(&mut self, key: Key, count: usize) -> bool {
+        let is_beyond = usize::try_from(key.start).is_err();
+        self.0.extend(std::iter::repeat_n(None, count * usize::from(is_beyond)));
+        is_beyond
     }
 
     /// Fails with every digest that is not the pinned one.
     pub fn are(&self, pinned: &[u64]) -> Result<()> {
         equal("the number of digests", self.0.len(), pinned.len())?;
-        let changed = self.0.iter().zip(pinned).filter(|((_, got), want)| got != *want);
+        let changed =
+            self.0.iter().zip(pinned).filter_map(|(got, want)| Some((got.as_ref()?, want)));
+        let changed = changed.filter(|((_, got), want)| got != *want);
         let lines =
             changed.map(|((name, got), want)| format!("\n{name}: {got:#018x}, not {want:#018x}"));
         let lines: String = lines.collect();
@@ -123,7 +132,8 @@ impl Run {
         let precision = Precision::new().moments(moments).rounding(Rounding::Stochastic);
         let options = Options::new().seed(key.seed).precision(precision);
         let mut optimizer = Optimizer::new(device, rule, options)?;
-        let tensor = Parameter::zeros(key.name, LEN).range_of(key.start, key.start + LEN);
+        let tensor =
+            Parameter::zeros(key.name, LEN).range_of(key.start as usize, key.start as usize + LEN);
         optimizer.add([tensor.dtype(dtype)])?;
         optimizer.set_step_count(key.name, key.steps_before)?;
         Ok(Self { optimizer, key })
@@ -135,7 +145,7 @@ impl Run {
     }
 
     fn write(&mut self, array: &str, values: &[f32]) -> Result<()> {
-        Ok(self.optimizer.write(self.key.name, array, self.key.start, values)?)
+        Ok(self.optimizer.write(self.key.name, array, self.key.start as usize, values)?)
     }
 
     fn read(&self, array: &str) -> Result<Vec<f32>> {
@@ -151,6 +161,9 @@ const MOMENTUM: Sgd = Sgd::new().lr(0.25).momentum(0.5);
 fn weights(device: &Device, dtype: DType, least: i32, binades: u32) -> Result<Digests> {
     let mut digests = Digests::default();
     for key in KEYS {
+        if digests.passes_over(key, 1) {
+            continue;
+        }
         let mut run = Run::new(device, key, Sgd::new().lr(0.25), dtype, MomentType::F32)?;
         run.write("weights", &numbers(0, LEN, least, binades))?;
         let mut all = Vec::new();
@@ -192,7 +205,7 @@ fn f16_weights_keep_their_noise(device: &Device) -> Result<()> {
 /// in one step and must each keep their own draws.
 fn moments(device: &Device, moments: MomentType) -> Result<Digests> {
     let (mut digests, adam) = (Digests::default(), ["exp_avg", "exp_avg_sq"]);
-    let mut train = |mut run: Run, arrays: [&str; 2]| -> Result<()> {
+    let train = |digests: &mut Digests, mut run: Run, arrays: [&str; 2]| -> Result<()> {
         let mut all = [Vec::new(), Vec::new()];
         for step in 1..=3 {
             run.step(&in_windows(step, 14))?;
@@ -206,9 +219,12 @@ fn moments(device: &Device, moments: MomentType) -> Result<Digests> {
         Ok(())
     };
     for key in KEYS {
-        train(Run::new(device, key, ADAMW, DType::F32, moments)?, adam)?;
+        if !digests.passes_over(key, 2) {
+            train(&mut digests, Run::new(device, key, ADAMW, DType::F32, moments)?, adam)?;
+        }
     }
     train(
+        &mut digests,
         Run::new(device, FIRST, MOMENTUM, DType::Bf16, moments)?,
         ["weights", "momentum_buffer"],
     )?;

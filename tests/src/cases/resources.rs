@@ -22,6 +22,7 @@ pub const CASES: &[Case] = list![
     a_changing_set_of_experts_compiles_few_kernels,
     a_changing_set_of_gradients_compiles_and_allocates_nothing,
     what_no_device_could_hold_is_refused_at_once,
+    no_step_write_or_densification_reads,
     a_mask_is_split_with_its_scene,
     a_client_is_refused_wherever_its_backend_is,
 ];
@@ -142,15 +143,16 @@ fn a_changing_set_of_gradients_compiles_and_allocates_nothing(_: &Device) -> Res
 
 fn what_no_device_could_hold_is_refused_at_once(device: &Device) -> Result<()> {
     let mut optimizer = adamw_on(device, Options::new(), [])?;
+    let longest = usize::try_from(1u64 << 40).unwrap_or(1 << 28);
     let added =
-        optimizer.add((0..99_999).map(|index| Parameter::zeros(&index.to_string(), 1 << 40)));
+        optimizer.add((0..99_999).map(|index| Parameter::zeros(&index.to_string(), longest)));
     let is_typed =
         added.as_ref().is_err_and(|error| matches!(error.kind(), ErrorKind::OutOfMemory { .. }));
     ensure!(is_typed && optimizer.parts().is_empty(), "the result is {added:?}");
     let mut in_small_buffers =
         adamw_on(&smallest(&offline::idle_device(u64::MAX)?)?, Options::new(), [])?;
     refused(
-        in_small_buffers.add([Parameter::zeros("w", 1 << 35)]),
+        in_small_buffers.add((0..128).map(|index| Parameter::zeros(&index.to_string(), 1 << 28))),
         "the number of parts is 2097152",
     )?;
 
@@ -160,7 +162,14 @@ fn what_no_device_could_hold_is_refused_at_once(device: &Device) -> Result<()> {
         0,
         [Attribute::owned("a", 4096, Layout::RowMajor, &[])],
     )?;
-    refused(scene.densify(&[Rows::Zeros(u32::MAX as usize)]), "out of device memory")
+    let reason = if usize::BITS == 64 { "out of device memory" } else { "the limit is" };
+    refused(scene.densify(&[Rows::Zeros(u32::MAX as usize)]), reason)
+}
+
+fn no_step_write_or_densification_reads(_: &Device) -> Result<()> {
+    let device = offline::unreadable_device()?;
+    refused(Buffer::zeros(&device, 1)?.read::<f32>(), "must not be read")?;
+    super::waiting::work_that_never_waits(&device)
 }
 
 fn a_mask_is_split_with_its_scene(device: &Device) -> Result<()> {

@@ -176,7 +176,10 @@ fn a_shape_must_fit_its_tensor(device: &Device) -> Result<()> {
         optimizer.add([Parameter::zeros("w", 14).shape(&[5, 3])]),
         "\"w\" has 14 elements, its shape [5, 3] has 15",
     )?;
-    refused(optimizer.add([Parameter::zeros("w", 0).shape(&[1 << 32, 1 << 32])]), "its shape")?;
+    refused(
+        optimizer.add([Parameter::zeros("w", 0).shape(&[1 << (usize::BITS / 2); 2])]),
+        "its shape",
+    )?;
     optimizer.add([
         Parameter::zeros("shard", TILE).range_of(TILE, 2 * TILE).shape(&[2, TILE]),
         Parameter::zeros("flat", 2),

@@ -82,7 +82,8 @@ pub fn compile_all(target: Target) -> Result<()> {
     print!("{} variants ", compiled.len());
     ensure!(panicked.is_empty(), "these cases panicked: {}", panicked.join(", "));
     ensure!(entry_points().next().is_some(), "no kernel was found in the sources");
-    for function in entry_points() {
+    // Only a browser needs `copy_words`.
+    for function in entry_points().filter(|&function| function != "copy_words") {
         ensure!(compiled.contains(&function), "no case launches `{function}`");
     }
     Ok(())

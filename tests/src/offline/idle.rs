@@ -17,6 +17,7 @@ pub struct Idle {
     unallocated: HashSet<ManagedMemoryId>,
     /// Whether a kernel has failed to compile since the last check.
     unreported: bool,
+    is_readable: bool,
     on_launch: OnLaunch,
 }
 
@@ -25,9 +26,19 @@ impl Idle {
         Self { capacity, ..Self::watched(|_| true) }
     }
 
+    pub fn unreadable() -> Self {
+        Self { is_readable: false, ..Self::watched(|_| true) }
+    }
+
     pub fn watched(on_launch: impl FnMut(&dyn CubeKernel) -> bool + Send + 'static) -> Self {
         let on_launch = Box::new(on_launch);
-        Self { capacity: u64::MAX, unallocated: HashSet::new(), unreported: false, on_launch }
+        Self {
+            capacity: u64::MAX,
+            unallocated: HashSet::new(),
+            unreported: false,
+            is_readable: true,
+            on_launch,
+        }
     }
 }
 
@@ -51,7 +62,8 @@ impl Hardware for Idle {
     }
 
     fn read(&mut self, buffer: &BufferBinding) -> Result<Vec<u8>, String> {
-        Ok(vec![0; buffer.size_in_used() as usize])
+        let zeros = self.is_readable.then(|| vec![0; buffer.size_in_used() as usize]);
+        zeros.ok_or_else(|| "this device must not be read".into())
     }
 
     fn write(&mut self, _: &BufferBinding, _: &[u8]) {}

@@ -29,6 +29,11 @@ pub(crate) fn idle_device(capacity: u64) -> Result<Device> {
     Ok(open(Profile { has_f16: false, ..Profile::default() }, Idle::with_capacity(capacity))?)
 }
 
+/// A device that does nothing, and from which every read fails.
+pub(crate) fn unreadable_device() -> Result<Device> {
+    Ok(open(Profile::default(), Idle::unreadable())?)
+}
+
 /// A device that does nothing, and tells `watch` the identity of each kernel that is launched on it.
 pub(crate) fn watched_device(watch: impl Fn(String) + Send + 'static) -> Result<Device> {
     let on_launch = move |kernel: &dyn cubecl::CubeKernel| {
@@ -52,7 +57,7 @@ const NO_COMPILERS: &str = "the compilers are not in this build; turn on `offlin
 
 #[cfg(feature = "offline")]
 pub(crate) fn metal_on_cpu() -> Result<Device> {
-    let profile = Profile { name: METAL_ON_CPU, plane: None, ..Profile::metal() };
+    let profile = Profile { name: METAL_ON_CPU, plane: None, has_f16: false, ..Profile::metal() };
     Ok(open(profile, metal::Emulator::new()?)?)
 }
 

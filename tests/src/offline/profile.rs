@@ -38,6 +38,7 @@ impl Default for Profile {
 
 impl Profile {
     /// Of the 31 buffers of a Metal function, wgpu and CubeCL keep three.
+    #[cfg(feature = "offline")]
     pub fn metal() -> Self {
         Self { runtime: "wgpu<msl>", max_bindings: 28, ..Self::default() }
     }

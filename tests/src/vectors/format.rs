@@ -10,7 +10,7 @@ use crate::compare::{close, equal};
 use crate::oracle::Settings;
 
 /// The longest array that a file may ask for.
-const MAX_LEN: usize = 1 << 32;
+const MAX_LEN: usize = if usize::BITS < 64 { 1 << 27 } else { 1 << (usize::BITS / 2) };
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(untagged, expecting = "a number, \"nan\", \"inf\" or \"-inf\"")]

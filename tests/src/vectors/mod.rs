@@ -1,11 +1,12 @@
 //! Runs conformance vectors through the public API. `tests/vectors/README.md` has their format.
 
+mod files;
 mod format;
 mod operations;
 mod optimizer;
 mod packed;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail};
 use cubestep::Device;
@@ -13,7 +14,6 @@ use include_dir::{Dir, include_dir};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use walkdir::WalkDir;
 
 static BUILT_IN: Dir = include_dir!("$CARGO_MANIFEST_DIR/vectors");
 
@@ -69,37 +69,11 @@ pub(crate) fn run(device: &Device, contents: &[u8]) -> Result<()> {
     }
 }
 
-fn run_file(device: &Device, path: &Path) -> Result<()> {
-    let run = std::panic::AssertUnwindSafe(|| run(device, &std::fs::read(path)?));
-    std::panic::catch_unwind(run).unwrap_or_else(|_| Err(anyhow!("it panicked")))
-}
-
 /// Runs each of `paths`, or the JSON files beneath it, and prints the failures and the counts.
 /// Returns whether there were some and all passed.
 pub fn run_paths(device: &Device, paths: &[PathBuf]) -> bool {
-    let (mut passed, mut failed) = (0, 0);
-    for entry in
-        paths.iter().flat_map(|path| WalkDir::new(path).follow_links(true).sort_by_file_name())
-    {
-        let outcome = match entry {
-            Ok(entry) => {
-                let path = entry.path();
-                let is_json = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json"));
-                if entry.file_type().is_dir() || (entry.depth() > 0 && !is_json) {
-                    continue;
-                }
-                run_file(device, path).with_context(|| path.display().to_string())
-            }
-            Err(error) => Err(anyhow!("{error}")),
-        };
-        match outcome {
-            Ok(()) => passed += 1,
-            Err(error) => {
-                failed += 1;
-                println!("FAILED {error:#}");
-            }
-        }
-    }
-    println!("{passed} passed, {failed} failed");
-    failed == 0 && passed > 0
+    files::run_files(paths, |contents| {
+        let run = std::panic::AssertUnwindSafe(|| run(device, contents));
+        std::panic::catch_unwind(run).unwrap_or_else(|_| Err(anyhow!("it panicked")))
+    })
 }

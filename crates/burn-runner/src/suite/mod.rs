@@ -7,6 +7,7 @@ mod in_place;
 mod learner;
 mod models;
 mod settings;
+mod splats;
 mod state;
 mod training;
 
@@ -35,6 +36,7 @@ pub fn run(device: &Device, filter: Option<String>) -> Result<()> {
         hooks::CASES,
         buffers::CASES,
         halves::CASES,
+        splats::CASES,
     ];
     let trials = cases.into_iter().flatten().map(|case| {
         let device = device.clone();

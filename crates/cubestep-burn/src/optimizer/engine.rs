@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 use burn_cubecl::Cube;
 use burn_cubecl::tensor::CubeTensor;
 use cubestep::Buffer;
-use cubestep::cubecl::future::block_on;
 
 use crate::error::{Error, Result};
-use crate::tensors::{Bridge, Primitive, Queue, adopt, copy, fit, locked, other_streams};
+use crate::tensors::{
+    Bridge, Primitive, Queue, adopt, between_streams, fit, locked, writable_copy,
+};
 
 /// One step's tensors, by their index in the optimizer, and the learning rate of each.
 pub(crate) struct Job {
@@ -188,25 +189,6 @@ impl Engine {
     }
 }
 
-/// Runs `work`, which writes in place. CubeCL orders such a write only within its stream, so the other streams that
-/// are involved are waited for, and wait for the work.
-fn between_streams<'a, T>(
-    queue: &Queue,
-    tensors: impl Iterator<Item = &'a CubeTensor>,
-    work: impl FnOnce() -> Result<T>,
-) -> Result<T> {
-    let others = other_streams(queue.stream, tensors);
-    for stream in &others {
-        let synced = stream.executes(|| block_on(queue.device.client().sync()));
-        synced.map_err(|error| Error::Burn(error.to_string()))?;
-    }
-    let result = work()?;
-    if !others.is_empty() {
-        queue.pinned.sync()?;
-    }
-    Ok(result)
-}
-
 /// Steps `weights` in place where nothing else holds them, and replaces the others with stepped copies.
 fn step_values(
     optimizer: &mut cubestep::Optimizer,
@@ -217,11 +199,7 @@ fn step_values(
 ) -> Result {
     let device = &queue.pinned;
     let copies = between_streams(queue, weights.iter().chain(grads), || {
-        let own = |weights: &CubeTensor| match weights.handle.can_mut() {
-            true => fit(device, queue.stream, weights),
-            false => Some(copy(device, weights)),
-        };
-        let copies: Vec<_> = weights.iter().map(own).collect();
+        let copies: Vec<_> = weights.iter().map(|weights| writable_copy(queue, weights)).collect();
         let buffers = copies
             .iter()
             .zip(&*weights)

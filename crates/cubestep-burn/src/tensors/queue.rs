@@ -7,10 +7,11 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{Cube, CubeDevice};
 use burn_fusion::stream::StreamId;
 use burn_ir::TensorId;
+use cubestep::cubecl::future::block_on;
 use cubestep::{Buffer, Device};
 use rustc_hash::FxHashMap;
 
-use super::{Bridge, Primitive, copy, copy_into, locked, packed_copies};
+use super::{Bridge, Primitive, copy, copy_into, fit, locked, other_streams, packed_copies};
 use crate::error::{Error, Result};
 
 pub(crate) struct Queue {
@@ -108,6 +109,14 @@ impl Queue {
         Cube::drain(&self.device, StreamId::current())
     }
 
+    /// The buffers of `tensors`. It waits for the fusion thread.
+    pub fn buffers(&self, tensors: Vec<Primitive>) -> Result<Vec<CubeTensor>> {
+        let (sender, receiver) = mpsc::channel();
+        self.consume(tensors, move |buffers| drop(sender.send(buffers)));
+        self.wait()?;
+        receiver.try_recv().map_err(|_| Error::failed_input())
+    }
+
     /// Copies of `tensors`.
     pub fn copies(&self, tensors: Vec<Primitive>) -> Vec<Primitive> {
         let device = self.pinned.clone();
@@ -162,5 +171,32 @@ impl Queue {
     fn check(&self, buffers: &[CubeTensor]) -> Result {
         let checked = self.pinned.client().check(buffers.iter().map(|buffer| &buffer.handle));
         checked.map_err(|error| Error::Burn(error.to_string()))
+    }
+}
+
+/// Runs `work`, which writes in place. CubeCL orders such a write only within its stream, so the other streams that
+/// are involved are waited for, and wait for the work.
+pub(crate) fn between_streams<'a, T>(
+    queue: &Queue,
+    tensors: impl Iterator<Item = &'a CubeTensor>,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let others = other_streams(queue.stream, tensors);
+    for stream in &others {
+        let synced = stream.executes(|| block_on(queue.device.client().sync()));
+        synced.map_err(|error| Error::Burn(error.to_string()))?;
+    }
+    let result = work()?;
+    if !others.is_empty() {
+        queue.pinned.sync()?;
+    }
+    Ok(result)
+}
+
+/// A dense copy of `weights`, unless they can be written as they lie.
+pub(crate) fn writable_copy(queue: &Queue, weights: &CubeTensor) -> Option<CubeTensor> {
+    match weights.handle.can_mut() {
+        true => fit(&queue.pinned, queue.stream, weights),
+        false => Some(copy(&queue.pinned, weights)),
     }
 }

@@ -13,9 +13,9 @@ use crate::tensors::{Primitive, dtype_of, primitive_of};
 #[cfg(feature = "train")]
 pub(crate) use gather::offer;
 pub(crate) use gather::{Gathered, take, visit_with_gradients};
-pub(crate) use replace::replace;
 #[cfg(feature = "train")]
 pub(crate) use replace::retie;
+pub(crate) use replace::{Tracking, replace};
 pub(crate) use survey::{Devices, Identities, Survey, untrained};
 
 /// One of a model's parameters, as a group's filter sees it.

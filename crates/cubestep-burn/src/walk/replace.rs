@@ -12,7 +12,7 @@ use crate::tensors::{Primitive, tensor_of};
 
 /// What autodiff knew of a tensor, which a new tensor in its place must get.
 #[derive(Clone, Copy)]
-pub(super) struct Tracking {
+pub(crate) struct Tracking {
     pub require_grad: bool,
     distributed: bool,
     /// `None` without autodiff.
@@ -27,10 +27,15 @@ impl Tracking {
         Self { require_grad, distributed: require_grad && tensor.is_distributed(), checkpointing }
     }
 
-    fn restore<const D: usize>(self, tensor: Tensor<D>, id: ParamId) -> Tensor<D> {
+    /// `tensor`, which has autodiff off, as a leaf that is tracked in this way.
+    pub fn leaf<const D: usize>(self, tensor: Tensor<D>) -> Tensor<D> {
         let Some(strategy) = self.checkpointing else { return tensor };
         let tensor = Tensor::from_inner(tensor).with_gradient_checkpointing_strategy(strategy);
-        let tensor = if self.require_grad { tensor.require_grad() } else { tensor };
+        if self.require_grad { tensor.require_grad() } else { tensor }
+    }
+
+    fn restore<const D: usize>(self, tensor: Tensor<D>, id: ParamId) -> Tensor<D> {
+        let tensor = self.leaf(tensor);
         if self.distributed { tensor.set_distributed(id) } else { tensor }
     }
 }

@@ -24,7 +24,7 @@ use crate::plan::values::Values;
 /// escaped.
 const MAX_HEADER_BYTES: u64 = 1 << 33;
 /// The most elements in a tensor. Below this length, sizes in bytes cannot overflow.
-const MAX_LEN: u64 = 1 << 48;
+const MAX_LEN: u64 = check::addressable(1 << 48);
 /// The bytes that are checked at a time.
 const VERIFIED_BYTES: usize = 1 << 18;
 

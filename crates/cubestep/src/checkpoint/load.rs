@@ -328,10 +328,10 @@ impl LoadPlan {
         Ok(())
     }
 
-    pub fn copy(
+    pub async fn copy(
         &self,
-        checkpoint: &mut Checkpoint,
-        arrays: &dyn Arrays,
+        checkpoint: &mut Checkpoint<'_>,
+        arrays: &impl Arrays,
         device: &Device,
     ) -> Checked {
         /// Copies wait on the host until the device takes them, so the load waits for the device after this many
@@ -353,11 +353,11 @@ impl LoadPlan {
                 in_flight += values.len * size_of::<f32>();
                 arrays.write(*tensor, *array, piece.start, values)?;
                 if in_flight >= BYTES_IN_FLIGHT {
-                    device.wait_for([])?;
+                    device.wait_for([]).wait().await?;
                     in_flight = 0;
                 }
             }
         }
-        device.wait_for([])
+        device.wait_for([]).wait().await
     }
 }

@@ -1,5 +1,6 @@
 //! Writes a checkpoint, a piece of an array at a time.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Cursor, Seek, SeekFrom, Write};
 use std::ops::Range;
@@ -20,16 +21,20 @@ use super::schema::{Arrays, TensorSchema};
 use crate::error::Checked;
 use crate::plan::span::pieces;
 use crate::plan::state::{Extent, Role, STEP, Storage};
+use crate::runtime::block;
+
+/// What errors call a writer, which has no path.
+const WRITER: &str = "the writer";
 
 /// All that a checkpoint holds of an optimizer. The arrays are read from the device only in their turn.
-pub(crate) struct Snapshot<'a> {
+pub(crate) struct Snapshot<'a, A> {
     pub groups: Vec<GroupRecord>,
-    pub tensors: &'a [TensorSchema],
+    pub tensors: Cow<'a, [TensorSchema]>,
     /// The step count of each tensor.
     pub steps: Vec<u32>,
     pub loss_scale: Option<LossScaleRecord>,
     pub skipped_steps: u32,
-    pub arrays: &'a dyn Arrays,
+    pub arrays: &'a A,
 }
 
 /// What one entry of the file holds.
@@ -75,19 +80,20 @@ impl Header<'_> {
     }
 }
 
-impl Snapshot<'_> {
+impl<A: Arrays> Snapshot<'_, A> {
     /// Replaces the file at `path`. `label` is its place in a set of shares, if it has one.
     pub fn save(self, path: &Path, label: Option<String>, options: &SaveOptions) -> Checked {
-        replace(path, |file| self.write(file, path, label, options))
+        replace(path, |file| block(self.write(file, path, label, options))?)
     }
 
     pub fn save_to(self, writer: impl Write + Seek, options: &SaveOptions) -> Checked {
-        self.write(writer, Path::new("the writer"), None, options)
+        block(self.write(writer, Path::new(WRITER), None, options))?
     }
 
-    pub fn into_bytes(self, options: &SaveOptions) -> Checked<Vec<u8>> {
+    pub async fn into_bytes(self, options: &SaveOptions) -> Checked<Vec<u8>> {
         let mut bytes = Cursor::new(Vec::new());
-        self.save_to(&mut bytes, options).map(|()| bytes.into_inner())
+        self.write(&mut bytes, Path::new(WRITER), None, options).await?;
+        Ok(bytes.into_inner())
     }
 
     /// The manifest's record of tensor number `index`. Its entries are appended to `entries`.
@@ -135,7 +141,7 @@ impl Snapshot<'_> {
         }
     }
 
-    fn write(
+    async fn write(
         mut self,
         writer: impl Write + Seek,
         path: &Path,
@@ -186,7 +192,8 @@ impl Snapshot<'_> {
             self.stream(content, |bytes| {
                 hasher.update(bytes);
                 out.write_all(bytes).map_err(&failed)
-            })?;
+            })
+            .await?;
             checksums.insert(key, hasher.finalize());
         }
         let mut finish = || {
@@ -204,14 +211,15 @@ impl Snapshot<'_> {
     }
 
     /// Hands the bytes of an entry to `take`, in order.
-    fn stream(&self, content: &Content, mut take: impl FnMut(&[u8]) -> Checked) -> Checked {
+    async fn stream(&self, content: &Content, mut take: impl FnMut(&[u8]) -> Checked) -> Checked {
         match *content {
             Content::Step(step) => take(&i64::from(step).to_le_bytes()),
             Content::Array { tensor, array, ref range, storage } => {
-                pieces(range.len(), self.arrays.piece_len(tensor)).try_for_each(|piece| {
+                for piece in pieces(range.len(), self.arrays.piece_len(tensor)) {
                     let piece = range.start + piece.start..range.start + piece.end;
-                    take(&self.arrays.read(tensor, array, piece, storage)?.bytes)
-                })
+                    take(&self.arrays.read(tensor, array, piece, storage).await?.bytes)?;
+                }
+                Ok(())
             }
         }
     }

@@ -11,6 +11,7 @@ use crate::plan::state::{Extent, Role, StateSpec, Storage};
 use crate::plan::values::Values;
 
 /// One tensor, or a shard of one.
+#[derive(Clone)]
 pub(crate) struct TensorSchema {
     pub name: Arc<str>,
     pub group: Arc<str>,
@@ -47,7 +48,7 @@ pub(crate) trait Arrays {
     }
 
     /// `range` of an array, in `storage`, which is f32 or the array's own.
-    fn read(
+    async fn read(
         &self,
         tensor: usize,
         array: usize,

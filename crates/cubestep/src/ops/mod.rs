@@ -2,11 +2,13 @@
 
 mod adam;
 mod divide;
+mod patch;
 mod run;
 mod sumsq;
 
 pub use adam::{Moments, Step, adam, adamw};
 pub use divide::{divide, divide_backward};
+pub(crate) use patch::patch_blocks;
 pub use run::{Sumsq, adam_run, adamw_run, divide_backward_run, divide_run, sumsq_run};
 pub use sumsq::{MAX_BLOCKS, clip_factor, norm, sumsq};
 pub(crate) use sumsq::{finish, sum_of_lanes};

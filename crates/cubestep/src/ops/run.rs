@@ -14,7 +14,7 @@ use crate::error::{Checked, Result, named};
 use crate::plan::span::pieces;
 use crate::rules::{Adam, AdamW, Rule};
 use crate::runtime::Placement::Temporary;
-use crate::runtime::{Buffer, Device, operand};
+use crate::runtime::{Buffer, Device, block, operand};
 
 /// Elements in a piece, where the device allows as many. It bounds the device memory in use.
 const MAX_PIECE: usize = 1 << 27;
@@ -136,7 +136,8 @@ fn in_pieces<T: Element>(
                 .map(|(_, values)| Buffer::upload(device, &values[piece.clone()], Temporary));
             let results = operation(uploads.collect::<Checked<_>>()?)?;
             let mut pairs = results.iter().zip(&mut *outputs);
-            pairs.try_for_each(|(result, output)| result.copy_to(&mut output[piece.clone()]))
+            pairs
+                .try_for_each(|(result, output)| block(result.copy_to(&mut output[piece.clone()]))?)
         };
         // On the device's own thread, a small piece is spared a dozen handovers between threads.
         if device.limits().is_cpu { device.exclusive(|_| run()) } else { run() }
@@ -169,7 +170,7 @@ pub fn sumsq_run<T: Element>(device: &Device, x: &[T], blocks: usize) -> Result<
             for piece in x.chunks(limit) {
                 let piece = Buffer::upload(device, piece, Temporary)?;
                 block_sums(&piece, block_len.min(limit), &lanes, Sum::Lanes)?;
-                for (sum, lanes) in sums.iter_mut().zip(lanes.to_vec()?.chunks(4)) {
+                for (sum, lanes) in sums.iter_mut().zip(block(lanes.to_vec())??.chunks(4)) {
                     *sum += sum_of_lanes(lanes);
                 }
             }

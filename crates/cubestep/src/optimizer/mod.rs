@@ -36,9 +36,9 @@ pub use store::{MAX_TENSORS, Parameter, Part, TensorId};
 use store::{Parts, Store};
 pub use summary::{PendingSummary, Summary};
 
-use crate::error::{Result, named};
+use crate::error::{Result, named, named_async};
 use crate::rules::{DEFAULT_GROUP, GroupChoice, Groups, Rule};
-use crate::runtime::Device;
+use crate::runtime::{Device, blocking};
 
 /// The optimizer of a whole model: named tensors in parameter groups, stepped in a few launches.
 ///
@@ -156,12 +156,18 @@ impl Optimizer {
 
     /// Waits for the device. It is an error if a step failed there.
     pub fn sync(&self) -> Result<()> {
-        named("sync", || {
+        blocking("sync", self.sync_async())
+    }
+
+    /// The [async form](crate#async) of [`sync`](Self::sync).
+    pub async fn sync_async(&self) -> Result<()> {
+        let pending = {
             let parts = &self.store.parts;
             let state = parts.slabs.iter().flat_map(|slab| slab.arrays.iter().chain([&slab.steps]));
             let written = state.chain(&parts.allocations).chain([&self.controls.decision]);
-            self.device().wait_for(written.map(|buffer| buffer.handle().0))
-        })
+            self.device().wait_for(written)
+        };
+        named_async("sync", pending.wait()).await
     }
 }
 

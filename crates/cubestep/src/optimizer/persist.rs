@@ -7,15 +7,17 @@ use std::path::Path;
 
 use cubestep_kernels::step::layout::decision;
 
+use super::store::Store;
 use super::{LastStep, Optimizer};
 use crate::check;
 use crate::checkpoint::{
     Checkpoint, GroupRecord, LoadOptions, LoadPlan, Loaded, LossScaleRecord, SaveOptions, ShareSet,
     Snapshot,
 };
-use crate::error::{Checked, Result, named};
+use crate::error::{Checked, Result, named, named_async};
 use crate::plan::state::Role;
 use crate::rules::Group;
+use crate::runtime::{block, blocking};
 
 /// A load that has passed every check.
 struct CheckedLoad {
@@ -39,17 +41,22 @@ impl Optimizer {
 
     /// [`save`](Self::save), with options such as the compact form.
     pub fn save_with(&self, path: impl AsRef<Path>, options: &SaveOptions) -> Result<()> {
-        named("save", || self.snapshot()?.save(path.as_ref(), None, options))
+        named("save", || block(self.snapshot())??.save(path.as_ref(), None, options))
     }
 
     /// Writes a checkpoint from the writer's position on, and leaves the writer at its end.
     pub fn save_to(&self, writer: impl Write + Seek, options: &SaveOptions) -> Result<()> {
-        named("save", || self.snapshot()?.save_to(writer, options))
+        named("save", || block(self.snapshot())??.save_to(writer, options))
     }
 
     /// A checkpoint in memory. [`crate::checkpoint`] has an example.
     pub fn to_bytes(&self, options: &SaveOptions) -> Result<Vec<u8>> {
-        named("save", || self.snapshot()?.into_bytes(options))
+        blocking("save", self.to_bytes_async(options))
+    }
+
+    /// The [async form](crate#async) of [`to_bytes`](Self::to_bytes).
+    pub async fn to_bytes_async(&self, options: &SaveOptions) -> Result<Vec<u8>> {
+        named_async("save", async { self.snapshot().await?.into_bytes(options).await }).await
     }
 
     /// Saves a shard as share number `share` of `set`. The set will load with the metadata of share 0.
@@ -71,11 +78,11 @@ impl Optimizer {
     ) -> Result<()> {
         named("save_share", || {
             let (path, label) = set.prepare(share)?;
-            self.snapshot()?.save(&path, Some(label), options)
+            block(self.snapshot())??.save(&path, Some(label), options)
         })
     }
 
-    fn snapshot(&self) -> Checked<Snapshot<'_>> {
+    async fn snapshot(&self) -> Checked<Snapshot<'_, Store>> {
         let groups = self.groups.list.iter().map(|group| {
             Ok(GroupRecord {
                 name: group.name.to_string(),
@@ -83,20 +90,22 @@ impl Optimizer {
                 settings: group.to_json()?,
             })
         });
-        let words = self.controls.decision.to_vec::<u32>()?;
-        let loss_scale = self.options.dynamic_scale().map(|dynamics| -> Checked<_> {
+        let groups = groups.collect::<Checked<_>>()?;
+        let words = self.controls.decision.to_vec::<u32>().await?;
+        let mut loss_scale = None;
+        if let Some(dynamics) = self.options.dynamic_scale() {
             // The caller can write anything to the buffer. An unusable scale is saved as `init_scale`, as the next
             // step would reset it.
             let scale =
-                Some(self.loss_scale().to_vec::<f32>()?[0]).filter(|&scale| is_usable(scale));
+                Some(self.loss_scale().to_vec::<f32>().await?[0]).filter(|&scale| is_usable(scale));
             let scale = scale.unwrap_or(dynamics.init_scale as f32);
-            Ok(LossScaleRecord { scale, clean_steps: words[decision::CLEAN_STEPS] })
-        });
+            loss_scale = Some(LossScaleRecord { scale, clean_steps: words[decision::CLEAN_STEPS] });
+        }
         Ok(Snapshot {
-            groups: groups.collect::<Checked<_>>()?,
-            tensors: &self.store.tensors,
-            steps: self.store.step_counts()?,
-            loss_scale: loss_scale.transpose()?,
+            groups,
+            tensors: self.store.tensors.as_slice().into(),
+            steps: self.store.step_counts().await?,
+            loss_scale,
             skipped_steps: words[decision::SKIPPED_STEPS],
             arrays: &self.store,
         })
@@ -122,16 +131,26 @@ impl Optimizer {
         checkpoint: &mut Checkpoint,
         options: &LoadOptions,
     ) -> Result<Loaded> {
-        named("load", || {
+        blocking("load", self.restore_async(checkpoint, options))
+    }
+
+    /// The [async form](crate#async) of [`restore`](Self::restore). A future that is dropped before its end may leave
+    /// some arrays loaded and others not.
+    pub async fn restore_async(
+        &mut self,
+        checkpoint: &mut Checkpoint<'_>,
+        options: &LoadOptions,
+    ) -> Result<Loaded> {
+        named_async("load", async {
             let CheckedLoad { plan, groups, loss_scale } = self.check(checkpoint, options)?;
-            plan.copy(checkpoint, &self.store, self.device())?;
+            plan.copy(checkpoint, &self.store, self.device()).await?;
             // A master copy of zeros matches no weight but zero, so the next step takes the weights.
             for &tensor in &plan.stale_masters {
                 self.store.tensors[tensor]
                     .array_with(Role::Master)
                     .map_or(Ok(()), |array| self.store.reset(tensor, array))?;
             }
-            self.store.set_step_counts(&plan.steps)?;
+            self.store.set_step_counts(&plan.steps).await?;
             if let Some(LossScaleRecord { scale, clean_steps }) = loss_scale {
                 self.loss_scale().copy_from(&[scale])?;
                 self.controls
@@ -145,6 +164,7 @@ impl Optimizer {
                 (groups, false, LastStep::Unmeasured);
             Ok(plan.loaded)
         })
+        .await
     }
 
     /// Makes the checks of [`load`](Self::load) without loading, so that either all shards load or none does.

@@ -6,9 +6,9 @@ use cubestep_kernels::reduce::squares::PEAK;
 use cubestep_kernels::step::layout::decision;
 
 use super::{LastStep, Optimizer};
-use crate::error::{Result, named};
+use crate::error::{Result, named_async};
 use crate::ops;
-use crate::runtime::PendingRead;
+use crate::runtime::{PendingRead, blocking};
 
 /// What the last step found, from [`Optimizer::report`].
 ///
@@ -36,7 +36,12 @@ pub struct Report {
 impl Optimizer {
     /// Waits for the device, and reads what the last step found.
     pub fn report(&self) -> Result<Report> {
-        named("report", || {
+        blocking("report", self.report_async())
+    }
+
+    /// The [async form](crate#async) of [`report`](Self::report).
+    pub async fn report_async(&self) -> Result<Report> {
+        named_async("report", async {
             // One wait fetches the decision, the loss scale and each segment's sum.
             let (device, decided, scale) =
                 (self.device(), &self.controls.decision, self.loss_scale());
@@ -46,7 +51,7 @@ impl Optimizer {
                 }
                 _ => PendingRead::start(device, [decided, scale]),
             };
-            let words = read?.wait()?;
+            let words = read?.wait().await?;
             let mut report = Report {
                 norm: None,
                 clip_factor: 1.0,
@@ -93,6 +98,7 @@ impl Optimizer {
             }
             Ok(report)
         })
+        .await
     }
 
     /// Waits for the device, and returns the number of steps that have been skipped. Checkpoints keep this count.
@@ -109,8 +115,12 @@ impl Optimizer {
     /// # Ok::<(), cubestep::Error>(())
     /// ```
     pub fn skipped_steps(&self) -> Result<u32> {
-        named("skipped_steps", || {
-            Ok(self.controls.decision_word(decision::SKIPPED_STEPS).to_vec()?[0])
-        })
+        blocking("skipped_steps", self.skipped_steps_async())
+    }
+
+    /// The [async form](crate#async) of [`skipped_steps`](Self::skipped_steps).
+    pub async fn skipped_steps_async(&self) -> Result<u32> {
+        let count = self.controls.decision_word(decision::SKIPPED_STEPS);
+        Ok(named_async("skipped_steps", count.to_vec()).await?[0])
     }
 }

@@ -5,10 +5,10 @@ use std::ops::{Range, RangeBounds};
 use super::Optimizer;
 use crate::check;
 use crate::checkpoint::{Arrays, Holder};
-use crate::error::{Checked, ErrorKind, Result, named};
+use crate::error::{Checked, ErrorKind, Result, named, named_async};
 use crate::plan::state::{Role, Storage};
 use crate::plan::values::Values;
-use crate::runtime::Buffer;
+use crate::runtime::{Buffer, blocking};
 
 impl Optimizer {
     /// The weights of a tensor, for the forward pass. For a tensor that is too large for one buffer, see
@@ -106,10 +106,21 @@ impl Optimizer {
         array: &str,
         range: impl RangeBounds<usize>,
     ) -> Result<Vec<f32>> {
-        named("read", || {
+        blocking("read", self.read_async(tensor, array, range))
+    }
+
+    /// The [async form](crate#async) of [`read`](Self::read).
+    pub async fn read_async(
+        &self,
+        tensor: &str,
+        array: &str,
+        range: impl RangeBounds<usize>,
+    ) -> Result<Vec<f32>> {
+        named_async("read", async {
             let (index, array, range) = self.locate(tensor, array, range)?;
-            Ok(self.store.read(index, array, range, Storage::F32)?.to_f32().into_owned())
+            Ok(self.store.read(index, array, range, Storage::F32).await?.to_f32().into_owned())
         })
+        .await
     }
 
     /// Replaces elements of one of a tensor's arrays, from `start` on. See [`read`](Self::read).
@@ -124,7 +135,13 @@ impl Optimizer {
 
     /// Waits for the device, and returns the number of steps that a tensor has taken.
     pub fn step_count(&self, tensor: &str) -> Result<u32> {
-        named("step_count", || self.store.step_count(self.store.parts.index_of(tensor)?))
+        blocking("step_count", self.step_count_async(tensor))
+    }
+
+    /// The [async form](crate#async) of [`step_count`](Self::step_count).
+    pub async fn step_count_async(&self, tensor: &str) -> Result<u32> {
+        let index = named("step_count", || self.store.parts.index_of(tensor))?;
+        named_async("step_count", self.store.step_count(index)).await
     }
 
     /// Sets the number of steps that a tensor has taken, which its bias corrections follow.

@@ -8,8 +8,8 @@ use cubestep_kernels::reduce::squares::{DOWN, LARGE, MIDDLE, PEAK, SMALL, UP};
 use super::step::{CheckedGrads, Given, IntoGradients, Phase, PlannedStep, StepLaunches, StepPlan};
 use super::{LastStep, Optimizer};
 use crate::dtype::DType;
-use crate::error::{Checked, Result, named};
-use crate::runtime::{Buffer, Placement, launch};
+use crate::error::{Checked, Result, named, named_async};
+use crate::runtime::{Buffer, Placement, blocking, launch};
 use crate::{check, ops};
 
 /// The sum of the squares of some gradients, before any scaling. The sum is not finite if any gradient was not
@@ -71,7 +71,15 @@ impl Optimizer {
 
     /// The first half of a sharded step: measures `grads`, and waits for the result.
     pub fn measure<'a>(&mut self, grads: impl IntoGradients<'a>) -> Result<Measurement> {
-        named("measure", || {
+        blocking("measure", self.measure_async(grads))
+    }
+
+    /// The [async form](crate#async) of [`measure`](Self::measure).
+    pub async fn measure_async<'a>(
+        &mut self,
+        grads: impl IntoGradients<'a>,
+    ) -> Result<Measurement> {
+        let sum = named("measure", || {
             let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
             let sum = Buffer::allocate(self.device(), DType::F32, 4, Placement::Temporary)?;
             let mut launches = self.step_of(&planned).launches(&[Phase::Measure]);
@@ -79,8 +87,9 @@ impl Optimizer {
             launch::run(self.device(), &launches)?;
             drop(launches);
             self.last = LastStep::Measured(planned.plan);
-            Ok(Measurement(ops::sum_of_lanes(&sum.to_vec()?)))
-        })
+            Ok(sum)
+        })?;
+        Ok(Measurement(ops::sum_of_lanes(&named_async("measure", sum.to_vec()).await?)))
     }
 
     /// The second half of a sharded step: a [`step`](Self::step) that clips, skips and moves the loss scale by

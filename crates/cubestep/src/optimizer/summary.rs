@@ -3,8 +3,8 @@
 use cubestep_kernels::step::layout::decision;
 
 use super::{LastStep, Optimizer};
-use crate::error::{Result, named};
-use crate::runtime::PendingRead;
+use crate::error::{Result, named, named_async};
+use crate::runtime::{PendingRead, blocking};
 
 /// A step's norm, skip and loss scale. A [`Report`](crate::Report) has these and each tensor's norm.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,7 +23,7 @@ pub struct Summary {
 }
 
 /// A [`Summary`] on its way from the device, from [`Optimizer::summary`]. Later steps do not change it.
-/// Dropping it waits as [`wait`](Self::wait) does.
+/// Dropping it waits as [`wait`](Self::wait) does, except in a browser.
 pub struct PendingSummary {
     read: PendingRead,
     is_decided: bool,
@@ -67,8 +67,13 @@ impl Optimizer {
 impl PendingSummary {
     /// Waits for the summary's own step, but not for work that was queued after it.
     pub fn wait(self) -> Result<Summary> {
-        named("summary", || {
-            let words = self.read.wait()?;
+        blocking("summary", self.wait_async())
+    }
+
+    /// The [async form](crate#async) of [`wait`](Self::wait).
+    pub async fn wait_async(self) -> Result<Summary> {
+        named_async("summary", async {
+            let words = self.read.wait().await?;
             let of_step = |index: usize| self.is_decided.then(|| words[index]);
             Ok(Summary {
                 norm: of_step(decision::NORM).map(f32::from_bits),
@@ -78,6 +83,7 @@ impl PendingSummary {
                 loss_scale: f32::from_bits(words[decision::COUNT]),
             })
         })
+        .await
     }
 }
 

@@ -1,15 +1,15 @@
-//! Changing the set of splats, and resetting moments.
+//! Changing the set of splats.
 
-use std::ops::{Range, RangeBounds};
+use std::ops::Range;
 
-use super::storage::{HeldAttribute, SplatArray};
-use super::strided::{RowCopy, Strided, run_copies};
+use super::held::storage::{HeldAttribute, SplatArray};
+use super::held::strided::{RowCopy, run_copies};
 use super::{MAX_ROWS, PackedAdam};
 use crate::check;
 use crate::dtype::DType;
-use crate::error::{Checked, Result, named};
+use crate::error::{Checked, Result, named, named_async};
 use crate::plan::span::overlap;
-use crate::runtime::{Buffer, Placement, operand};
+use crate::runtime::{Buffer, blocking, operand};
 
 /// Some rows of the scene that [`PackedAdam::densify`] makes. A buffer holds u32 numbers of old rows, in
 /// any order and as often as needed.
@@ -47,24 +47,40 @@ impl PackedAdam {
     /// Replaces the scene by `runs`, one after another: it prunes, reorders, clones and appends.
     ///
     /// The weights and the moments are copied on the device, to new buffers in the same layouts, which
-    /// [`weights`](Self::weights) and [`moments`](Self::moments) then return. The old buffers are not written. The
-    /// call waits for the device, to check the row numbers first.
+    /// [`weights`](Self::weights) and [`moments`](Self::moments) then return. The old buffers are not written.
+    ///
+    /// If a run has row numbers, the call waits for the device, to check them first.
+    /// [`densify_assuming_in_range`](Self::densify_assuming_in_range) never waits.
     pub fn densify(&mut self, runs: &[Rows]) -> Result<()> {
+        match runs.iter().any(|run| run.numbers().is_some()) {
+            true => blocking("densify", self.densify_async(runs)),
+            false => self.densify_assuming_in_range(runs),
+        }
+    }
+
+    /// The [async form](crate#async) of [`densify`](Self::densify).
+    pub async fn densify_async(&mut self, runs: &[Rows<'_>]) -> Result<()> {
+        for run in runs {
+            named_async("densify", self.check_numbers(run)).await?;
+        }
+        self.densify_assuming_in_range(runs)
+    }
+
+    /// [`densify`](Self::densify), which neither reads nor waits. **A row number that is out of range gives a row of
+    /// zeros, with no error.**
+    pub fn densify_assuming_in_range(&mut self, runs: &[Rows]) -> Result<()> {
         named("densify", || {
             let (mut places, mut rows) = (Vec::new(), 0usize);
             for run in runs {
-                let count = self.check_run(run)?;
-                check::at_most(
-                    "the number of rows",
-                    rows.saturating_add(count) as u64,
-                    MAX_ROWS as u64,
-                )?;
+                let count = self.count_of(run)?;
+                let total = (rows as u64).saturating_add(count as u64);
+                check::at_most("the number of rows", total, MAX_ROWS as u64)?;
                 places.push((run, rows..rows + count));
                 rows += count;
             }
             let (mut attributes, mut copies) = (Vec::new(), Vec::new());
             for old in &self.attributes {
-                let new = HeldAttribute::new(&self.device, old.spec.clone(), rows, None, None)?;
+                let new = HeldAttribute::new(&self.device, old.spec.moved(), rows, None, None)?;
                 places
                     .iter()
                     .for_each(|(run, place)| add_copies(&mut copies, old, &new, run, place));
@@ -76,45 +92,27 @@ impl PackedAdam {
     }
 
     /// The number of rows in `run`.
-    fn check_run(&self, run: &Rows) -> Checked<usize> {
-        let numbers = match *run {
-            Rows::All => return Ok(self.rows),
-            Rows::Zeros(count) => return Ok(count),
-            Rows::Keep(numbers) | Rows::Spawn(numbers) => numbers,
-        };
-        operand::typed("the list of rows", numbers, &self.device, DType::U32)?;
-        let values = numbers.to_vec::<u32>()?;
+    fn count_of(&self, run: &Rows) -> Checked<usize> {
+        match *run {
+            Rows::All => Ok(self.rows),
+            Rows::Zeros(count) => Ok(count),
+            Rows::Keep(numbers) | Rows::Spawn(numbers) => {
+                operand::typed("the list of rows", numbers, &self.device, DType::U32)
+                    .map(|()| numbers.len())
+            }
+        }
+    }
+
+    async fn check_numbers(&self, run: &Rows<'_>) -> Checked {
+        self.count_of(run)?;
+        let Some(numbers) = run.numbers() else { return Ok(()) };
+        let values = numbers.to_vec::<u32>().await?;
         if let Some(index) = values.iter().position(|&number| number as usize >= self.rows) {
             let (name, expected) =
                 (format_args!("item {index} of the list of rows"), format!("below {}", self.rows));
             check::setting(name, values[index].into(), false, &expected)?;
         }
-        Ok(values.len())
-    }
-
-    /// Sets the moments of some columns to zero, as a reset of the opacities needs.
-    pub fn reset_moments(&mut self, columns: impl RangeBounds<usize>) -> Result<()> {
-        named("reset_moments", || {
-            let columns = check::range("the columns", columns, 0..self.columns.len())?;
-            let zero = Strided {
-                buffer: Buffer::upload(&self.device, &[0.0f32], Placement::Temporary)?,
-                origin: 0,
-                row_stride: 0,
-                column_stride: 0,
-            };
-            let mut copies = Vec::new();
-            for attribute in &self.attributes {
-                let (own, first) =
-                    (overlap(&attribute.spec.columns, &columns), attribute.spec.columns.start);
-                for row_range in &attribute.row_ranges {
-                    copies.extend([SplatArray::ExpAvg, SplatArray::ExpAvgSq].map(|array| {
-                        let to = array.of(row_range).at(0, own.start - first);
-                        RowCopy::whole(to, zero.clone(), row_range.rows.len(), own.len())
-                    }));
-                }
-            }
-            run_copies(&self.device, &copies)
-        })
+        Ok(())
     }
 }
 
@@ -129,14 +127,16 @@ fn add_copies(
     for target in &new.row_ranges {
         let rows = overlap(&target.rows, place);
         for source in old.row_ranges.iter().filter(|_| !rows.is_empty()) {
-            copies.extend(run.copied().iter().map(|array| RowCopy {
-                to: array.of(target).at(rows.start - target.rows.start, 0),
-                rows: rows.len(),
-                width: old.spec.width(),
-                from: array.of(source),
-                numbers: source.rows.clone(),
-                picks: run.numbers().cloned(),
-                first: rows.start - place.start,
+            copies.extend(run.copied().iter().filter(|&&array| old.has(array)).map(|&array| {
+                RowCopy {
+                    to: new.view(array, target).at(rows.start - target.rows.start, 0),
+                    rows: rows.len(),
+                    width: old.width(array),
+                    from: old.view(array, source),
+                    numbers: source.rows.clone(),
+                    picks: run.numbers().cloned(),
+                    first: rows.start - place.start,
+                }
             }));
         }
     }

@@ -24,36 +24,34 @@
 //! # Ok(()) }
 //! ```
 
-mod attribute;
 mod densify;
+mod held;
 mod host;
-mod layout;
+mod launches;
+mod mask;
 mod persist;
+mod reset;
 mod run;
 mod settings;
 mod step;
-mod storage;
-mod strided;
 
 use std::ops::{Range, RangeBounds};
 
-pub use attribute::Attribute;
 pub use densify::Rows;
-pub use layout::Layout;
+pub use held::attribute::Attribute;
+pub use held::layout::{Layout, MAX_COLUMNS};
+pub use held::storage::Part;
 pub use run::{Input, packed_adam_run};
 pub use settings::{Column, Settings};
-pub use storage::Part;
 
 use crate::check;
+use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
 use crate::runtime::capture::UploadMark;
 use crate::runtime::{Buffer, Device, DisjointRanges, Placement};
+use held::storage::{HeldAttribute, SplatArray};
 use settings::Shared;
-use storage::HeldAttribute;
-
-/// The most columns in a table.
-pub const MAX_COLUMNS: usize = 4096;
 
 /// The most rows in a table, whose numbers are u32.
 pub const MAX_ROWS: usize = u32::MAX as usize;
@@ -95,12 +93,18 @@ impl PackedAdam {
         attributes: &[Attribute],
     ) -> Checked<Self> {
         check::at_most("the number of rows", rows as u64, MAX_ROWS as u64)?;
-        let mut specs = Vec::<layout::AttributeSpec>::new();
+        let mut specs = Vec::<held::layout::AttributeSpec>::new();
         for attribute in attributes {
             let spec =
                 attribute.check(device, rows, specs.last().map_or(0, |last| last.columns.end))?;
             if specs.iter().any(|other| other.name == spec.name) {
                 return Err(ErrorKind::Duplicate { name: format!("attribute {:?}", spec.name) });
+            }
+            let is_lent = |spec: &held::layout::AttributeSpec| spec.holder == Holder::Lent;
+            if let Some(other) = specs.first().filter(|first| is_lent(first) != is_lent(&spec)) {
+                let first = format!("attribute {:?}", spec.name);
+                let second = format!("{:?}, since only one of the two is lent", other.name);
+                return Err(ErrorKind::Combination { first, second });
             }
             specs.push(spec);
         }
@@ -142,9 +146,10 @@ impl PackedAdam {
         self.steps
     }
 
-    /// Sets the number of steps taken, which the bias corrections follow.
+    /// Sets the number of steps taken, which the bias corrections of all attributes then follow.
     pub fn set_step_count(&mut self, count: u32) {
         self.steps = count;
+        self.attributes.iter_mut().for_each(|attribute| attribute.spec.missed_steps = 0);
     }
 
     /// Each column's settings.
@@ -198,7 +203,8 @@ impl PackedAdam {
     /// is too large for one buffer, see [`parts`](Self::parts).
     pub fn weights(&self, attribute: &str) -> Result<&Buffer> {
         named("weights", || {
-            let parts = &self.attribute(attribute)?.parts;
+            let held = self.attribute(attribute)?;
+            let parts = held.check_has(SplatArray::Weights).map(|()| &held.parts)?;
             check::at_most(
                 format_args!("the number of parts of {attribute:?}"),
                 parts.len() as u64,

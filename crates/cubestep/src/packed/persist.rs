@@ -1,25 +1,26 @@
 //! A scene's checkpoints. Each attribute is a tensor, and is row-major in the file whatever its layout.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{Seek, Write};
 use std::ops::Range;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::layout::Layout;
+use super::held::layout::{AttributeSpec, Layout};
+use super::held::storage::{HeldAttribute, SplatArray};
 use super::settings::{Column, Shared};
-use super::storage::{HeldAttribute, SplatArray};
 use super::{MAX_ROWS, PackedAdam};
 use crate::check;
 use crate::checkpoint::{
     Arrays, Checkpoint, GroupRecord, Holder, LoadOptions, LoadPlan, Loaded, SaveOptions, Snapshot,
     TensorSchema,
 };
-use crate::error::{Checked, Result, named};
-use crate::plan::state::{Role, StateSpec, Storage};
+use crate::error::{Checked, Result, named, named_async};
+use crate::plan::state::{Extent, Role, StateSpec, Storage};
 use crate::plan::values::Values;
 use crate::rules::DEFAULT_GROUP;
+use crate::runtime::blocking;
 
 const RULE: &str = "packed_adam";
 const GROUPS: &[(&str, &str)] = &[(DEFAULT_GROUP, RULE)];
@@ -32,98 +33,135 @@ struct Record {
     shared: Shared,
     /// By attribute.
     columns: BTreeMap<String, Vec<Column>>,
+    /// The adopted attributes whose weights are in the file.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    moved: Vec<String>,
+    /// The scene's step count, if some attribute has a lower one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    steps: Option<u32>,
 }
 
-/// A scene's attributes, as saving and loading reach them.
-struct Scene<'a>(&'a [HeldAttribute]);
-
-impl Arrays for Scene<'_> {
+impl Arrays for Vec<HeldAttribute> {
     fn granule(&self, tensor: usize) -> usize {
-        self.0[tensor].spec.width()
+        self[tensor].spec.width()
     }
 
-    fn read(
+    async fn read(
         &self,
         tensor: usize,
         array: usize,
         range: Range<usize>,
         _: Storage,
     ) -> Checked<Values<'static>> {
-        let rows = range.start / self.granule(tensor)..range.end / self.granule(tensor);
-        Ok(Values::of_f32(&self.0[tensor].read(SplatArray::ALL[array], rows, Layout::RowMajor)?))
+        let (attribute, array) = (&self[tensor], SplatArray::ALL[array]);
+        let rows = range.start / attribute.width(array)..range.end / attribute.width(array);
+        Ok(Values::of_f32(&attribute.read(array, rows, Layout::RowMajor).await?))
     }
 
     fn write(&self, tensor: usize, array: usize, start: usize, values: Values) -> Checked {
-        let rows = start / self.granule(tensor)..(start + values.len) / self.granule(tensor);
-        self.0[tensor].write(SplatArray::ALL[array], rows, Layout::RowMajor, &values.to_f32())
+        let (attribute, array) = (&self[tensor], SplatArray::ALL[array]);
+        let rows = start / attribute.width(array)..(start + values.len) / attribute.width(array);
+        attribute.write(array, rows, Layout::RowMajor, &values.to_f32())
     }
 }
 
+/// An attribute of `rows` rows as a tensor. If `is_moved`, adopted weights count as owned.
+fn schema_of(spec: &AttributeSpec, rows: usize, is_moved: bool) -> TensorSchema {
+    let state = |array: SplatArray| {
+        let role = if array == SplatArray::Weights { Role::Weights } else { Role::Rule };
+        let is_of_rows = array == SplatArray::ExpAvgSq && spec.has_row_moment;
+        let extent = if is_of_rows { Extent::Row } else { Extent::Element };
+        StateSpec { extent, ..StateSpec::new(array.name(), role, Storage::F32) }
+    };
+    TensorSchema {
+        name: spec.name.clone(),
+        group: DEFAULT_GROUP.into(),
+        range: 0..rows * spec.width(),
+        total: rows * spec.width(),
+        shape: Some([rows, spec.width()].into()),
+        holder: if is_moved && spec.holder == Holder::Adopted {
+            Holder::Owned
+        } else {
+            spec.holder
+        },
+        specs: SplatArray::ALL.map(state).into(),
+    }
+}
+
+/// A load that has passed every check.
+struct CheckedLoad {
+    plan: LoadPlan,
+    rows: usize,
+    settings: Option<(Shared, Vec<Column>)>,
+    steps: Option<u32>,
+}
+
 impl PackedAdam {
-    /// Saves the moments, the settings, the owned weights and `metadata`, as
-    /// [`Optimizer::save`](crate::Optimizer::save) does.
+    /// Saves the moments, the settings and `metadata`, as [`Optimizer::save`](crate::Optimizer::save) does. It saves
+    /// the weights that are owned, and adopted weights that a densification has moved.
     pub fn save(&self, path: impl AsRef<Path>, metadata: &BTreeMap<String, String>) -> Result<()> {
         self.save_with(path, &metadata.clone().into())
     }
 
     /// [`save`](Self::save), with options. A scene is all f32, so the compact form is no smaller.
     pub fn save_with(&self, path: impl AsRef<Path>, options: &SaveOptions) -> Result<()> {
-        self.with_snapshot(|snapshot| snapshot.save(path.as_ref(), None, options))
+        named("save", || self.snapshot().save(path.as_ref(), None, options))
     }
 
     /// Writes a checkpoint from the writer's position on, and leaves the writer at its end.
     pub fn save_to(&self, writer: impl Write + Seek, options: &SaveOptions) -> Result<()> {
-        self.with_snapshot(|snapshot| snapshot.save_to(writer, options))
+        named("save", || self.snapshot().save_to(writer, options))
     }
 
     /// A checkpoint in memory.
     pub fn to_bytes(&self, options: &SaveOptions) -> Result<Vec<u8>> {
-        self.with_snapshot(|snapshot| snapshot.into_bytes(options))
+        blocking("save", self.to_bytes_async(options))
     }
 
-    fn with_snapshot<T>(&self, save: impl FnOnce(Snapshot) -> Checked<T>) -> Result<T> {
-        let specs = self.attributes.iter().map(|attribute| &attribute.spec);
-        let columns =
-            specs.map(|spec| (spec.name.to_string(), self.columns[spec.columns.clone()].to_vec()));
-        let record = Record { rows: self.rows, shared: self.shared, columns: columns.collect() };
+    /// The [async form](crate#async) of [`to_bytes`](Self::to_bytes).
+    pub async fn to_bytes_async(&self, options: &SaveOptions) -> Result<Vec<u8>> {
+        named_async("save", self.snapshot().into_bytes(options)).await
+    }
+
+    fn specs(&self) -> impl Iterator<Item = &AttributeSpec> {
+        self.attributes.iter().map(|attribute| &attribute.spec)
+    }
+
+    fn snapshot(&self) -> Snapshot<'_, Vec<HeldAttribute>> {
+        let columns = self
+            .specs()
+            .map(|spec| (spec.name.to_string(), self.columns[spec.columns.clone()].to_vec()));
+        let record = Record {
+            rows: self.rows,
+            shared: self.shared,
+            columns: columns.collect(),
+            moved: self
+                .specs()
+                .filter(|spec| spec.is_moved)
+                .map(|spec| spec.name.to_string())
+                .collect(),
+            steps: self.specs().any(|spec| spec.missed_steps > 0).then_some(self.steps),
+        };
         let group = GroupRecord {
             name: DEFAULT_GROUP.into(),
             rule: RULE.into(),
             settings: serde_json::json!(record),
         };
-        named("save", || {
-            save(Snapshot {
-                groups: vec![group],
-                tensors: &self.schemas(self.rows),
-                steps: vec![self.steps; self.attributes.len()],
-                loss_scale: None,
-                skipped_steps: 0,
-                arrays: &Scene(&self.attributes),
-            })
-        })
-    }
-
-    fn schemas(&self, rows: usize) -> Vec<TensorSchema> {
-        let role = |array| if array == SplatArray::Weights { Role::Weights } else { Role::Rule };
-        let specs =
-            SplatArray::ALL.map(|array| StateSpec::new(array.name(), role(array), Storage::F32));
-        let schema = |HeldAttribute { spec, .. }: &HeldAttribute| TensorSchema {
-            name: spec.name.clone(),
-            group: DEFAULT_GROUP.into(),
-            range: 0..rows * spec.width(),
-            total: rows * spec.width(),
-            shape: Some([rows, spec.width()].into()),
-            holder: if spec.owned { Holder::Owned } else { Holder::Adopted },
-            specs: specs.into(),
-        };
-        self.attributes.iter().map(schema).collect()
+        Snapshot {
+            groups: vec![group],
+            tensors: self.specs().map(|spec| schema_of(spec, self.rows, spec.is_moved)).collect(),
+            steps: self.specs().map(|spec| self.steps - spec.missed_steps).collect(),
+            loss_scale: None,
+            skipped_steps: 0,
+            arrays: &self.attributes,
+        }
     }
 
     /// Restores what [`save`](Self::save) wrote, and returns its metadata.
     ///
     /// The attributes must have the same names and numbers of columns, in any order and layout. If all attributes
     /// are owned, the scene takes the file's number of rows, and gets new buffers if that number differs from its
-    /// own. A file that does not fit or is damaged changes nothing.
+    /// own. That holds for lent attributes too, and for adopted ones whose weights are in the file. A file that does not fit or is damaged changes nothing.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
         let mut checkpoint = named("load", || Checkpoint::at(path.as_ref()))?;
         Ok(self.restore(&mut checkpoint, &LoadOptions::new())?.metadata)
@@ -138,66 +176,78 @@ impl PackedAdam {
         checkpoint: &mut Checkpoint,
         options: &LoadOptions,
     ) -> Result<Loaded> {
-        named("load", || {
-            // The record is needed for its rows even if its settings are not taken.
-            let json =
-                checkpoint.settings_for(GROUPS, &self.schemas(self.rows), &LoadOptions::new())?[0];
-            let json = check::present("the file's group of packed Adam", json)?;
-            let record = Record::deserialize(json)
-                .map_err(|error| checkpoint.bad_settings(DEFAULT_GROUP, &error))?;
-            check::at_most("the file's number of rows", record.rows as u64, MAX_ROWS as u64)?;
-            let columns: HashMap<_, _> = record
-                .columns
-                .iter()
-                .map(|(name, columns)| (options.renamed(name), columns))
-                .collect();
-            let is_replaced = |HeldAttribute { spec, .. }: &HeldAttribute| {
-                spec.owned
-                    && !options.keep_weights
-                    && (!options.allow_missing || columns.contains_key(&*spec.name))
-            };
-            let rows =
-                if self.attributes.iter().all(is_replaced) { record.rows } else { self.rows };
+        blocking("load", self.restore_async(checkpoint, options))
+    }
 
-            let schemas = self.schemas(rows);
-            let settings = (!options.keep_settings)
-                .then(|| self.settings_in(&record, &columns))
-                .transpose()?;
-            let plan = LoadPlan::new(checkpoint, GROUPS, &schemas, options)?;
-            plan.check_granules(checkpoint, &schemas, |tensor| {
-                self.attributes[tensor].spec.width()
-            })?;
-            let steps = common_step(&schemas, &plan.steps)?;
-            for (HeldAttribute { spec, .. }, _) in
-                self.attributes.iter().zip(&plan.steps).filter(|(_, step)| step.is_some())
-            {
-                let name = format_args!("the file's list of columns of {:?}", spec.name);
-                check::length(
-                    name,
-                    check::present(name, columns.get(&*spec.name))?.len(),
-                    "the attribute's",
-                    spec.width(),
-                )?;
-            }
-
-            let blank = |old: &HeldAttribute| {
-                HeldAttribute::new(&self.device, old.spec.clone(), rows, None, None)
-            };
-            let resized = (rows != self.rows)
-                .then(|| self.attributes.iter().map(blank).collect::<Checked<Vec<_>>>());
-            let resized = resized.transpose()?;
-            plan.copy(
-                checkpoint,
-                &Scene(resized.as_ref().unwrap_or(&self.attributes)),
-                &self.device,
-            )?;
+    /// The [async form](crate#async) of [`restore`](Self::restore). A future that is dropped before its end may leave
+    /// some arrays loaded and others not.
+    pub async fn restore_async(
+        &mut self,
+        checkpoint: &mut Checkpoint<'_>,
+        options: &LoadOptions,
+    ) -> Result<Loaded> {
+        named_async("load", async {
+            let CheckedLoad { plan, rows, settings, steps } = self.check(checkpoint, options)?;
+            let resized = (rows != self.rows).then(|| self.blank(rows)).transpose()?;
+            plan.copy(checkpoint, resized.as_ref().unwrap_or(&self.attributes), &self.device)
+                .await?;
             resized.map_or(Ok(()), |attributes| self.replace_scene(rows, attributes))?;
-            if let Some(columns) = settings {
-                (self.shared, self.columns, self.table_is_current) =
-                    (record.shared, columns, false);
+            if let Some(settings) = settings {
+                ((self.shared, self.columns), self.table_is_current) = (settings, false);
             }
-            self.steps = steps.unwrap_or(self.steps);
+            if let Some(steps) = steps {
+                self.steps = steps;
+                for (attribute, own) in self.attributes.iter_mut().zip(&plan.steps) {
+                    attribute.spec.missed_steps = steps - own.unwrap_or(steps);
+                }
+            }
             Ok(plan.loaded)
+        })
+        .await
+    }
+
+    fn blank(&self, rows: usize) -> Checked<Vec<HeldAttribute>> {
+        self.specs()
+            .map(|spec| HeldAttribute::new(&self.device, spec.moved(), rows, None, None))
+            .collect()
+    }
+
+    fn check(&self, checkpoint: &mut Checkpoint, options: &LoadOptions) -> Checked<CheckedLoad> {
+        // The record is needed for its rows even if its settings are not taken.
+        let present: Vec<_> = self.specs().map(|spec| schema_of(spec, self.rows, false)).collect();
+        let json = checkpoint.settings_for(GROUPS, &present, &LoadOptions::new())?[0];
+        let json = check::present("the file's group of packed Adam", json)?;
+        let record = Record::deserialize(json)
+            .map_err(|error| checkpoint.bad_settings(DEFAULT_GROUP, &error))?;
+        check::at_most("the file's number of rows", record.rows as u64, MAX_ROWS as u64)?;
+        let columns: HashMap<_, _> =
+            record.columns.iter().map(|(name, columns)| (options.renamed(name), columns)).collect();
+        let moved: HashSet<_> = record.moved.iter().map(|name| options.renamed(name)).collect();
+        let is_replaced = |spec: &AttributeSpec| {
+            let takes_weights = spec.holder == Holder::Owned || moved.contains(&*spec.name);
+            (spec.holder == Holder::Lent || takes_weights && !options.keep_weights)
+                && (!options.allow_missing || columns.contains_key(&*spec.name))
+        };
+        let rows = if self.specs().all(is_replaced) { record.rows } else { self.rows };
+        self.specs().try_for_each(|spec| spec.check_rows(rows))?;
+
+        let schemas = self.specs().map(|spec| schema_of(spec, rows, moved.contains(&*spec.name)));
+        let schemas: Vec<_> = schemas.collect();
+        let settings =
+            (!options.keep_settings).then(|| self.settings_in(&record, &columns)).transpose()?;
+        let plan = LoadPlan::new(checkpoint, GROUPS, &schemas, options)?;
+        plan.check_granules(checkpoint, &schemas, |tensor| self.attributes[tensor].spec.width())?;
+        let steps = scene_steps(&schemas, &plan.steps, record.steps)?;
+        for (spec, _) in self.specs().zip(&plan.steps).filter(|(_, step)| step.is_some()) {
+            let name = format_args!("the file's list of columns of {:?}", spec.name);
+            let count = check::present(name, columns.get(&*spec.name))?.len();
+            check::length(name, count, "the attribute's", spec.width())?;
+        }
+        Ok(CheckedLoad {
+            plan,
+            rows,
+            settings: settings.map(|columns| (record.shared, columns)),
+            steps,
         })
     }
 
@@ -222,17 +272,21 @@ impl PackedAdam {
     }
 }
 
-/// The step count, which every attribute in the file must have.
-fn common_step(schemas: &[TensorSchema], steps: &[Option<u32>]) -> Checked<Option<u32>> {
-    let first = steps.iter().flatten().next().copied();
+/// The scene's step count. If the file has `stated` none, every attribute in it must have the same.
+fn scene_steps(
+    schemas: &[TensorSchema],
+    steps: &[Option<u32>],
+    stated: Option<u32>,
+) -> Checked<Option<u32>> {
+    let Some(&first) = steps.iter().flatten().next() else { return Ok(None) };
     for (schema, step) in
         schemas.iter().zip(steps).filter_map(|(schema, &step)| Some((schema, step?)))
     {
-        check::same(
-            format_args!("the file's step count of {:?}", schema.name),
-            step,
-            first.unwrap_or(step),
-        )?;
+        let name = format_args!("the file's step count of {:?}", schema.name);
+        match stated {
+            Some(most) => check::at_most(name, step.into(), most.into())?,
+            None => check::same(name, step, first)?,
+        }
     }
-    Ok(first)
+    Ok(stated.or(Some(first)))
 }

@@ -1,14 +1,14 @@
 //! The host helper.
 
-use super::attribute::Attribute;
-use super::layout::{Layout, runs};
+use super::held::attribute::Attribute;
+use super::held::layout::{Layout, runs};
+use super::held::storage::SplatArray;
 use super::settings::Settings;
-use super::storage::SplatArray;
 use super::{MAX_COLUMNS, MAX_ROWS, PackedAdam};
 use crate::check;
 use crate::error::{Checked, Result, named};
 use crate::plan::span::pieces;
-use crate::runtime::{Buffer, Device, Placement};
+use crate::runtime::{Buffer, Device, Placement, block};
 
 /// A scene on the host, for [`packed_adam_run`].
 #[derive(Clone, Copy, Debug)]
@@ -137,7 +137,8 @@ fn step_scene(
         input.visible.map(|mask| Buffer::upload(device, mask, Placement::Temporary)).transpose()?;
 
     adam.steps = step - 1;
-    adam.advance(&grads.iter().collect::<Vec<_>>(), visible.as_ref())?;
-    let [weights, m, v] = SplatArray::ALL.map(|array| adam.attributes[0].read_all(array, rows));
+    adam.advance(&grads.iter().map(Some).collect::<Vec<_>>(), &[], visible.as_ref())?;
+    let [weights, m, v] =
+        SplatArray::ALL.map(|array| block(adam.attributes[0].read_all(array, rows))?);
     Ok((weights?, m?.into_iter().zip(v?).map(Into::into).collect()))
 }

@@ -29,12 +29,17 @@ fn finite(limit: Option<f64>, off: f32) -> f32 {
 }
 
 impl Column {
+    /// Plain Adam at this learning rate: the gradient is not clipped, and the weights have no bounds.
+    pub const fn plain(lr: f64) -> Self {
+        Self { lr, grad_clip: None, min: None, max: None }
+    }
+
     pub(super) fn check(&self) -> Checked {
         check::non_negative("lr", self.lr)?;
         check::limit("grad_clip", self.grad_clip.unwrap_or(0.0))?;
         let (min, max) = (self.min.unwrap_or(f64::NEG_INFINITY), self.max.unwrap_or(f64::INFINITY));
-        check::setting("max", max, max >= f32::MIN.into(), "above negative infinity")?;
-        let below = min <= max && min <= f32::MAX.into();
+        check::setting("max", max, max >= f64::from(f32::MIN), "above negative infinity")?;
+        let below = min <= max && min <= f64::from(f32::MAX);
         check::setting(
             "min",
             min,
@@ -71,6 +76,9 @@ pub struct Settings {
     pub(super) shared: Shared,
     #[serde(default)]
     columns: Vec<(Range<usize>, Column)>,
+    /// The settings of all other columns, if they are not the defaults.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    other_columns: Option<Column>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -121,6 +129,12 @@ impl Settings {
     /// The defaults, under which every column has those of [`Column`].
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Plain Adam, with every limit off, and this learning rate in every column. For another rate, give columns
+    /// [`Column::plain`], or call [`set_lr`](super::PackedAdam::set_lr).
+    pub fn plain(lr: f64) -> Self {
+        Self { other_columns: Some(Column::plain(lr)), ..Self::new().max_update(None).huge(None) }
     }
 
     /// Gives these columns these settings. A later call overrides an earlier one.
@@ -199,7 +213,8 @@ impl Settings {
     /// Checks all settings, and returns those of each of `count` columns.
     pub(super) fn for_columns(&self, count: usize) -> Checked<Vec<Column>> {
         self.shared.check()?;
-        let mut columns = vec![Column::new(); count];
+        let other = self.other_columns.unwrap_or_default();
+        let mut columns = other.check().map(|()| vec![other; count])?;
         for (range, settings) in &self.columns {
             settings.check()?;
             columns[check::range("the columns with settings", range.clone(), 0..count)?]

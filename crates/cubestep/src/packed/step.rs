@@ -1,52 +1,17 @@
-//! The step: one launch for each attribute, or for each buffer of an attribute that needs several. With a mask,
-//! a GPU takes row-major attributes together, so that it lists the visible rows once.
-
-use cubecl::prelude::Numeric;
-use cubestep_kernels::packed::adam::{
-    ClampsLaunch, MAX_REGIONS, MaskLaunch, RegionLaunch, RowJobsLaunch, Walk, packed,
-};
-use cubestep_kernels::tile::walk::TILE;
+//! The step, and its checks.
 
 use super::PackedAdam;
-use super::layout::{AttributeSpec, Layout};
+use super::held::storage::HeldAttribute;
+use super::held::strided::Strided;
+use super::launches::{Common, Region};
+use super::mask::Mask;
 use super::settings::Column;
-use super::storage::RowRange;
 use crate::check;
+use crate::checkpoint::Holder;
 use crate::dtype::DType;
-use crate::error::{Checked, Result, named};
-use crate::plan::limits::{Work, address_for};
+use crate::error::{Checked, ErrorKind, Result, named};
 use crate::runtime::capture::UploadMark;
-use crate::runtime::launch::{self, Binding, Launch};
-use crate::runtime::{Buffer, operand};
-
-/// What all launches of a step share.
-struct Common<'a> {
-    table: &'a Buffer,
-    visible: Option<&'a Buffer>,
-    coefficients: &'a [f64],
-    /// `huge` and `max_update`.
-    clamps: (f32, f32),
-}
-
-/// Some rows of an attribute, with their gradient.
-#[derive(Clone, Copy)]
-struct Region<'a> {
-    spec: &'a AttributeSpec,
-    rows: &'a RowRange,
-    grad: &'a Buffer,
-}
-
-impl Region<'_> {
-    /// The columns that lie side by side in memory.
-    fn across(&self) -> usize {
-        if self.spec.layout == Layout::ColumnMajor { 1 } else { self.spec.width() }
-    }
-
-    /// Regions can share a launch if they have the same key, and it is `Some`.
-    fn sharing_key(&self) -> Option<(usize, usize)> {
-        (self.across() == self.spec.width()).then_some((self.rows.rows.start, self.rows.rows.end))
-    }
-}
+use crate::runtime::{Buffer, DisjointRanges, launch, operand};
 
 impl PackedAdam {
     /// Takes a step on the device's stream, without waiting for it.
@@ -58,17 +23,65 @@ impl PackedAdam {
         grads: impl IntoIterator<Item = &'a Buffer>,
         visible: Option<&Buffer>,
     ) -> Result<()> {
+        self.step_some(grads.into_iter().map(Some), visible)
+    }
+
+    /// A [`step`](Self::step) in which an attribute may have no gradient. As in PyTorch, such an attribute is
+    /// untouched, and its bias corrections do not count the step.
+    pub fn step_some<'a>(
+        &mut self,
+        grads: impl IntoIterator<Item = Option<&'a Buffer>>,
+        visible: Option<&Buffer>,
+    ) -> Result<()> {
         named("packed_adam", || {
             let grads =
                 operand::one_for_each_part("the list of gradients", grads, self.parts().count())?;
-            self.advance(&grads, visible)
+            self.check_lending(false)?;
+            self.advance(&grads, &[], visible)
         })
     }
 
-    pub(super) fn advance(&mut self, grads: &[&Buffer], visible: Option<&Buffer>) -> Checked {
-        self.check_step(grads, visible)?;
-        let step = self.steps.saturating_add(1);
-        let coefficients = self.shared.coefficients(step)?;
+    /// A [`step_some`](Self::step_some) on [lent](super::Attribute::lent) weights, which it updates in place. `pairs`
+    /// has `(weights, gradient)`, or `None`, for each attribute.
+    pub fn step_lent<'a>(
+        &mut self,
+        pairs: impl IntoIterator<Item = Option<(&'a Buffer, &'a Buffer)>>,
+        visible: Option<&Buffer>,
+    ) -> Result<()> {
+        named("packed_adam", || {
+            self.check_lending(true)?;
+            let pairs =
+                operand::one_for_each_part("the list of pairs", pairs, self.attributes.len())?;
+            let (weights, grads): (Vec<_>, Vec<_>) = pairs.into_iter().map(Option::unzip).unzip();
+            self.advance(&grads, &weights, visible)
+        })
+    }
+
+    fn check_lending(&self, lends: bool) -> Checked {
+        let misfit = self
+            .attributes
+            .iter()
+            .find(|attribute| (attribute.spec.holder == Holder::Lent) != lends);
+        let (call, kind) =
+            if lends { ("`step_lent`", "is not") } else { ("a step with no weights", "is") };
+        misfit.map_or(Ok(()), |HeldAttribute { spec, .. }| {
+            let second = format!("attribute {:?}, which {kind} lent", spec.name);
+            Err(ErrorKind::Combination { first: call.into(), second })
+        })
+    }
+
+    /// `grads` has an item for each part. `lent` has the weights of each attribute with a gradient, if they are lent.
+    pub(super) fn advance(
+        &mut self,
+        grads: &[Option<&Buffer>],
+        lent: &[Option<&Buffer>],
+        visible: Option<&Buffer>,
+    ) -> Checked {
+        let (step, mut rest) = (self.steps.saturating_add(1), grads);
+        let of_attributes =
+            self.attributes.iter().map(|attribute| rest.split_off(..attribute.parts.len()));
+        let grads: Vec<_> = of_attributes.flatten().collect();
+        self.check_step(&grads, lent, visible)?;
         if !self.table_is_current || self.table_uploaded.is_void(self.device.client()) {
             self.table
                 .copy_from(&self.columns.iter().flat_map(Column::values).collect::<Vec<_>>())?;
@@ -76,129 +89,60 @@ impl PackedAdam {
                 (true, UploadMark::now(self.device.client()));
         }
 
-        let common = Common {
-            table: &self.table,
-            visible,
-            coefficients: &coefficients,
-            clamps: self.shared.clamps(),
-        };
-        let (mut regions, mut grads) = (Vec::new(), grads);
-        for attribute in &self.attributes {
-            let ranges = attribute.row_ranges.iter().filter(|range| !range.rows.is_empty());
-            regions.extend(ranges.map(|rows| Region {
-                spec: &attribute.spec,
-                rows,
-                grad: grads[rows.part],
-            }));
-            grads = &grads[attribute.parts.len()..];
+        let mut regions = Vec::new();
+        for (index, (attribute, grads)) in self.attributes.iter().zip(&grads).enumerate() {
+            let (spec, lent) = (&attribute.spec, lent.get(index).copied().flatten());
+            for rows in attribute.row_ranges.iter().filter(|range| !range.rows.is_empty()) {
+                let Some(grad) = grads[rows.part] else { continue };
+                let buffer = lent.unwrap_or(&rows.weights.buffer).clone();
+                let coefficients =
+                    self.shared.coefficients(step.saturating_sub(spec.missed_steps).max(1))?;
+                let weights = Strided { buffer, ..rows.weights.clone() };
+                regions.push(Region { spec, rows, weights, grad, coefficients });
+            }
         }
-        regions.sort_by_key(Region::sharing_key);
-        let limits = self.device.limits();
-        // A region has three bindings, beside those of the table and the mask.
-        let together = match visible.is_some() && !limits.is_cpu {
-            true => MAX_REGIONS.min((limits.max_bindings - 2) / 3),
-            false => 1,
-        };
-        let alike = regions
-            .chunk_by(|a, b| a.sharing_key().is_some() && a.sharing_key() == b.sharing_key());
-        let launches = alike.flat_map(|alike| alike.chunks(together)).map(|regions| match visible
-            .map(Buffer::dtype)
-        {
-            Some(DType::F32) => rows_launch::<f32>(&common, regions, u32::MAX >> 1),
-            _ => rows_launch::<u32>(&common, regions, u32::MAX),
-        });
-        let launches: Vec<_> = launches.collect();
-        launch::run(&self.device, &launches)?;
-        drop(launches);
+        let common =
+            Common { table: &self.table, visible: Mask(visible), clamps: self.shared.clamps() };
+        launch::run(&self.device, &common.launches(&mut regions))?;
+        for (attribute, grads) in self.attributes.iter_mut().zip(grads) {
+            attribute.spec.missed_steps += u32::from(grads[0].is_none() && step > self.steps);
+        }
         self.steps = step;
         Ok(())
     }
 
-    fn check_step(&self, grads: &[&Buffer], visible: Option<&Buffer>) -> Checked {
-        let parts = self
-            .attributes
-            .iter()
-            .flat_map(|attribute| attribute.parts.iter().map(move |part| (attribute, part)));
-        for ((attribute, part), grad) in parts.zip(grads) {
-            let name = format_args!("the gradient of {:?}", part.name());
-            operand::typed(name, grad, &self.device, DType::F32)?;
-            attribute.spec.check_len(name, grad.len(), part.rows().len())?;
-            self.written.avoid(name, grad)?;
+    fn check_step(
+        &self,
+        grads: &[&[Option<&Buffer>]],
+        lent: &[Option<&Buffer>],
+        visible: Option<&Buffer>,
+    ) -> Checked {
+        let mut written = DisjointRanges::default();
+        for (HeldAttribute { spec, .. }, weights) in self.attributes.iter().zip(lent) {
+            let (Some(weights), name) = (weights, format!("{:?}", spec.name)) else { continue };
+            operand::typed(&name, weights, &self.device, DType::F32)?;
+            spec.check_len(&name, weights.len(), self.rows)?;
+            self.written.avoid(&name, weights)?;
+            written.claim(name, weights)?;
         }
-        let Some(mask) = visible else { return Ok(()) };
+        for (attribute, grads) in self.attributes.iter().zip(grads) {
+            for (part, grad) in
+                attribute.parts.iter().zip(*grads).filter(|_| grads.iter().any(Option::is_some))
+            {
+                let name = format_args!("the gradient of {:?}", part.name());
+                let grad = check::present(format_args!("a part of {name}"), *grad)?;
+                operand::typed(name, grad, &self.device, DType::F32)?;
+                attribute.spec.check_len(name, grad.len(), part.rows().len())?;
+                self.written.avoid(name, grad).and(written.avoid(name, grad))?;
+            }
+        }
+        visible.map_or(Ok(()), |mask| self.check_mask(mask).and(written.avoid("the mask", mask)))
+    }
+
+    pub(super) fn check_mask(&self, mask: &Buffer) -> Checked {
         let dtype = if mask.dtype() == DType::F32 { DType::F32 } else { DType::U32 };
         operand::typed("the mask", mask, &self.device, dtype)?;
         check::length("the mask", mask.len(), "a column", self.rows)?;
         self.written.avoid("the mask", mask)
-    }
-}
-
-/// `M` is the mask's type, and a row is visible if its mask value has any of `bits`.
-fn rows_launch<'a, M: Numeric>(common: &'a Common, regions: &'a [Region], bits: u32) -> Launch<'a> {
-    let (first, limits) = (regions[0], common.table.device().limits());
-    let (rows, team) = (first.rows.rows.len(), limits.team(limits.vectors(false), Work::Rows));
-    let weights = regions.iter().map(|region| &region.rows.weights.buffer);
-    let pairs = regions.iter().map(|region| &region.rows.pairs.buffer);
-    let grads = regions.iter().map(|region| region.grad);
-    let across: usize = regions.iter().map(Region::across).sum();
-    let walk = Walk {
-        team,
-        across: std::array::from_fn(|slot| regions.get(slot).map_or(0, Region::across)),
-        compacts: common.visible.is_some() && across > 1 && !team.solo(),
-        aligned_pairs: team.vector_access
-            && pairs.clone().all(|pairs| pairs.offset().is_multiple_of(2)),
-        keeps_broken: common.clamps.0 == f32::MAX,
-    };
-    // About a tile, in a number of rows that keeps each job on a cache line's edge.
-    let rows_in_job =
-        if walk.compacts { team.units } else { (TILE / across).max(1).next_multiple_of(32) };
-    let jobs = rows.div_ceil(rows_in_job) * (first.spec.width() / first.across());
-    let buffers = weights.clone().chain(pairs.clone()).chain(grads.clone()).chain(common.visible);
-    let (address, elements) = (address_for(Buffer::reach(buffers)), rows * first.spec.width());
-    let shape = limits.shape(limits.vectors(false), Work::Rows, jobs, elements, address);
-    let bindings = [
-        Binding::updates(weights),
-        Binding::updates(pairs),
-        Binding::reads(grads),
-        Binding::reads([common.table]),
-        Binding::reads(common.visible),
-    ];
-    // SAFETY: the regions have the same rows, and their views lie within their buffers. Each gradient has its weights'
-    // layout, the table has every column and the mask every row. Nothing that is written overlaps anything else.
-    unsafe {
-        Launch::new(
-            shape,
-            bindings,
-            (walk, bits),
-            move |call, [w, moments, g, table, mask], (walk, bits)| {
-                let work = RowJobsLaunch::new(rows, rows_in_job, call.jobs(jobs));
-                let mask_origin = common.visible.map_or(0, Buffer::offset) + first.rows.rows.start;
-                let regions = regions.iter().map(|Region { spec, rows, grad }| {
-                    let grad_origin = grad.offset() + rows.weights.origin;
-                    RegionLaunch::new(
-                        spec.columns.start,
-                        rows.weights.arg(),
-                        grad_origin,
-                        rows.pairs.arg(),
-                    )
-                });
-                let k = common.coefficients.iter().map(|&value| value as f32).collect();
-                packed::launch_unchecked::<M>(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
-                    w.slots(),
-                    moments.slots(),
-                    g.slots(),
-                    table.slice(),
-                    MaskLaunch::new(mask.slots(), mask_origin, bits),
-                    regions.collect(),
-                    work,
-                    ClampsLaunch::new(common.clamps.0, common.clamps.1, k),
-                    walk,
-                );
-            },
-        )
     }
 }

@@ -102,9 +102,15 @@ impl Buffer {
         (self.allocation.handle(), self.offset)
     }
 
-    /// Waits for the device. It is an error if any work that wrote this buffer failed.
-    pub fn sync(&self) -> Result<()> {
-        named("sync", || self.device().wait_for([self.allocation.handle()]))
+    /// The whole words that hold the bytes `range` of the buffer, and where those bytes lie among them.
+    pub(super) fn words_around(&self, range: &Range<usize>) -> (Handle, Range<usize>) {
+        const WORD: usize = 4;
+        let (start, handle) =
+            (self.bytes().start + range.start, self.allocation().handle().clone());
+        let (before, end) = (start / WORD * WORD, (start + range.len()).next_multiple_of(WORD));
+        let after = handle.size().saturating_sub(end as u64);
+        let words = handle.offset_start(before as u64).offset_end(after);
+        (words, start - before..start - before + range.len())
     }
 
     /// A view of `range`, which the caller has checked.

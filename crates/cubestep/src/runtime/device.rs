@@ -9,11 +9,12 @@ use cubecl::server::Handle;
 use cubestep_kernels::tile::walk::TILE;
 use rustc_hash::FxHashSet;
 
-use super::capture::{CaptureLog, Gate, Holding, locked};
+use super::capture::{CaptureLog, locked};
+use super::client::browser::{block, check_faults};
 use super::client::{WGSL, check_cache, check_driver, has_pointers, wgpu};
 use crate::backend::Backend;
 use crate::check;
-use crate::error::{Checked, ErrorKind, Result, named};
+use crate::error::{Checked, ErrorKind, Result, named, named_async};
 use crate::plan::limits::Limits;
 
 /// Where buffers live and kernels run.
@@ -51,19 +52,29 @@ pub(super) struct LaunchCache {
 impl Device {
     /// The default device of `backend`. For another device, use [`from_client`](Self::from_client).
     pub fn open(backend: Backend) -> Result<Self> {
-        named("open", || Self::of_backend(backend))
+        named("open", || block(Self::open_async(backend)))?
+    }
+
+    /// The [async form](crate#async) of [`open`](Self::open).
+    pub async fn open_async(backend: Backend) -> Result<Self> {
+        named_async("open", Self::of_backend(backend)).await
     }
 
     /// The first device that opens, in the order of [`Backend::ALL`]. The CPU backend goes before a
     /// GPU that is emulated in software. [`passed_over`](Self::passed_over) says why the earlier backends did not open.
     pub fn best() -> Result<Self> {
+        named("best", || block(Self::best_async()))?
+    }
+
+    /// The [async form](crate#async) of [`best`](Self::best).
+    pub async fn best_async() -> Result<Self> {
         let mut order = Backend::ALL.to_vec();
         order.retain(|backend| backend.is_compiled());
         order.sort_by_cached_key(|&backend| backend == Backend::Wgpu && !wgpu::has_gpu());
-        named("best", || {
+        named_async("best", async {
             let mut reasons = Vec::new();
             for backend in order {
-                match Self::of_backend(backend) {
+                match Self::of_backend(backend).await {
                     Ok(device) => {
                         device.stream.passed_over.get_or_init(|| reasons);
                         return Ok(device);
@@ -77,6 +88,7 @@ impl Device {
             }
             Err(ErrorKind::NoDevice { reason: reasons.join("; ") })
         })
+        .await
     }
 
     /// Why [`best`](Self::best) took none of the backends that it tried before this one. Each reason begins with its
@@ -99,7 +111,8 @@ impl Device {
         named("from_client", || Self::pin(client))
     }
 
-    fn of_backend(backend: Backend) -> Checked<Self> {
+    async fn of_backend(backend: Backend) -> Checked<Self> {
+        backend.request().await?;
         match caught(|| backend.client()) {
             Err(ErrorKind::Device { reason }) => {
                 Err(ErrorKind::NoDevice { reason: format!("{backend}: {reason}") })
@@ -169,22 +182,6 @@ impl Device {
         Backend::of_client(self.client())
     }
 
-    /// Waits until the device has done all the work that was queued through it.
-    ///
-    /// A launch that failed is reported by its outputs, not here: see [`Buffer::sync`](crate::Buffer::sync).
-    ///
-    /// ```
-    /// let device = cubestep::Device::best()?;
-    /// let start = std::time::Instant::now();
-    /// let _ones = cubestep::Buffer::filled(&device, 1 << 20, 1.0f32)?;
-    /// device.sync()?;
-    /// println!("the fill took {:?}", start.elapsed());
-    /// # Ok::<(), cubestep::Error>(())
-    /// ```
-    pub fn sync(&self) -> Result<()> {
-        named("sync", || self.wait_for([]))
-    }
-
     pub(super) fn launch_cache(&self) -> MutexGuard<'_, LaunchCache> {
         locked(&self.stream.launches)
     }
@@ -227,35 +224,13 @@ impl Device {
         task: impl FnOnce(&Client) -> Checked<T> + Send,
     ) -> Checked<T> {
         let client = self.client();
+        check_faults()?;
         client.exclusive(move || {
             caught(|| {
                 self.captures().recover(client);
                 task(client)
             })
         })?
-    }
-
-    /// Waits for the device, and reports a failure of the work that wrote `handles`.
-    pub(crate) fn wait_for<'a>(&self, handles: impl IntoIterator<Item = &'a Handle>) -> Checked {
-        let handles: Vec<_> = handles.into_iter().collect();
-        self.waiting(|client| Ok(cubecl::future::block_on(client.sync_buffers(handles))?))
-    }
-
-    /// Runs `task`, which waits for the device.
-    pub(crate) fn waiting<T: Send + 'static>(
-        &self,
-        task: impl FnOnce(&Client) -> Checked<T> + Send,
-    ) -> Checked<T> {
-        if self.limits().is_cpu {
-            // The CPU runtime's reads are views of live memory, which no launch may write meanwhile.
-            self.exclusive(task)
-        } else {
-            let _no_capture = Gate::pass(self.client(), Holding::Wait);
-            caught(|| {
-                self.captures().recover(self.client());
-                task(self.client())
-            })
-        }
     }
 }
 

@@ -17,8 +17,9 @@ use rustc_hash::{FxBuildHasher, FxHashSet, FxHasher};
 
 use super::buffer::Buffer;
 use super::capture::{Gate, Holding};
+use super::client::browser::{IN_BROWSER, copy_of};
 use super::device::{Device, LaunchCache};
-use crate::error::Checked;
+use crate::error::{Checked, ErrorKind};
 use crate::plan::limits::{LaunchShape, MAX_BINDINGS};
 use crate::plan::span::Span;
 
@@ -216,6 +217,28 @@ impl<'a> Launch<'a> {
         (self.enqueue)(Call { client, cubes, units, address, lanes, team, rehearsal }, &mut args);
     }
 
+    /// How many slots write the allocation of `buffer`.
+    fn writers_of(&self, buffer: &Buffer) -> usize {
+        let writes = |slot: &&Slot| match slot {
+            Slot::Buffer(other, access) => {
+                *access != Access::Read && other.allocation().id() == buffer.allocation().id()
+            }
+            _ => false,
+        };
+        self.slots.iter().filter(writes).count()
+    }
+
+    /// A browser refuses a launch that binds a written allocation twice. A slot that only reads gets a copy instead.
+    fn check_for_browser(&self) -> Checked {
+        let is_shared =
+            |slot: &Slot| matches!(slot, Slot::Buffer(own, _) if self.writers_of(own) > 1);
+        if IN_BROWSER && self.slots.iter().any(is_shared) {
+            let feature = "a way to write one allocation as two arrays of different kinds".into();
+            return Err(ErrorKind::Unsupported { feature });
+        }
+        Ok(())
+    }
+
     /// Compiles the variant, on memory that can be lost.
     fn rehearse(&self, client: &Client) -> Checked {
         let stage: Vec<_> = self.slots.iter().map(|_| client.empty(64)).collect();
@@ -231,6 +254,7 @@ const PADDING_BYTES: usize = 512;
 fn prepare(device: &Device, cache: &mut LaunchCache, launches: &[Launch]) -> Checked {
     let client = device.client();
     for launch in launches {
+        launch.check_for_browser()?;
         if !cache.rehearsed.contains(&launch.variant) {
             launch.rehearse(client)?;
             cache.rehearsed.insert(launch.variant);
@@ -270,6 +294,11 @@ fn enqueue(device: &Device, cache: &LaunchCache, launches: &[Launch]) {
                     let (before, after) =
                         (place * PADDING_BYTES, (MAX_BINDINGS - place - 1) * PADDING_BYTES);
                     handle.clone().offset_start(before as u64).offset_end(after as u64)
+                }
+                Slot::Buffer(buffer, Access::Read)
+                    if IN_BROWSER && launch.writers_of(buffer) > 0 =>
+                {
+                    copy_of(device.client(), handle)
                 }
                 _ => handle.clone(),
             }

@@ -11,11 +11,15 @@ pub(crate) mod launch;
 pub(crate) mod operand;
 mod transfer;
 mod view;
+mod wait;
 
 pub(crate) use allocate::Placement;
 pub use buffer::Buffer;
+#[cfg(target_family = "wasm")]
+pub use client::browser::set_executor;
+pub(crate) use client::browser::{IN_BROWSER, block};
 pub use device::Device;
 pub(crate) use device::caught;
 pub(crate) use disjoint::{DisjointRanges, Quoted, check_disjoint};
-pub(crate) use transfer::PendingRead;
 pub use view::View;
+pub(crate) use wait::{PendingRead, blocking};

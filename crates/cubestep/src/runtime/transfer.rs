@@ -1,21 +1,15 @@
 //! Copies between the host and a buffer.
 
 use std::borrow::Cow;
-use std::ops::Range;
-use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
 
 use cubecl::bytes::Bytes;
-use cubecl::future::block_on;
-use cubecl::server::Handle;
 
 use super::buffer::Buffer;
-use super::capture::{Gate, Holding};
-use super::device::Device;
 use super::operand;
+use super::wait::{Pending, blocking};
 use crate::check;
 use crate::dtype::{DType, Element};
-use crate::error::{Checked, Result, named};
+use crate::error::{Checked, Result, named, named_async};
 use crate::plan::span::pieces;
 use crate::plan::state::Storage;
 use crate::plan::values::Values;
@@ -25,9 +19,6 @@ const WRITE_BYTES: usize = 64 << 20;
 const READ_BYTES: usize = 16 << 20;
 const WGPU_READ_BYTES: usize = 2 << 20;
 
-/// wgpu copies whole words, and would overwrite the neighbour of a 16-bit element.
-const WORD: usize = 4;
-
 impl Buffer {
     /// Replaces the elements with `values`, after the work that is already queued.
     pub fn write<T: Element>(&self, values: &[T]) -> Result<()> {
@@ -36,7 +27,12 @@ impl Buffer {
 
     /// Waits for the device, and returns the elements.
     pub fn read<T: Element>(&self) -> Result<Vec<T>> {
-        named("read", || self.to_vec())
+        blocking("read", self.read_async())
+    }
+
+    /// The [async form](crate#async) of [`read`](Self::read).
+    pub async fn read_async<T: Element>(&self) -> Result<Vec<T>> {
+        named_async("read", self.to_vec()).await
     }
 
     /// [`write`](Self::write) for a buffer of any float type, which rounds `values` to the nearest numbers of its
@@ -47,54 +43,63 @@ impl Buffer {
 
     /// [`read`](Self::read) for a buffer of any float type.
     pub fn read_f32(&self) -> Result<Vec<f32>> {
-        named("read", || self.to_f32())
+        blocking("read", self.read_f32_async())
     }
 
-    /// The whole words that hold the bytes `range` of the buffer, and where those bytes lie among them.
-    fn words_around(&self, range: &Range<usize>) -> (Handle, Range<usize>) {
-        let (start, handle) =
-            (self.bytes().start + range.start, self.allocation().handle().clone());
-        let (before, end) = (start / WORD * WORD, (start + range.len()).next_multiple_of(WORD));
-        let after = handle.size().saturating_sub(end as u64);
-        let words = handle.offset_start(before as u64).offset_end(after);
-        (words, start - before..start - before + range.len())
+    /// The [async form](crate#async) of [`read_f32`](Self::read_f32).
+    pub async fn read_f32_async(&self) -> Result<Vec<f32>> {
+        named_async("read", self.to_f32()).await
     }
 
     /// Replaces the buffer's contents with `bytes`, which must be as long.
     pub(crate) fn write_bytes(&self, mut bytes: Cow<[u8]>) -> Checked {
         check::length("the slice", bytes.len(), "the buffer", self.bytes().len())?;
+        if self.is_ragged() && !self.is_empty() {
+            return self.write_ragged(&bytes);
+        }
         pieces(bytes.len(), WRITE_BYTES).try_for_each(|range| {
-            let (words, within) = self.words_around(&range);
-            let mut piece = match range.len() == bytes.len() {
+            let (words, _) = self.words_around(&range);
+            let piece = match range.len() == bytes.len() {
                 true => std::mem::take(&mut bytes).into_owned(),
                 false => bytes[range].to_vec(),
             };
-            let (device, is_ragged) = (self.device(), words.size_in_used() != piece.len() as u64);
-            let _no_capture = is_ragged.then(|| Gate::pass(device.client(), Holding::Wait));
-            device.exclusive(|client| {
-                device.captures().note_write(client, self.allocation().handle());
-                if is_ragged {
-                    let old = client.read_one(words.clone())?;
-                    piece = [&old[..within.start], &piece, &old[within.end..]].concat();
-                }
+            self.device().exclusive(|client| {
+                self.device().captures().note_write(client, self.allocation().handle());
                 client.write(&words, Bytes::from_bytes_vec(piece));
                 Ok(client.check([&words])?)
             })
         })
     }
 
+    /// wgpu copies whole words. So a kernel writes each 16-bit element that shares its word with a neighbour.
+    fn write_ragged(&self, bytes: &[u8]) -> Checked {
+        let inner = self.offset() % 2..self.len() - self.end() % 2;
+        for edge in (0..inner.start).chain(inner.end..self.len()) {
+            let bits = u16::from_le_bytes([bytes[2 * edge], bytes[2 * edge + 1]]);
+            self.view(edge..edge + 1).set_all(half::f16::from_bits(bits))?;
+        }
+        self.view(inner.clone()).write_bytes(bytes[2 * inner.start..2 * inner.end].into())
+    }
+
     /// Waits for the device, and fills `out`, which is as long as the buffer, with its bytes.
-    pub(crate) fn read_bytes(&self, out: &mut [u8]) -> Checked {
-        let is_wgpu = self.device().client().name().starts_with("wgpu");
-        pieces(out.len(), if is_wgpu { WGPU_READ_BYTES } else { READ_BYTES }).try_for_each(
-            |range| {
-                let ((words, within), out) = (self.words_around(&range), &mut out[range]);
-                self.device().waiting(|client| {
+    async fn read_bytes(&self, out: &mut [u8]) -> Checked {
+        let (device, client) = (self.device(), self.device().client());
+        let most = if client.name().starts_with("wgpu") { WGPU_READ_BYTES } else { READ_BYTES };
+        for (index, out) in out.chunks_mut(most).enumerate() {
+            let (words, within) = self.words_around(&(index * most..index * most + out.len()));
+            if device.limits().is_cpu {
+                // The CPU runtime's reads are views of live memory, which no launch may write meanwhile.
+                device.exclusive(|client| {
                     out.copy_from_slice(&client.read_one(words)?[within]);
                     Ok(())
-                })
-            },
-        )
+                })?;
+            } else {
+                let client = client.clone();
+                let read = async move { Ok(client.read_async(vec![words]).await?) };
+                out.copy_from_slice(&Pending::new(device, read).wait().await?[0][within]);
+            }
+        }
+        Ok(())
     }
 
     fn check_slice<T: Element>(&self, len: usize) -> Checked {
@@ -107,26 +112,26 @@ impl Buffer {
         self.write_bytes(bytemuck::cast_slice(values).into())
     }
 
-    pub(crate) fn copy_to<T: Element>(&self, values: &mut [T]) -> Checked {
+    pub(crate) async fn copy_to<T: Element>(&self, values: &mut [T]) -> Checked {
         self.check_slice::<T>(values.len())?;
-        self.read_bytes(bytemuck::cast_slice_mut(values))
+        self.read_bytes(bytemuck::cast_slice_mut(values)).await
     }
 
-    pub(crate) fn to_vec<T: Element>(&self) -> Checked<Vec<T>> {
+    pub(crate) async fn to_vec<T: Element>(&self) -> Checked<Vec<T>> {
         let mut values = bytemuck::zeroed_vec(self.len());
-        self.copy_to(&mut values).map(|()| values)
+        self.copy_to(&mut values).await.map(|()| values)
     }
 
     /// The buffer's bytes, as `len` numbers of `storage`.
-    pub(crate) fn to_values(&self, storage: Storage, len: usize) -> Checked<Values<'static>> {
+    pub(crate) async fn to_values(&self, storage: Storage, len: usize) -> Checked<Values<'static>> {
         let mut bytes = vec![0; self.bytes().len()];
-        self.read_bytes(&mut bytes).map(|()| Values { storage, len, bytes: bytes.into() })
+        self.read_bytes(&mut bytes).await.map(|()| Values { storage, len, bytes: bytes.into() })
     }
 
-    pub(crate) fn to_f32(&self) -> Checked<Vec<f32>> {
+    pub(crate) async fn to_f32(&self) -> Checked<Vec<f32>> {
         match self.dtype() {
-            DType::F32 | DType::U32 => self.to_vec(),
-            half => Ok(self.to_values(Storage::of(half), self.len())?.to_f32().into_owned()),
+            DType::F32 | DType::U32 => self.to_vec().await,
+            half => Ok(self.to_values(Storage::of(half), self.len()).await?.to_f32().into_owned()),
         }
     }
 
@@ -134,56 +139,5 @@ impl Buffer {
         check::float_type("the buffer", self.dtype())?;
         check::length("the slice", values.len(), "the buffer", self.len())?;
         self.write_bytes(Values::nearest(values, Storage::of(self.dtype())).bytes)
-    }
-}
-
-/// A copy to the host that has been queued, and that no one has waited for yet.
-pub(crate) struct PendingRead {
-    device: Device,
-    words: Option<Pin<Box<dyn Future<Output = Checked<Vec<u32>>> + Send>>>,
-}
-
-impl PendingRead {
-    /// Queues a copy of small `buffers` of 32-bit elements, one after another.
-    pub fn start<const N: usize>(device: &Device, buffers: [&Buffer; N]) -> Checked<Self> {
-        let handles = buffers.map(|buffer| buffer.words_around(&(0..buffer.bytes().len())).0);
-        // The CPU runtime's reads are views of live memory, so their words are taken at once.
-        let (client, is_cpu) = (device.client().clone(), device.limits().is_cpu);
-        // The future of a read borrows its client. So it is made in a future that owns one, and that is run up to
-        // the pause.
-        let mut words = Box::pin(async move {
-            let (read, mut is_ready) = (client.read_async(handles.into()), is_cpu);
-            std::future::poll_fn(|_| match std::mem::replace(&mut is_ready, true) {
-                true => Poll::Ready(()),
-                false => Poll::Pending,
-            })
-            .await;
-            Ok(read.await?.iter().flat_map(|bytes| bytemuck::pod_collect_to_vec(bytes)).collect())
-        });
-        let words =
-            device.exclusive(move |_| -> Checked<Pin<Box<dyn Future<Output = _> + Send>>> {
-                if is_cpu {
-                    return Ok(Box::pin(std::future::ready(block_on(words))));
-                }
-                let _paused = words.as_mut().poll(&mut Context::from_waker(Waker::noop()));
-                Ok(words)
-            })?;
-        Ok(Self { device: device.clone(), words: Some(words) })
-    }
-
-    pub fn wait(mut self) -> Checked<Vec<u32>> {
-        self.finish()
-    }
-
-    fn finish(&mut self) -> Checked<Vec<u32>> {
-        let words = self.words.take();
-        words.map_or(Ok(Vec::new()), |words| self.device.waiting(|_| block_on(words)))
-    }
-}
-
-/// CUDA's runtime would hand the copy's host memory to another use while the device still writes it.
-impl Drop for PendingRead {
-    fn drop(&mut self) {
-        drop(self.finish());
     }
 }

@@ -1,17 +1,14 @@
-//! Pictures: the built-in one, the user's, and the result.
+//! Pictures: the built-in one, and any other from its bytes.
 
-use std::path::Path;
+use anyhow::{Result, ensure};
 
-use anyhow::Result;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Rgb, RgbImage};
-
-/// The longer side of what is fitted, at most. The renderer runs on one thread of the host.
-const SIDE: u32 = 192;
-
-/// Red, green and blue in [0, 1], row by row.
+/// A picture that is small enough to fit.
 pub struct Picture {
+    /// In pixels.
     pub width: usize,
+    /// In pixels.
     pub height: usize,
+    /// Red, green and blue, row by row, from 0 to 1.
     pub pixels: Vec<[f32; 3]>,
 }
 
@@ -22,9 +19,12 @@ fn mix(from: [f32; 3], to: [f32; 3], share: f32) -> [f32; 3] {
 }
 
 impl Picture {
+    /// The longest side, in pixels. A software GPU fits such a picture in about a minute.
+    pub const MAX_SIDE: usize = 192;
+
     /// A sunset over hills and a lake, with a sailing boat.
     pub fn landscape() -> Self {
-        let (width, height) = (SIDE as usize, SIDE as usize * 3 / 4);
+        let (width, height) = (Self::MAX_SIDE, Self::MAX_SIDE * 3 / 4);
         let land = |x: f32, y: f32| {
             let mut colour = mix([0.16, 0.25, 0.55], [1.0, 0.68, 0.4], y / 85.0);
             colour = mix(colour, [1.0, 0.95, 0.7], 16.0 - (x - 128.0).hypot(y - 52.0));
@@ -48,49 +48,50 @@ impl Picture {
         };
         let pixels =
             (0..width * height).map(|pixel| paint((pixel % width) as f32, (pixel / width) as f32));
-        Self { width, height, pixels: pixels.collect() }
+        Self { width, height, pixels: pixels.collect() }.in_8_bits()
     }
 
-    /// The file's picture, upright, on white, and shrunk to fit.
-    pub fn open(path: &Path) -> Result<Self> {
-        let mut decoder = ImageReader::open(path)?.with_guessed_format()?.into_decoder()?;
-        image::Limits::default().reserve(decoder.total_bytes())?;
-        let orientation = decoder.orientation()?;
-        let mut image = DynamicImage::from_decoder(decoder)?;
-        if image.width().max(image.height()) > SIDE {
-            image = image.thumbnail(SIDE, SIDE);
-        }
-        image.apply_orientation(orientation);
-        let pixels = image
-            .to_rgba32f()
-            .pixels()
-            .map(|pixel| mix([1.0; 3], [pixel[0], pixel[1], pixel[2]], pixel[3]))
-            .collect();
-        Ok(Self { width: image.width() as usize, height: image.height() as usize, pixels })
+    /// The picture with these bytes of red, green, blue and opacity, on white.
+    pub fn from_rgba(width: usize, rgba: &[u8]) -> Result<Self> {
+        let (height, sides) =
+            ((rgba.len() / 4).checked_div(width).unwrap_or(0), 1..=Self::MAX_SIDE);
+        let fits =
+            sides.contains(&width) && sides.contains(&height) && rgba.len() == 4 * width * height;
+        ensure!(
+            fits,
+            "a picture must have whole rows, and sides of 1 to {} pixels",
+            Self::MAX_SIDE
+        );
+        let on_white = |pixel: &[u8; 4]| {
+            let [red, green, blue, opacity] = pixel.map(|byte| f32::from(byte) / 255.0);
+            mix([1.0; 3], [red, green, blue], opacity)
+        };
+        Ok(Self { width, height, pixels: rgba.as_chunks().0.iter().map(on_white).collect() }
+            .in_8_bits())
+    }
+
+    /// The bytes that [`from_rgba`](Self::from_rgba) takes.
+    pub fn to_rgba(&self) -> Vec<u8> {
+        let bytes = |&[red, green, blue]: &[f32; 3]| {
+            [red, green, blue, 1.0].map(|x| (255.0 * x).round() as u8)
+        };
+        self.pixels.iter().flat_map(bytes).collect()
+    }
+
+    /// A checkpoint holds its target in 8 bits, so only such a target resumes with the same bits.
+    fn in_8_bits(mut self) -> Self {
+        self.pixels.as_flattened_mut().iter_mut().for_each(|x| *x = (255.0 * *x).round() / 255.0);
+        self
+    }
+
+    /// The mean squared difference from `other`.
+    pub fn loss(&self, other: &Self) -> f32 {
+        let (ours, theirs) = (self.pixels.as_flattened(), other.pixels.as_flattened());
+        ours.iter().zip(theirs).map(|(a, b)| (a - b) * (a - b)).sum::<f32>() / ours.len() as f32
     }
 
     /// The peak signal-to-noise ratio against `other`, in decibels.
     pub fn psnr(&self, other: &Self) -> f32 {
-        let (ours, theirs) = (self.pixels.as_flattened(), other.pixels.as_flattened());
-        -10.0
-            * (ours.iter().zip(theirs).map(|(a, b)| (a - b) * (a - b)).sum::<f32>()
-                / ours.len() as f32)
-                .log10()
-    }
-
-    /// Writes this picture and `right`, which is as large, at twice their size.
-    pub fn save_beside(&self, right: &Self, path: &Path) -> Result<()> {
-        const GAP: usize = 4;
-        let image =
-            RgbImage::from_fn(2 * (2 * self.width + GAP) as u32, 2 * self.height as u32, |x, y| {
-                let (x, row) = (x as usize / 2, y as usize / 2 * self.width);
-                let colour = match x.checked_sub(self.width + GAP) {
-                    Some(x) => right.pixels[row + x],
-                    None if x < self.width => self.pixels[row + x],
-                    None => [1.0; 3],
-                };
-                Rgb(colour.map(|channel| (255.0 * channel).round() as u8))
-            });
-        Ok(image.save_with_format(path, ImageFormat::Png)?)
+        -10.0 * self.loss(other).log10()
     }
 }

@@ -9,7 +9,7 @@ use libloading::Library;
 
 use super::source::Source;
 
-const FLAGS: [&str; 11] = [
+const FLAGS: [&str; 12] = [
     "-std=c++17",
     "-O2",
     "-march=native",
@@ -17,6 +17,8 @@ const FLAGS: [&str; 11] = [
     // x86 would put some of the reordered arithmetic back.
     "-mllvm",
     "-x86-machine-combiner=false",
+    // x86 would divide by an estimate and a step of Newton's method, which makes NaN of `inf / 1`.
+    "-mrecip=none",
     "-fno-strict-aliasing",
     "-w",
     "-shared",

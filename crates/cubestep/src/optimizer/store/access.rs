@@ -61,8 +61,8 @@ impl Store {
         self.parts.slabs[part.slab].steps.view(part.offsets.index..part.offsets.index + 1)
     }
 
-    pub fn step_count(&self, tensor: usize) -> Checked<u32> {
-        Ok(self.step_cell(&self.parts.of_tensor(tensor)[0]).to_vec()?[0])
+    pub async fn step_count(&self, tensor: usize) -> Checked<u32> {
+        Ok(self.step_cell(&self.parts.of_tensor(tensor)[0]).to_vec().await?[0])
     }
 
     pub fn set_step_count(&self, tensor: usize, count: u32) -> Checked {
@@ -72,21 +72,25 @@ impl Store {
             .try_for_each(|part| self.step_cell(part).copy_from(&[count]))
     }
 
-    fn steps_of_slabs(&self) -> Checked<Vec<Vec<u32>>> {
-        self.parts.slabs.iter().map(|slab| slab.steps.to_vec()).collect()
+    async fn steps_of_slabs(&self) -> Checked<Vec<Vec<u32>>> {
+        let mut counts = Vec::new();
+        for slab in &self.parts.slabs {
+            counts.push(slab.steps.to_vec().await?);
+        }
+        Ok(counts)
     }
 
     /// Every tensor's step count, with one copy for each slab.
-    pub fn step_counts(&self) -> Checked<Vec<u32>> {
-        let counts = self.steps_of_slabs()?;
+    pub async fn step_counts(&self) -> Checked<Vec<u32>> {
+        let counts = self.steps_of_slabs().await?;
         let firsts = self.parts.of_tensors.iter().map(|parts| &self.parts.list[parts.start]);
         Ok(firsts.map(|part| counts[part.slab][part.offsets.index]).collect())
     }
 
     /// Sets the step count of each tensor for which `counts` has one.
-    pub fn set_step_counts(&self, counts: &[Option<u32>]) -> Checked {
+    pub async fn set_step_counts(&self, counts: &[Option<u32>]) -> Checked {
         let mut of_slabs = match counts.contains(&None) {
-            true => self.steps_of_slabs()?,
+            true => self.steps_of_slabs().await?,
             false => self.parts.slabs.iter().map(|slab| vec![0; slab.steps.len()]).collect(),
         };
         for (tensor, count) in
@@ -106,7 +110,7 @@ impl Store {
 }
 
 impl Arrays for Store {
-    fn read(
+    async fn read(
         &self,
         tensor: usize,
         array: usize,
@@ -114,9 +118,10 @@ impl Arrays for Store {
         storage: Storage,
     ) -> Checked<Values<'static>> {
         let mut all = Values { storage, len: range.len(), bytes: Vec::new().into() };
-        for (held, own) in self.held_over(tensor, array, range) {
-            let values =
-                held.read(own.start - held.range.start..own.end - held.range.start, storage)?;
+        for (held, own) in self.held_over(tensor, array, range).collect::<Vec<_>>() {
+            let values = held
+                .read(own.start - held.range.start..own.end - held.range.start, storage)
+                .await?;
             if own.len() == all.len {
                 return Ok(values);
             }

@@ -137,7 +137,8 @@ impl Store {
     ) -> Checked {
         let tensors = self.check(parameters, groups)?;
         let is_small =
-            tensors.iter().map(|tensor| tensor.schema.range.len()).sum::<usize>() <= SMALL_CALL;
+            tensors.iter().map(|tensor| tensor.schema.range.len()).fold(0, usize::saturating_add)
+                <= SMALL_CALL;
         let (mut targets, placed) = self.place(&tensors, is_small);
 
         let (mut slabs, mut indices) = (Vec::new(), Vec::new());

@@ -1,6 +1,5 @@
 //! One array of one part, which the host reads and writes in any storage, however the device holds it.
 
-use std::borrow::Cow;
 use std::ops::Range;
 
 use cubestep_kernels::tile::walk::TILE;
@@ -10,6 +9,7 @@ use super::parts::Part;
 use super::slab::StateSlab;
 use crate::checkpoint::{Holder, TensorSchema};
 use crate::error::Checked;
+use crate::ops;
 use crate::plan::span::pieces;
 use crate::plan::state::{Extent, Role, Storage};
 use crate::plan::values::Values;
@@ -61,16 +61,17 @@ impl HeldArray {
     /// `range`, in f32 or in the array's own storage. If `storage` is 8-bit, `range` must be whole tiles.
     ///
     /// Weights that are read in f32 come from their master copy, if they have one.
-    pub fn read(&self, range: Range<usize>, storage: Storage) -> Checked<Values<'static>> {
+    pub async fn read(&self, range: Range<usize>, storage: Storage) -> Checked<Values<'static>> {
         let (buffer, held) = self.around(&range);
         let numbers = match (&self.partner, self.role) {
             (Some(master), Role::Weights) if storage == Storage::F32 => {
-                current_master(&master.view(range), &buffer)?
+                current_master(&master.view(range), &buffer).await?
             }
-            (Some(weights), Role::Master) => current_master(&buffer, &weights.view(range))?,
-            _ if storage == self.storage => return buffer.to_values(storage, held.len()),
+            (Some(weights), Role::Master) => current_master(&buffer, &weights.view(range)).await?,
+            _ if storage == self.storage => return buffer.to_values(storage, held.len()).await,
             _ => {
-                let mut numbers = buffer.to_values(self.storage, held.len())?.to_f32().into_owned();
+                let mut numbers =
+                    buffer.to_values(self.storage, held.len()).await?.to_f32().into_owned();
                 numbers.truncate(range.end - held.start);
                 numbers.drain(..range.start - held.start);
                 numbers
@@ -91,10 +92,8 @@ impl HeldArray {
             return buffer.write_bytes(values.bytes);
         }
         let mut numbers = values.to_f32();
-        if held != range {
-            let mut all = buffer.to_values(self.storage, held.len())?.to_f32().into_owned();
-            all[start - held.start..][..values.len].copy_from_slice(&numbers);
-            numbers = Cow::Owned(all);
+        if let (Storage::Block8(code), true) = (self.storage, held != range) {
+            return ops::patch_blocks(&buffer, held.len(), code, start - held.start, &numbers);
         }
         if (self.role, self.storage) == (Role::Rule, Storage::Bf16) {
             numbers.to_mut().iter_mut().for_each(|number| *number = within_bf16(*number));
@@ -127,9 +126,9 @@ fn within_bf16(number: f32) -> f32 {
 }
 
 /// The master copy as the next step will take it: a weight that was set from outside replaces its copy.
-fn current_master(master: &Buffer, weights: &Buffer) -> Checked<Vec<f32>> {
-    let mut numbers = master.to_vec::<f32>()?;
-    let weights = weights.to_values(Storage::of(weights.dtype()), weights.len())?;
+async fn current_master(master: &Buffer, weights: &Buffer) -> Checked<Vec<f32>> {
+    let mut numbers = master.to_vec::<f32>().await?;
+    let weights = weights.to_values(Storage::of(weights.dtype()), weights.len()).await?;
     let rounded = Values::nearest(&numbers, weights.storage).bytes.into_owned();
     if rounded != *weights.bytes {
         let pairs = rounded.as_chunks::<2>().0.iter().zip(weights.bytes.as_chunks::<2>().0);

@@ -13,7 +13,7 @@ use crate::rules::DEFAULT_GROUP;
 use crate::runtime::Buffer;
 
 /// The most elements in a tensor.
-const MAX_LEN: u64 = 1 << 40;
+const MAX_LEN: u64 = check::addressable(1 << 40);
 
 /// A named tensor, for [`Optimizer::add`](crate::Optimizer::add).
 #[derive(Clone, Debug)]

@@ -4,7 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::check;
+use crate::checkpoint::Holder;
 use crate::error::Checked;
+
+/// The most columns in a table.
+pub const MAX_COLUMNS: usize = 4096;
 
 /// How an attribute's weights and its gradient lie in memory. Every layout gives the same numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,11 +25,17 @@ pub enum Layout {
 
 /// An attribute that has been checked, apart from its rows.
 #[derive(Clone)]
-pub(super) struct AttributeSpec {
+pub(in crate::packed) struct AttributeSpec {
     pub name: Arc<str>,
     pub columns: Range<usize>,
     pub layout: Layout,
-    pub owned: bool,
+    pub holder: Holder,
+    /// Whether each row has one second moment.
+    pub has_row_moment: bool,
+    /// Whether adopted weights have gone to buffers of the optimizer's own.
+    pub is_moved: bool,
+    /// The scene's steps in which the attribute had no gradient.
+    pub missed_steps: u32,
 }
 
 impl AttributeSpec {
@@ -39,6 +49,29 @@ impl AttributeSpec {
             Layout::Pitched(pitch) => pitch,
             _ => self.width(),
         }
+    }
+
+    /// The columns of the table of moments, and the numbers in each: pairs, or else first moments and a last column.
+    pub fn moment_columns(&self) -> (usize, usize) {
+        if self.has_row_moment { (self.width() + 1, 1) } else { (self.width(), 2) }
+    }
+
+    /// The moments of a row.
+    pub fn moments_in_row(&self) -> usize {
+        let (columns, item) = self.moment_columns();
+        columns * item
+    }
+
+    /// Checks that `usize` can count the bytes of `rows` rows.
+    pub fn check_rows(&self, rows: usize) -> Checked {
+        let len = rows as u64 * self.pitch() as u64;
+        let name = format_args!("the length of {:?}", self.name);
+        check::at_most(name, len, check::addressable(u64::MAX))
+    }
+
+    /// The attribute once its arrays are in new buffers.
+    pub fn moved(&self) -> Self {
+        Self { is_moved: self.holder == Holder::Adopted, ..self.clone() }
     }
 
     /// The layout without padding, which the moments and the host's arrays have.
@@ -56,7 +89,7 @@ impl AttributeSpec {
 }
 
 /// The runs that the rows `some` take in a dense table of `rows` rows of `width`.
-pub(super) fn runs(
+pub(in crate::packed) fn runs(
     layout: Layout,
     rows: usize,
     width: usize,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::layout::AttributeSpec;
 use super::strided::Strided;
 use crate::check;
+use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::Checked;
 use crate::plan::span::pieces;
@@ -33,25 +34,27 @@ impl Part {
         self.rows.clone()
     }
 
-    /// The part's weights, as a table of these rows alone in the attribute's layout.
+    /// The part's weights, as a table of these rows alone in the attribute's layout. For lent weights, the buffer
+    /// is empty.
     pub fn weights(&self) -> &Buffer {
         &self.weights
     }
 }
 
 /// The rows of one launch: they have one buffer of weights and one of moments.
-pub(super) struct RowRange {
+pub(in crate::packed) struct RowRange {
     pub rows: Range<usize>,
     /// The index of the part that it lies in.
     pub part: usize,
+    /// For lent weights, its buffer is empty.
     pub weights: Strided,
-    /// Where each `m` lies. Its `v` follows it.
+    /// Where each `m` lies. Its `v` follows it, unless the row has one `v`.
     pub pairs: Strided,
 }
 
 /// One of an attribute's three arrays.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum SplatArray {
+pub(in crate::packed) enum SplatArray {
     Weights,
     ExpAvg,
     ExpAvgSq,
@@ -74,17 +77,9 @@ impl SplatArray {
             Self::ALL.into_iter().find(|array| array.name() == name),
         )
     }
-
-    pub fn of(self, row_range: &RowRange) -> Strided {
-        match self {
-            Self::Weights => row_range.weights.clone(),
-            Self::ExpAvg => row_range.pairs.clone(),
-            Self::ExpAvgSq => row_range.pairs.shifted(1),
-        }
-    }
 }
 
-pub(super) struct HeldAttribute {
+pub(in crate::packed) struct HeldAttribute {
     pub spec: AttributeSpec,
     /// Never empty, and neither is `row_ranges`.
     pub parts: Vec<Part>,
@@ -109,28 +104,25 @@ impl HeldAttribute {
         weights: Option<&Buffer>,
         pairs: Option<&Buffer>,
     ) -> Checked<Self> {
+        spec.check_rows(rows)?;
         let (width, capacity) = (spec.width(), device.limits().capacity());
-        let most = |given: Option<&Buffer>, row: usize| given.map_or(capacity / row, |_| rows);
         let zeros = |len| Buffer::zeroed(device, DType::F32, len);
-        let numbers = weights.map_or(spec.pitch(), |_| 0) + pairs.map_or(2 * width, |_| 0);
+        let stand_in = (spec.holder == Holder::Lent).then(|| zeros(0)).transpose()?;
+        let weights = stand_in.as_ref().or(weights);
+        let (in_row, (columns, item)) = (spec.moments_in_row(), spec.moment_columns());
+        let most = |given: Option<&Buffer>, row: usize| given.map_or(capacity / row, |_| rows);
+        let numbers = weights.map_or(spec.pitch(), |_| 0) + pairs.map_or(in_row, |_| 0);
         device.check_room(rows as u64 * (numbers * size_of::<f32>()) as u64)?;
         let (mut parts, mut row_ranges) = (Vec::new(), Vec::new());
         for part_rows in cuts(0..rows, most(weights, spec.pitch())) {
             let buffer =
                 weights.cloned().map_or_else(|| zeros(part_rows.len() * spec.pitch()), Ok)?;
             let view = Strided::new(buffer.clone(), spec.layout, part_rows.len(), width, 1);
-            for own in cuts(part_rows.clone(), most(pairs, 2 * width)) {
+            for own in cuts(part_rows.clone(), most(pairs, in_row)) {
+                let table = |buffer, rows| Strided::new(buffer, spec.dense(), rows, columns, item);
                 let pairs = match pairs {
-                    Some(all) => {
-                        Strided::new(all.clone(), spec.dense(), rows, width, 2).at(own.start, 0)
-                    }
-                    None => Strided::new(
-                        zeros(2 * own.len() * width)?,
-                        spec.dense(),
-                        own.len(),
-                        width,
-                        2,
-                    ),
+                    Some(all) => table(all.clone(), rows).at(own.start, 0),
+                    None => table(zeros(own.len() * in_row)?, own.len()),
                 };
                 let weights = view.at(own.start - part_rows.start, 0);
                 row_ranges.push(RowRange { rows: own, part: parts.len(), weights, pairs });
@@ -138,6 +130,38 @@ impl HeldAttribute {
             parts.push(Part { name: spec.name.clone(), rows: part_rows, weights: buffer });
         }
         Ok(Self { spec, parts, row_ranges })
+    }
+
+    /// Whether the optimizer holds `array`. It holds no lent weights.
+    pub fn has(&self, array: SplatArray) -> bool {
+        array != SplatArray::Weights || self.spec.holder != Holder::Lent
+    }
+
+    pub fn check_has(&self, array: SplatArray) -> Checked {
+        let name = format_args!("a buffer for the lent attribute {:?}", self.spec.name);
+        check::present(name, self.has(array).then_some(()))
+    }
+
+    /// The columns of an array.
+    pub fn width(&self, array: SplatArray) -> usize {
+        if array == SplatArray::ExpAvgSq && self.spec.has_row_moment {
+            1
+        } else {
+            self.spec.width()
+        }
+    }
+
+    /// Where an array that the optimizer [holds](Self::has) lies in one of the row ranges.
+    pub fn view(&self, array: SplatArray, row_range: &RowRange) -> Strided {
+        assert!(self.has(array));
+        match array {
+            SplatArray::Weights => row_range.weights.clone(),
+            SplatArray::ExpAvg => row_range.pairs.clone(),
+            SplatArray::ExpAvgSq if self.spec.has_row_moment => {
+                row_range.pairs.at(0, self.spec.width())
+            }
+            SplatArray::ExpAvgSq => row_range.pairs.shifted(1),
+        }
     }
 
     pub fn device(&self) -> &Device {

@@ -1,5 +1,7 @@
 //! How each backend's CubeCL client is reached, and which clients are refused.
 
+pub(crate) mod browser;
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -10,6 +12,17 @@ use crate::backend::Backend;
 use crate::error::{Checked, Error, ErrorKind, named};
 
 impl Backend {
+    /// Does the part of [`client`](Self::client) that a browser must wait for.
+    pub(crate) async fn request(self) -> Checked {
+        #[cfg(feature = "wgpu")]
+        if browser::IN_BROWSER && self == Self::Wgpu {
+            let requested = browser::request_device(&Default::default()).await;
+            requested
+                .map_err(|reason| ErrorKind::NoDevice { reason: format!("{self}: {reason}") })?;
+        }
+        Ok(())
+    }
+
     /// The client of the backend's default device. CubeCL panics if a driver fails to start.
     pub(crate) fn client(self) -> Checked<Client> {
         if !self.is_compiled() {
@@ -19,6 +32,9 @@ impl Backend {
             |reason: &dyn fmt::Display| ErrorKind::NoDevice { reason: format!("{self}: {reason}") };
         let default = WgpuDeviceKind::DefaultDevice;
         let device = match self {
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu if browser::IN_BROWSER => return Ok(wgpu::browser_client()),
+            _ if browser::IN_BROWSER => return Err(absent(&"a browser has only the wgpu backend")),
             Self::Cuda => cubecl::Device::cuda(0),
             Self::Rocm => cubecl::Device::rocm(0),
             Self::Metal => cubecl::Device::metal_msl(default),
@@ -117,6 +133,10 @@ pub(crate) mod wgpu {
     /// Whether wgpu has more than a software driver.
     pub(crate) fn has_gpu() -> bool {
         <WgpuRuntime>::is_available()
+    }
+
+    pub(super) fn browser_client() -> Client {
+        <WgpuRuntime>::client(&WgpuDevice::default())
     }
 
     pub(super) fn wgsl_client(device: &WgpuDevice) -> Client {

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::MAX_COLUMNS;
-use super::layout::{AttributeSpec, Layout};
+use super::layout::{AttributeSpec, Layout, MAX_COLUMNS};
 use super::storage::{HeldAttribute, SplatArray};
 use crate::check;
+use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::Checked;
 use crate::runtime::{Buffer, Device, operand};
@@ -18,29 +18,37 @@ pub struct Attribute<'a> {
     layout: Layout,
     weights: Weights<'a>,
     moments: Option<Buffer>,
+    has_row_moment: bool,
 }
 
 #[derive(Clone, Debug)]
 enum Weights<'a> {
     Owned(&'a [f32]),
     Adopted(Buffer),
+    Lent,
 }
 
 impl<'a> Attribute<'a> {
-    /// Weights that the optimizer holds, and saves in its checkpoints. `values` has no padding.
-    pub fn owned(name: &str, columns: usize, layout: Layout, values: &'a [f32]) -> Self {
-        Self { name: name.into(), columns, layout, weights: Weights::Owned(values), moments: None }
+    fn new(name: &str, columns: usize, layout: Layout, weights: Weights<'a>) -> Self {
+        Self { name: name.into(), columns, layout, weights, moments: None, has_row_moment: false }
     }
 
-    /// Weights that stay the caller's, and are updated in place. Checkpoints leave them out.
+    /// Weights that the optimizer holds, and saves in its checkpoints. `values` has no padding.
+    pub fn owned(name: &str, columns: usize, layout: Layout, values: &'a [f32]) -> Self {
+        Self::new(name, columns, layout, Weights::Owned(values))
+    }
+
+    /// Weights that stay the caller's, and are updated in place. Checkpoints leave them out, until a
+    /// densification moves them to buffers of the optimizer's own.
     pub fn adopted(name: &str, columns: usize, layout: Layout, weights: &Buffer) -> Self {
-        Self {
-            name: name.into(),
-            columns,
-            layout,
-            weights: Weights::Adopted(weights.clone()),
-            moments: None,
-        }
+        Self::new(name, columns, layout, Weights::Adopted(weights.clone()))
+    }
+
+    /// Row-major weights that the caller passes to each [`step_lent`](super::PackedAdam::step_lent), so they may be in a
+    /// new buffer each time. The optimizer holds, densifies and saves only their moments. A scene's attributes are
+    /// all lent, or none is.
+    pub fn lent(name: &str, columns: usize) -> Self {
+        Self::new(name, columns, Layout::RowMajor, Weights::Lent)
     }
 
     /// Keeps the moments in the caller's buffer, and starts from its contents: an `[m, v]` pair for each weight, in
@@ -52,7 +60,18 @@ impl<'a> Attribute<'a> {
         self
     }
 
-    pub(super) fn check(
+    /// Keeps one second moment for each row, which follows the mean of the row's squared gradients. For the 45
+    /// columns of spherical harmonics, that saves nearly half of the state.
+    ///
+    /// The buffer of the moments is then a table with one more column than the weights: the first moments, and then
+    /// the second.
+    #[must_use]
+    pub fn second_moment_per_row(mut self) -> Self {
+        self.has_row_moment = true;
+        self
+    }
+
+    pub(in crate::packed) fn check(
         &self,
         device: &Device,
         rows: usize,
@@ -72,7 +91,14 @@ impl<'a> Attribute<'a> {
             name: name.clone(),
             columns: first_column..end,
             layout: self.layout,
-            owned: matches!(self.weights, Weights::Owned(_)),
+            holder: match self.weights {
+                Weights::Owned(_) => Holder::Owned,
+                Weights::Adopted(_) => Holder::Adopted,
+                Weights::Lent => Holder::Lent,
+            },
+            has_row_moment: self.has_row_moment,
+            is_moved: false,
+            missed_steps: 0,
         };
         let (pitch, label) = (spec.pitch(), format_args!("the pitch of {name:?}"));
         check::setting(
@@ -82,6 +108,7 @@ impl<'a> Attribute<'a> {
             &format!("at least its {count} columns"),
         )?;
         check::at_most(label, pitch as u64, 2 * MAX_COLUMNS as u64)?;
+        spec.check_rows(rows)?;
 
         let label = format_args!("{name:?}");
         match &self.weights {
@@ -97,16 +124,21 @@ impl<'a> Attribute<'a> {
                 operand::typed(label, weights, device, DType::F32)?;
                 spec.check_len(label, weights.len(), rows)?;
             }
+            Weights::Lent => {}
         }
         if let Some(pairs) = &self.moments {
             let label = format_args!("the buffer of the moments of {name:?}");
             operand::typed(label, pairs, device, DType::F32)?;
-            check::length(label, pairs.len(), "a pair for each weight", 2 * rows * count)?;
+            let wanted = match self.has_row_moment {
+                true => "a number for each weight and each row",
+                false => "a pair for each weight",
+            };
+            check::length(label, pairs.len(), wanted, rows * spec.moments_in_row())?;
         }
         Ok(spec)
     }
 
-    pub(super) fn store(
+    pub(in crate::packed) fn store(
         &self,
         device: &Device,
         spec: AttributeSpec,
@@ -114,7 +146,7 @@ impl<'a> Attribute<'a> {
     ) -> Checked<HeldAttribute> {
         let adopted = match &self.weights {
             Weights::Adopted(weights) => Some(weights),
-            Weights::Owned(_) => None,
+            Weights::Owned(_) | Weights::Lent => None,
         };
         let stored = HeldAttribute::new(device, spec, rows, adopted, self.moments.as_ref())?;
         if let Weights::Owned(values) = self.weights {

@@ -13,7 +13,7 @@ use crate::runtime::{Buffer, Device};
 
 /// A table of f32. Whoever makes one sees to it that its rows and columns lie within `buffer`.
 #[derive(Clone)]
-pub(super) struct Strided {
+pub(in crate::packed) struct Strided {
     pub buffer: Buffer,
     /// Within `buffer`.
     pub origin: usize,
@@ -52,7 +52,7 @@ impl Strided {
 }
 
 /// Fills `rows` rows of `to`. Each picks a row by its number, and is left alone if `from` lacks that row.
-pub(super) struct RowCopy {
+pub(in crate::packed) struct RowCopy {
     pub to: Strided,
     pub rows: usize,
     pub width: usize,
@@ -116,7 +116,7 @@ impl RowCopy {
     }
 }
 
-pub(super) fn run_copies(device: &Device, copies: &[RowCopy]) -> Checked {
+pub(in crate::packed) fn run_copies(device: &Device, copies: &[RowCopy]) -> Checked {
     let copies = copies.iter().filter(|copy| copy.rows * copy.width > 0);
     launch::run(device, &copies.map(RowCopy::launch).collect::<Vec<_>>())
 }

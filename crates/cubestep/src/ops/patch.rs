@@ -1,0 +1,43 @@
+//! Writes some numbers of an 8-bit array. The blocks that they share with other numbers are coded again on the device.
+
+use cubestep_kernels::number::blocks::Code;
+use cubestep_kernels::ops::patch::{PlaceLaunch, patch};
+use cubestep_kernels::tile::walk::TILE;
+
+use crate::error::Checked;
+use crate::plan::limits::{Work, address_for};
+use crate::runtime::launch::{self, Binding, Launch};
+use crate::runtime::{Buffer, Placement};
+
+/// Replaces numbers from `start` on. `words` holds `len` numbers in `code`, among which the new ones must lie.
+pub(crate) fn patch_blocks(
+    words: &Buffer,
+    len: usize,
+    code: Code,
+    start: usize,
+    numbers: &[f32],
+) -> Checked {
+    let (device, tiles) = (words.device(), len.div_ceil(TILE));
+    let (limits, values) = (device.limits(), Buffer::upload(device, numbers, Placement::Caller)?);
+    let address = address_for(words.end().max(len));
+    let shape = limits.shape(limits.vectors(true), Work::UpdateOne, tiles, len, address);
+    let bindings = [Binding::updates([words]), Binding::reads([&values])];
+    // SAFETY: the kernel touches the words of `len` numbers, and reads `numbers.len()` values.
+    let launch = unsafe {
+        Launch::new(shape, bindings, code, |call, [array, values], code| {
+            patch::launch_unchecked(
+                call.client,
+                call.cubes.clone(),
+                call.units,
+                call.address,
+                array.slice(),
+                values.slice(),
+                PlaceLaunch::new(words.offset(), len, start, start + numbers.len()),
+                call.jobs(tiles),
+                code,
+                call.team,
+            );
+        })
+    };
+    launch::run(device, &[launch])
+}
