@@ -21,6 +21,11 @@ pub enum Error {
     /// The attribute of this name has this shape, and the scene has this number of rows.
     #[error("{0:?} has shape {1:?}, and the scene has {2} rows")]
     Rows(String, [usize; 2], usize),
+    /// The attribute of this name is the result of a tracked operation, so it would never get a gradient.
+    #[error(
+        "{0:?} is not an autodiff leaf, so it gets no gradient; call `.detach().require_grad()` on it"
+    )]
+    NoLeaf(String),
     /// No call returns this: the parameters of a group may have different learning rates.
     #[error("{0:?} has another learning rate than the rest of its group")]
     LearningRate(String),

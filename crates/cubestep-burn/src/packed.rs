@@ -116,7 +116,11 @@ impl PackedAdam {
     pub fn row_numbers(&self, numbers: Tensor<1, Int>) -> Result<Buffer, Error> {
         self.check_device("the list of rows", numbers.device())?;
         // Every number that is negative or too large becomes 2^31 - 1, which no scene in Burn has.
-        let numbers = numbers.without_autodiff().clamp(-1, i32::MAX);
+        let numbers = numbers.without_autodiff();
+        let numbers = match numbers.dtype().size() {
+            4.. => numbers.clamp_max(i32::MAX),
+            _ => numbers.cast(DType::I32),
+        };
         let numbers = numbers.clone().mask_fill(numbers.lower_elem(0), i32::MAX).cast(DType::I32);
         let numbers = primitive_of(numbers.into_dispatch())
             .ok_or_else(|| Error::Backend("the list of rows".into()))?;
@@ -160,6 +164,9 @@ impl PackedAdam {
         for (weights, grad) in weights.iter().zip(grads) {
             let name = names.next().unwrap_or("an extra tensor");
             check_pair(name, weights, grad.as_ref().unwrap_or(weights), &self.device)?;
+            if weights.is_tracked() && !weights.is_require_grad() {
+                return Err(Error::NoLeaf(name.into()));
+            }
             let [rows, columns] = weights.dims();
             if rows != inner.rows() {
                 return Err(Error::Rows(name.into(), [rows, columns], inner.rows()));

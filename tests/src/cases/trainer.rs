@@ -15,6 +15,7 @@ pub const CASES: &[Case] = list![
     a_row_may_share_one_second_moment,
     a_lent_scene_matches_plain_adam_through_gaps_resets_growth_and_a_load,
     adopted_weights_are_saved_once_they_have_moved,
+    an_attribute_that_the_file_lacks_keeps_its_step_count,
     an_unchecked_row_number_gives_zeros,
     misuse_of_lent_weights_and_row_moments_is_refused,
 ];
@@ -238,6 +239,9 @@ fn adopted_weights_are_saved_once_they_have_moved(device: &Device) -> Result<()>
     adam.densify(&[Rows::All])?;
     reload(&adam, &mut loaded)?;
     same_bits("weights of as many rows", &callers.read()?, &[1.0, 2.0])?;
+    let (mut third, callers) = adopting(&[6.0, 7.0])?;
+    reload(&loaded, &mut third)?;
+    same_bits("weights of as many rows, saved again", &callers.read()?, &[1.0, 2.0])?;
 
     adam.densify(&[Rows::All, Rows::Zeros(1)])?;
     reload(&adam, &mut loaded)?;
@@ -249,6 +253,22 @@ fn adopted_weights_are_saved_once_they_have_moved(device: &Device) -> Result<()>
     )?;
     reload(&loaded, &mut owning)?;
     same_bits("weights of more rows, saved again", &owning.read("a", "weights")?, &[1.0, 2.0, 0.0])
+}
+
+fn an_attribute_that_the_file_lacks_keeps_its_step_count(device: &Device) -> Result<()> {
+    let scene = |names: &[&str]| {
+        let attributes =
+            names.iter().map(|name| Attribute::owned(*name, 1, Layout::RowMajor, &[0.0]));
+        PackedAdam::new(device, &Settings::plain(LR), 1, attributes)
+    };
+    let (mut old, mut new, grad) =
+        (scene(&["a"])?, scene(&["a", "b"])?, Buffer::filled(device, 1, 1.0f32)?);
+    (0..9).try_for_each(|_| old.step([&grad], None))?;
+    let bytes = old.to_bytes(&SaveOptions::new())?;
+    new.restore(&mut Checkpoint::from_bytes(&bytes)?, &LoadOptions::new().allow_missing())?;
+    new.step([&grad, &grad], None)?;
+    close("ten steps", &new.read("a", "weights")?, &[-10.0 * LR], 1e-5)?;
+    close("a first step", &new.read("b", "weights")?, &[-LR], 1e-5)
 }
 
 fn an_unchecked_row_number_gives_zeros(device: &Device) -> Result<()> {

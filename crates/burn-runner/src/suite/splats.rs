@@ -96,8 +96,10 @@ fn a_scene_that_grows_and_is_pruned_matches_plain_adam(device: &Device) -> Resul
                 Tensor::arange(7..rows as i64, &inner),
                 Tensor::arange_step(0..rows as i64, 2, &inner),
             );
-            let (keep, spawn) =
-                (adam.row_numbers(kept.clone())?, adam.row_numbers(parents.clone())?);
+            let (keep, spawn) = (
+                adam.row_numbers(kept.clone())?,
+                adam.row_numbers(parents.clone().cast(burn::tensor::DType::U32))?,
+            );
             adam.inner().densify(&[Rows::Keep(&keep), Rows::Spawn(&spawn)])?;
             let picks = Tensor::cat(vec![kept.clone(), parents.clone()], 0);
             scene = scene.map(|own| {
@@ -131,14 +133,17 @@ fn a_scene_step_leaves_clones_and_refused_weights_alone(device: &Device) -> Resu
     let grads = [ones(&sh), ones(&means)];
     let ([sh, means], swapped) = adam.step([sh, means], grads, None);
     fails(swapped, "\"means\" has 27 elements")?;
-    let ([means, sh], transposed) = adam.step([means, sh.transpose()], [None, None], None);
+    let turned = sh.clone().transpose().detach().require_grad();
+    let ([means, _], transposed) = adam.step([means, turned], [None, None], None);
     fails(transposed, "the scene has 3 rows")?;
+    let ([means, _], derived) = adam.step([means, sh.clone() * 2.0], [None, None], None);
+    fails(derived, "\"sh\" is not an autodiff leaf")?;
     same_bits("the refused weights", &values(&means), &before)?;
     let negative = adam.row_numbers(Tensor::from_ints([-1], device))?;
     refused(adam.inner().densify(&[Rows::Keep(&negative)]), "must be below 3")?;
 
     let grads = [ones(&means), None];
-    let ([means, _], outcome) = adam.step([means, sh.transpose()], grads, None);
+    let ([means, _], outcome) = adam.step([means, sh], grads, None);
     outcome?;
     ensure!(means.is_require_grad(), "the weights are no longer tracked");
     close(

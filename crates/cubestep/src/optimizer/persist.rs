@@ -134,8 +134,8 @@ impl Optimizer {
         blocking("load", self.restore_async(checkpoint, options))
     }
 
-    /// The [async form](crate#async) of [`restore`](Self::restore). A future that is dropped before its end may leave
-    /// some arrays loaded and others not.
+    /// The [async form](crate#async) of [`restore`](Self::restore). A future that is dropped before its end leaves a
+    /// mix of old and new state, so restore again before you step.
     pub async fn restore_async(
         &mut self,
         checkpoint: &mut Checkpoint<'_>,

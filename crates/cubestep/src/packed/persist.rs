@@ -94,6 +94,8 @@ struct CheckedLoad {
     rows: usize,
     settings: Option<(Shared, Vec<Column>)>,
     steps: Option<u32>,
+    /// For each attribute, whether it is adopted and takes its weights from the file.
+    moves: Vec<bool>,
 }
 
 impl PackedAdam {
@@ -161,7 +163,8 @@ impl PackedAdam {
     ///
     /// The attributes must have the same names and numbers of columns, in any order and layout. If all attributes
     /// are owned, the scene takes the file's number of rows, and gets new buffers if that number differs from its
-    /// own. That holds for lent attributes too, and for adopted ones whose weights are in the file. A file that does not fit or is damaged changes nothing.
+    /// own. That holds for lent attributes too, and for adopted ones whose weights are in the file.
+    /// A file that does not fit or is damaged changes nothing.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
         let mut checkpoint = named("load", || Checkpoint::at(path.as_ref()))?;
         Ok(self.restore(&mut checkpoint, &LoadOptions::new())?.metadata)
@@ -169,7 +172,7 @@ impl PackedAdam {
 
     /// [`load`](Self::load), from an open checkpoint and with options.
     ///
-    /// The scene keeps its number of rows, which the file must then have, if the options keep the weights or if
+    /// The scene keeps its number of rows, which the file must then have, if the options keep weights that are not lent, or if
     /// an attribute is missing from the file.
     pub fn restore(
         &mut self,
@@ -179,15 +182,16 @@ impl PackedAdam {
         blocking("load", self.restore_async(checkpoint, options))
     }
 
-    /// The [async form](crate#async) of [`restore`](Self::restore). A future that is dropped before its end may leave
-    /// some arrays loaded and others not.
+    /// The [async form](crate#async) of [`restore`](Self::restore). A future that is dropped before its end leaves a
+    /// mix of old and new state, so restore again before you step.
     pub async fn restore_async(
         &mut self,
         checkpoint: &mut Checkpoint<'_>,
         options: &LoadOptions,
     ) -> Result<Loaded> {
         named_async("load", async {
-            let CheckedLoad { plan, rows, settings, steps } = self.check(checkpoint, options)?;
+            let CheckedLoad { plan, rows, settings, steps, moves } =
+                self.check(checkpoint, options)?;
             let resized = (rows != self.rows).then(|| self.blank(rows)).transpose()?;
             plan.copy(checkpoint, resized.as_ref().unwrap_or(&self.attributes), &self.device)
                 .await?;
@@ -196,10 +200,18 @@ impl PackedAdam {
                 ((self.shared, self.columns), self.table_is_current) = (settings, false);
             }
             if let Some(steps) = steps {
-                self.steps = steps;
-                for (attribute, own) in self.attributes.iter_mut().zip(&plan.steps) {
-                    attribute.spec.missed_steps = steps - own.unwrap_or(steps);
+                // An attribute that the file lacks keeps its count.
+                let counts = self.specs().zip(&plan.steps);
+                let counts: Vec<_> = counts
+                    .map(|(spec, own)| own.unwrap_or(self.steps - spec.missed_steps))
+                    .collect();
+                self.steps = counts.iter().copied().fold(steps, u32::max);
+                for (attribute, count) in self.attributes.iter_mut().zip(counts) {
+                    attribute.spec.missed_steps = self.steps - count;
                 }
+            }
+            for (attribute, moves) in self.attributes.iter_mut().zip(moves) {
+                attribute.spec.is_moved |= moves;
             }
             Ok(plan.loaded)
         })
@@ -248,6 +260,10 @@ impl PackedAdam {
             rows,
             settings: settings.map(|columns| (record.shared, columns)),
             steps,
+            moves: self
+                .specs()
+                .map(|spec| spec.holder == Holder::Adopted && is_replaced(spec))
+                .collect(),
         })
     }
 

@@ -10,7 +10,8 @@ use cubestep_kernels::tile::walk::TILE;
 use rustc_hash::FxHashSet;
 
 use super::capture::{CaptureLog, locked};
-use super::client::browser::{block, check_faults};
+use super::client::browser::block;
+use super::client::faults;
 use super::client::{WGSL, check_cache, check_driver, has_pointers, wgpu};
 use crate::backend::Backend;
 use crate::check;
@@ -224,7 +225,7 @@ impl Device {
         task: impl FnOnce(&Client) -> Checked<T> + Send,
     ) -> Checked<T> {
         let client = self.client();
-        check_faults()?;
+        faults::check()?;
         client.exclusive(move || {
             caught(|| {
                 self.captures().recover(client);

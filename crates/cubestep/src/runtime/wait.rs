@@ -9,7 +9,8 @@ use cubecl::server::Handle;
 
 use super::buffer::Buffer;
 use super::capture::{Gate, Holding};
-use super::client::browser::{IN_BROWSER, block, check_faults};
+use super::client::browser::{IN_BROWSER, block};
+use super::client::faults;
 use super::device::{Device, caught};
 use crate::error::{Checked, Result, named, named_async};
 
@@ -55,7 +56,7 @@ impl<T: Send + 'static> Pending<T> {
             poll_fn(poll).await
         };
         self.task = None;
-        check_faults().and(outcome)
+        faults::settle().await.and(outcome)
     }
 }
 

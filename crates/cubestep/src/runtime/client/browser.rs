@@ -1,7 +1,6 @@
-//! What differs in a browser: no thread may wait, faults are reported late, and bindings have a stricter rule.
+//! What differs in a browser: no thread may wait, and bindings have a stricter rule.
 
 use std::pin::{Pin, pin};
-use std::sync::OnceLock;
 
 use cubecl::prelude::{BufferArg, Client, CubeCount, CubeDim};
 use cubecl::server::Handle;
@@ -34,30 +33,18 @@ pub(crate) fn block<T>(future: impl Future<Output = T>) -> Checked<T> {
     output.ok_or(ErrorKind::WouldBlock)
 }
 
-/// The first thing that the browser refused. The browser drops all the work that was submitted with a refused launch,
-/// so no later result can be trusted.
-static FAULT: OnceLock<String> = OnceLock::new();
-
-/// Fails once the browser has refused any work.
-pub(crate) fn check_faults() -> Checked {
-    FAULT.get().map_or(Ok(()), |fault| {
-        Err(ErrorKind::Device { reason: format!("the browser refused some work: {fault}") })
-    })
-}
-
 /// Asks the browser for its WebGPU device, unless CubeCL has that already.
 #[cfg(feature = "wgpu")]
 pub(super) async fn request_device(device: &cubecl::wgpu::WgpuDevice) -> Result<(), String> {
+    use std::sync::OnceLock;
+
     use cubecl::wgpu::{RuntimeOptions, WebGpu, WgpuInitError, try_init_setup_async};
     static IS_OPEN: OnceLock<()> = OnceLock::new();
     if IS_OPEN.get().is_some() {
         return Ok(());
     }
     match try_init_setup_async::<WebGpu>(device, RuntimeOptions::default()).await {
-        // CubeCL's own handler would panic.
-        Ok(setup) => setup.device.on_uncaptured_error(std::sync::Arc::new(|error| {
-            FAULT.get_or_init(|| error.to_string());
-        })),
+        Ok(setup) => super::faults::scopes::open(setup.device, None),
         Err(WgpuInitError::Registration { .. }) => {}
         Err(error) => return Err(format!("the browser offers no WebGPU device: {error}")),
     }

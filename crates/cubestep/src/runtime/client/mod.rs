@@ -1,6 +1,7 @@
 //! How each backend's CubeCL client is reached, and which clients are refused.
 
 pub(crate) mod browser;
+pub(crate) mod faults;
 
 use std::fmt;
 use std::str::FromStr;
