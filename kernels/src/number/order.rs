@@ -21,8 +21,9 @@ fn reorders() -> comptime_type!(bool) {
 pub fn settled<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
     let reorders = reorders();
     if comptime!(reorders) {
+        // A compiler knows that this is 0 or 1, so `|` would leave an odd constant known.
         let zero = (CUBE_COUNT_X - CUBE_POS_X) >> 31;
-        Vector::<f32, N>::reinterpret(Vector::<u32, N>::reinterpret(x) | Vector::new(zero))
+        Vector::<f32, N>::reinterpret(Vector::<u32, N>::reinterpret(x) ^ Vector::new(zero))
     } else {
         x
     }

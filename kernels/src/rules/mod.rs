@@ -6,6 +6,8 @@ pub mod sgd;
 
 use cubecl::prelude::*;
 
+use crate::number::order::settled_one;
+
 /// The mathematics of an element-wise update rule: f32 in, f32 out.
 #[cube]
 pub trait Update: Send + Sync + 'static {
@@ -35,7 +37,8 @@ pub fn with_decay<N: Size>(
 ) -> Vector<f32, N> {
     let mut sum = term;
     if decay != 0.0 {
-        sum += Vector::new(decay) * weights;
+        // Fast-math takes `0 * weights` for 0, and could drop the test.
+        sum += Vector::new(settled_one(decay)) * weights;
     }
     sum
 }

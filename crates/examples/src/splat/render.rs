@@ -99,7 +99,9 @@ fn paint(
 ) {
     let (x, y) = (ABSOLUTE_POS % width, ABSOLUTE_POS / width);
     let list = (y / TILE * width.div_ceil(TILE) + x / TILE) * LIST;
-    let (mut red, mut green, mut blue) = (0.0f32, 0.0f32, 0.0f32);
+    let mut red = 0.0f32;
+    let mut green = 0.0f32;
+    let mut blue = 0.0f32;
     for item in 0..lists.read(list) as usize {
         let splat = lists.read(list + 1 + item) as usize;
         let (_u, _v, weight) = sample(splats, frames, splat, x, y);
@@ -123,7 +125,10 @@ fn differentiate(
     width: usize,
 ) {
     let (splat, share) = (ABSOLUTE_POS, 6.0 / fit.count() as f32);
-    let (mut along, mut across, mut turn, mut error) = (0.0f32, 0.0f32, 0.0f32, 0.0f32);
+    let mut along = 0.0f32;
+    let mut across = 0.0f32;
+    let mut turn = 0.0f32;
+    let mut error = 0.0f32;
     let mut grad = Array::<f32>::new(WIDTH);
     #[unroll]
     for column in 0..WIDTH {
