@@ -33,7 +33,9 @@ pub const CASES: &[Case] = list![
     a_learner_resumes_in_a_new_process,
     a_learner_resumes_with_its_programs_settings,
     a_learner_takes_over_the_checkpoint_of_burns_adamw,
+    a_loop_takes_over_a_learners_checkpoint,
     a_checkpoint_with_no_state_needs_a_load,
+    the_scaler_of_an_earlier_run_scales_by_1,
     a_step_that_cannot_be_right_stops_the_run,
     the_loss_scale_and_the_metrics_follow_each_step,
     a_second_replica_is_refused_before_it_steps,
@@ -245,6 +247,27 @@ fn a_learner_takes_over_the_checkpoint_of_burns_adamw(device: &Device) -> Result
     let resumed =
         launch(training(device, folder.path(), 3).checkpoint(2), Small::new(device), plain)?;
     all_close(&resumed, &launch_burns(training(device, other.path(), 3), Small::new(device))?, 1e-5)
+}
+
+fn a_loop_takes_over_a_learners_checkpoint(device: &Device) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let trained = launch(training(device, folder.path(), 1), Small::new(device), clipped)?;
+    let mut optim = clipped(&Small::new(device))?;
+    optim.import_burn(folder.path().join("checkpoint/optim-1.bpk"))?;
+    let state = |optim: &Optimizer| {
+        let inner = optim.inner();
+        anyhow::Ok((inner.step_count("head.bias")?, inner.read("head.bias", "exp_avg", ..)?))
+    };
+    equal("the state", state(&optim)?, state(&trained.optimizer())?)
+}
+
+fn the_scaler_of_an_earlier_run_scales_by_1(device: &Device) -> Result<()> {
+    let (folder, mut model) = (tempfile::tempdir()?, Small::new(device));
+    let optim = scaled(&model)?;
+    model.scaler = optim.scaler();
+    let model = launch(training(device, folder.path(), 1), model, |_| Ok(optim))?.into_model();
+    let loss = model.scaler.scale(Tensor::<1>::ones([1], device));
+    equal("the scaled loss", loss.into_scalar::<f32>(), 1.0)
 }
 
 /// Release 0.1.0 gave its `Learner` an SGD that never stepped, and had users save the state themselves.

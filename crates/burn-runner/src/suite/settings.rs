@@ -17,6 +17,7 @@ pub const CASES: &[Case] = list![
     a_schedules_own_groups_train_as_in_burn,
     settings_come_back_from_a_users_json,
     a_group_must_take_some_parameter,
+    a_group_of_ids_takes_a_layer_that_thaws_with_other_ids,
     settings_can_change_after_a_load,
 ];
 
@@ -41,6 +42,19 @@ fn a_schedules_own_groups_train_as_in_burn(device: &Device) -> Result<()> {
     }
     optim.report()?;
     all_close(&ours, &theirs, 1e-5)
+}
+
+fn a_group_of_ids_takes_a_layer_that_thaws_with_other_ids(device: &Device) -> Result<()> {
+    let trained = |takes: fn(&Small) -> Selector| {
+        let model = Small::new(device);
+        let model = Small { body: model.body.no_grad(), ..model };
+        let config = OptimizerConfig::new(settings());
+        let mut optim =
+            config.group_by("body", settings().weight_decay(5.0), takes(&model)).init(&model)?;
+        anyhow::Ok(Small::new(device).trained(0..2, |model, grads| optim.step(0.01, model, grads)))
+    };
+    let by_ids = trained(|model| ParamGroup::ids_from_module(model.body.clone()).into())?;
+    same_weights(&by_ids, &trained(|_| "body.*".into())?)
 }
 
 #[derive(Config, Debug)]

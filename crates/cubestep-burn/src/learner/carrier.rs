@@ -10,18 +10,14 @@ use burn::module::{Module, ParamGroup};
 use burn::optim::{DynOptimizer, DynState, ModuleOptimizer, SgdConfig, StateSink, StateSource};
 use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use cubestep::{Checkpoint, LoadOptions, SaveOptions};
+use cubestep::SaveOptions;
 use rustc_hash::FxHashMap;
 
 use super::support::{introduce, or_stop};
 use crate::error::{Error, Result};
-use crate::optimizer::{AdamState, MOMENTS, Optimizer, TIME};
+use crate::optimizer::{AdamState, BYTES, MOMENTS, Optimizer, PLACEHOLDER, TIME};
 use crate::tensors::locked;
 use crate::walk::Survey;
-
-/// The placeholder's id, and the name of the tensor of bytes in the record.
-const PLACEHOLDER: u64 = u64::from_be_bytes(*b"cubestep");
-const BYTES: &str = "checkpoint";
 
 #[derive(Clone)]
 pub(super) struct Carrier {
@@ -117,11 +113,7 @@ impl DynOptimizer for Carrier {
             });
             return None;
         };
-        // Burn's own records have no settings, so a run that resumes has those of its program.
-        let mut checkpoint = or_stop(Checkpoint::from_bytes(data.as_bytes()).map_err(Error::from));
-        or_stop(
-            locked(&self.optimizer).restore(&mut checkpoint, &LoadOptions::new().keep_settings()),
-        );
+        or_stop(locked(&self.optimizer).import_carried(&data));
         Some(DynState::create((), 1))
     }
 }

@@ -46,7 +46,8 @@ impl Optimizer {
     /// A `Learner` that trains `model` with this optimizer.
     ///
     /// The learner's own checkpoints hold this optimizer's state. A learner's hooks cannot return an error, so the
-    /// run panics with it if a step fails or a checkpoint cannot be saved or restored.
+    /// run panics with it if a step fails, or if the state cannot be read or restored. Burn itself reports a file that it
+    /// cannot write, in the result's `error`.
     pub fn into_learner<M: LearnerModel>(
         self,
         model: M,
@@ -71,7 +72,7 @@ impl Run {
     /// Refuses gradients that the step would divide by a scale that the loss was never multiplied by.
     fn check_scaled(&self) -> Result {
         let optimizer = locked(&self.optimizer);
-        match (optimizer.options().get_loss_scale(), optimizer.scaler().take_was_read()) {
+        match (optimizer.options().get_loss_scale(), optimizer.scale.take_was_read()) {
             (None, _) | (_, true) => {}
             // The model may know a fixed scale by itself.
             (Some(LossScale::Fixed(scale)), false) => self.scale_check.call_once(|| {
@@ -100,7 +101,7 @@ impl Run {
 }
 
 impl<M> WithOptimizer<M> {
-    /// The optimizer, which all clones share.
+    /// The optimizer, which all clones share. The guard holds a lock, so drop the guard before you call this again.
     pub fn optimizer(&self) -> MutexGuard<'_, Optimizer> {
         locked(&self.run.optimizer)
     }

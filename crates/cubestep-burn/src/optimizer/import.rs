@@ -23,6 +23,16 @@ pub(crate) const MOMENTS: [(&str, &str); 3] = [
 ];
 pub(crate) const TIME: &str = "momentum.time";
 
+/// The id of the placeholder that carries cubestep's state in a `Learner`'s record, and the name of its tensor of bytes.
+pub(crate) const PLACEHOLDER: u64 = u64::from_be_bytes(*b"cubestep");
+pub(crate) const BYTES: &str = "checkpoint";
+
+/// What the record of a `ModuleOptimizer` holds.
+enum Record {
+    Burns(Vec<AdamState>),
+    Carried(TensorData),
+}
+
 /// One parameter's state in the record of one of Burn's optimizers.
 pub(crate) struct AdamState {
     pub id: ParamId,
@@ -130,11 +140,22 @@ impl Optimizer {
     ///
     /// Parameters are matched by id if the model was loaded from Burn's record before `init`, and else by path.
     /// As in Burn, a parameter that the record lacks starts afresh. The result lists those as `missing`.
+    ///
+    /// It also takes the record that a `Learner` wrote of a cubestep optimizer.
     pub fn import_burn(&mut self, path: impl AsRef<Path>) -> Result<Loaded, Error> {
         let path = path.as_ref();
-        let states =
-            read_record(path).map_err(|error| Error::Import(format!("{path:?}: {error}")))?;
-        self.import_states(states)
+        match read_record(path).map_err(|error| Error::Import(format!("{path:?}: {error}")))? {
+            Record::Burns(states) => self.import_states(states),
+            Record::Carried(bytes) => self.import_carried(&bytes),
+        }
+    }
+
+    /// Burn's own records have no settings, so a run that resumes from a record has those of its program.
+    pub(crate) fn import_carried(&mut self, bytes: &TensorData) -> Result<Loaded> {
+        self.restore(
+            &mut Checkpoint::from_bytes(bytes.as_bytes())?,
+            &LoadOptions::new().keep_settings(),
+        )
     }
 
     pub(crate) fn import_states(&mut self, states: Vec<AdamState>) -> Result<Loaded> {
@@ -239,13 +260,16 @@ impl Optimizer {
 }
 
 /// The states in a burnpack file, whose metadata maps each parameter's id to its path.
-fn read_record(path: &Path) -> Result<Vec<AdamState>, Box<dyn std::error::Error>> {
+fn read_record(path: &Path) -> Result<Record, Box<dyn std::error::Error>> {
     let reader = burn_pack::Reader::from_file(path)?;
     let (paths, scalars) = (reader.metadata().clone(), reader.scalars().clone());
     let mut tensors = FxHashMap::default();
     for tensor in reader.into_tensors()? {
         let (name, dtype, shape, _, bytes) = tensor.into_parts()?;
         tensors.insert(name, TensorData::try_from_bytes(bytes, shape, dtype)?);
+    }
+    if let Some(bytes) = tensors.remove(&format!("{PLACEHOLDER}.{BYTES}")) {
+        return Ok(Record::Carried(bytes));
     }
     let states = paths.into_iter().filter_map(|(id, path)| {
         Some(AdamState {
@@ -255,5 +279,5 @@ fn read_record(path: &Path) -> Result<Vec<AdamState>, Box<dyn std::error::Error>
             moments: MOMENTS.map(|(array, _)| tensors.remove(&format!("{id}.{array}"))),
         })
     });
-    Ok(states.collect())
+    Ok(Record::Burns(states.collect()))
 }

@@ -10,6 +10,8 @@ mod scaler;
 mod stepping;
 mod summary;
 
+use std::sync::Arc;
+
 use burn::module::Module;
 use burn::tensor::Tensor;
 use cubestep::{Device, Report, Rule};
@@ -22,10 +24,11 @@ pub use batch::Batch;
 use engine::Engine;
 pub use import::TorchImport;
 #[cfg(feature = "train")]
-pub(crate) use import::{AdamState, MOMENTS, TIME};
+pub(crate) use import::{AdamState, BYTES, MOMENTS, PLACEHOLDER, TIME};
 pub use recording::Recording;
 use roster::Roster;
 pub use scaler::LossScaler;
+use scaler::Scale;
 #[cfg(feature = "train")]
 pub(crate) use stepping::rates;
 pub use summary::PendingSummary;
@@ -44,9 +47,9 @@ pub struct Optimizer {
     /// The model as `init` saw it. Its trained parameters have the first slots.
     survey: Survey,
     roster: Roster,
-    scaler: LossScaler,
+    pub(crate) scale: Arc<Scale>,
     #[cfg(feature = "train")]
-    pub(crate) log: std::sync::Arc<SummaryLog>,
+    pub(crate) log: Arc<SummaryLog>,
     /// Whether the state came from a checkpoint or a record.
     pub(crate) was_loaded: bool,
 }
@@ -66,7 +69,7 @@ impl OptimizerConfig {
         let queue = Queue::new(device, inner.loss_scale());
         let engine = Engine::new(inner, queue);
         Ok(Optimizer {
-            scaler: LossScaler::new(&engine),
+            scale: Arc::new(Scale::new(&engine)),
             engine,
             device: burn_device,
             config: self,
@@ -82,13 +85,13 @@ impl OptimizerConfig {
 impl Optimizer {
     /// What multiplies a loss by this optimizer's [loss scale](crate::LossScale). A model can hold it.
     pub fn scaler(&self) -> LossScaler {
-        self.scaler.clone()
+        LossScaler::new(&self.scale)
     }
 
     /// The one number that the next loss must be multiplied by, under a [`LossScale`](crate::LossScale).
     /// It is a copy that is made on the device, so nothing waits. It has autodiff off.
     pub fn loss_scale(&self) -> Tensor<1> {
-        self.scaler.factor().expect("an optimizer's own scaler has its scale")
+        self.scale.factor()
     }
 
     /// Waits for the device, and reads what the last step found. [`summary`](Self::summary) does not wait.

@@ -104,7 +104,7 @@ impl<M: Module, B> Pass<'_, M, B> {
     ) -> Result<Outcome> {
         let loss = (self.loss)(model, batch);
         let scaled =
-            optim.config.options.get_loss_scale().map(|_| optim.scaler.scale(loss.clone()));
+            optim.config.options.get_loss_scale().map(|_| optim.scaler().scale(loss.clone()));
         if !loss.is_tracked() {
             return Err(Error::Capture(
                 "its loss does not depend on a parameter that requires a gradient".into(),

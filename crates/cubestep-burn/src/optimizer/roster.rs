@@ -7,7 +7,6 @@ use burn::module::ParamId;
 use cubestep::Buffer;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::config::OptimizerConfig;
 use crate::error::{Error, Result};
 use crate::walk::Parameter;
 
@@ -89,10 +88,10 @@ impl Roster {
     }
 
     /// The slot of each of a step's `parameters`, which is a new one for a new parameter.
-    pub fn claim(
+    pub fn claim<'a>(
         &mut self,
         optimizer: &mut cubestep::Optimizer,
-        config: &OptimizerConfig,
+        group_of: impl Fn(&Parameter) -> &'a str,
         parameters: &[Parameter],
     ) -> Result<Vec<usize>> {
         let unclaimed =
@@ -114,7 +113,7 @@ impl Roster {
                     return Err(Error::SharedPath(parameter.path.clone()));
                 }
                 Some(slot) => self.assign(slot, parameter),
-                None => new.push((parameter, config.group_of(parameter))),
+                None => new.push((parameter, group_of(parameter))),
             }
         }
         let (first, mut displaced) = (self.slots.len(), Vec::new());

@@ -7,7 +7,7 @@ use burn::module::{Module, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::Gradients;
 use burn_cubecl::Cube;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Optimizer;
 use super::engine::Job;
@@ -94,13 +94,24 @@ impl Optimizer {
         self.roster.notice(ids);
     }
 
+    fn claim(&mut self, parameters: &[Parameter]) -> Result<Vec<usize>> {
+        // Loading a model gives it other ids. So a parameter that thaws has the group that `init` saw it in.
+        let frozen = self.survey.frozen.iter().map(|parameter| (&parameter.path, parameter));
+        let frozen: FxHashMap<_, _> = frozen.collect();
+        let group_of = |parameter: &Parameter| {
+            let seen = frozen.get(&parameter.path).filter(|seen| seen.shape == parameter.shape);
+            self.config.group_of(seen.copied().unwrap_or(parameter))
+        };
+        self.roster.claim(self.engine.get_mut(), group_of, parameters)
+    }
+
     /// Finds the state of each of `parameters`. It waits for the fusion thread only if one of them is new.
     pub(crate) fn job(&mut self, parameters: &[Parameter], rates: Vec<f64>) -> Result<Job> {
         let tensors =
             match parameters.iter().map(|parameter| self.roster.claimed_by(parameter.id)).collect()
             {
                 Some(tensors) => tensors,
-                None => self.roster.claim(self.engine.get_mut(), &self.config, parameters)?,
+                None => self.claim(parameters)?,
             };
         for (&slot, Parameter { path, shape, .. }) in tensors.iter().zip(parameters) {
             let old = &self.roster.slots[slot].parameter.shape;
