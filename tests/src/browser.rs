@@ -22,8 +22,41 @@ use crate::compare::{equal, refused};
 use crate::suite::{Case, list};
 use crate::{cases, programs, vectors};
 
-/// The cases that need files or threads, which a page lacks.
-const NEED_A_HOST: &[&str] = &[];
+/// How the names of those cases begin that need files or threads, which a page lacks.
+const NEED_A_HOST: &[&str] = &[
+    "buffers::buffers_work_in_order_from_other_threads",
+    "checkpoints::",
+    "densify::a_densified_scene_resumes_with_the_same_bits",
+    "densify::a_scene_refuses_a_file_that_does_not_fit",
+    "densify::the_stored_file_of_version_1_opens",
+    "formats::a_checkpoint_can_lie_within_a_stream",
+    "formats::a_mutated_header_gives_an_error_or_the_right_state",
+    "formats::compact_shares_load_into_any_number_of_shards",
+    "optimizer::optimizers_on_two_threads_do_not_disturb_each_other",
+    "precision::checkpoints_move_between_precisions",
+    "precision::each_choice_replays_and_resumes_to_the_bit",
+    "precision::the_master_of_the_callers_weights_is_saved",
+    "programs::",
+    "recording::a_summary_that_is_read_late_is_of_its_own_step",
+    "recording::replay_gives_the_bits_of_plain_steps",
+    "refusals::one_bad_gradient_refuses_the_whole_step",
+    "rules::a_checkpoint_of_one_rule_is_refused_by_another",
+    "rules::a_rule_that_does_not_compile_leaves_every_group_as_it_was",
+    "rules::a_users_rule_gets_groups_clipping_skipping_graphs_and_checkpoints",
+    "saved_state::a_lent_master_never_replaces_weights",
+    "saved_state::a_save_follows_links_and_replaces_only_plain_files",
+    "saved_state::a_set_that_would_not_load_is_not_committed",
+    "saved_state::an_adopted_master_is_saved_as_its_weights_stand",
+    "saved_state::an_empty_shard",
+    "saved_state::an_open_checkpoint_outlives_a_save",
+    "saved_state::any_loss_scale_saves_and_loads",
+    "saved_state::recording_beside_a_reading_thread_succeeds",
+    "sharding::shares_load_into_other_shards_once_committed",
+    "stored::",
+    "stored_compact::bf16_moments_and_master_copies_load_as_their_twin",
+    "stored_compact::compact_shares_load_as_their_twin",
+    "stored_compact::eight_bit_codes_on_both_grids_load_as_their_twin",
+];
 
 const CASES: &[Case] = list![
     a_blocking_call_is_an_error_and_changes_nothing,

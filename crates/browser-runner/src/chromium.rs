@@ -10,11 +10,13 @@ use tiny_http::Response;
 
 use crate::site::{Site, header};
 
-const FLAGS: [&str; 8] = [
+const FLAGS: [&str; 9] = [
     "--headless",
     "--enable-unsafe-webgpu",
     // A software GPU can take long over one kernel.
     "--disable-gpu-watchdog",
+    // Or else a few crashes would turn WebGPU off for all later tests.
+    "--disable-gpu-process-crash-limit",
     "--no-first-run",
     "--disable-background-networking",
     "--disable-component-update",

@@ -62,7 +62,8 @@ impl<N: Size> Lanes<N> {
         let is_small = bits.less_than(&Vector::new(LOWER_BITS));
         let large = settled(select_many(is_large, x, zero) * Vector::new(DOWN));
         let small = settled(select_many(is_small, x, zero) * Vector::new(UP));
-        let middle = select_many(is_large.or(is_small), zero, x);
+        // Under WGSL, `or` becomes a branch for each lane, and so many branches crash Chromium's software GPU.
+        let middle = select_many(is_large, zero, select_many(is_small, zero, x));
         self.large += large * large;
         self.middle += middle * middle;
         self.small += small * small;

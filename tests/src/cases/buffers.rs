@@ -45,7 +45,7 @@ fn an_adopted_handle_shares_its_memory(device: &Device) -> Result<()> {
     let y = Buffer::adopt(device, inner, DType::F32, &[2, 1, 3], &[3, 77, 1])?;
     let a = Buffer::from_slice(device, &values[1..7])?;
     cubestep::divide(&a, &Buffer::filled(device, 6, 2.0f32)?, &y)?;
-    let got = bytemuck::pod_collect_to_vec(&device.client().read_one(handle)?);
+    let got = Buffer::adopt(device, handle, DType::F32, &[8], &[1])?.read()?;
     same_bits("the caller's memory", &got, &[9.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 9.0])
 }
 
