@@ -1,8 +1,9 @@
 //! Builds and calls the program that does the work.
 
 use std::ffi::OsStr;
+use std::io::Write;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, bail};
 use xshell::{Shell, cmd};
@@ -114,7 +115,8 @@ impl<'a> Runner<'a> {
         Ok(Self { shell, path })
     }
 
-    pub fn run(&self, args: &[impl AsRef<OsStr>]) -> Result<()> {
+    /// The call with `args`, once the machine has what that call needs.
+    fn command(&self, args: &[impl AsRef<OsStr>]) -> Result<Command> {
         if mentions(args, "wgpu") {
             setup::vulkan_driver(self.shell)?;
         }
@@ -124,11 +126,28 @@ impl<'a> Runner<'a> {
         if mentions(args, "--compile") {
             setup::program(self.shell, "spirv-val", "spirv-tools")?;
         }
-        let status = Command::new(&self.path).args(args).status()?;
-        match status.code() {
-            Some(0) => Ok(()),
-            Some(code) => Err(Failed(code as u8).into()),
-            None => bail!("the runner ended with {status}"),
-        }
+        let mut command = Command::new(&self.path);
+        command.args(args);
+        Ok(command)
+    }
+
+    pub fn run(&self, args: &[impl AsRef<OsStr>]) -> Result<()> {
+        outcome(self.command(args)?.status()?)
+    }
+
+    /// Runs with `args` while `work` goes on, and prints the runner's output when both have ended.
+    pub fn run_beside(&self, args: &[&str], work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let child = self.command(args)?.stdout(Stdio::piped()).spawn()?;
+        let (of_work, output) = (work(), child.wait_with_output()?);
+        std::io::stdout().write_all(&output.stdout)?;
+        of_work.and(outcome(output.status))
+    }
+}
+
+fn outcome(status: ExitStatus) -> Result<()> {
+    match status.code() {
+        Some(0) => Ok(()),
+        Some(code) => Err(Failed(code as u8).into()),
+        None => bail!("the runner ended with {status}"),
     }
 }

@@ -24,6 +24,10 @@ const EXAMPLES: [&str; 3] = ["resume", "lion", "gated_delta"];
 const METAL_SAMPLE: [&str; 6] =
     ["::vectors::", "::sumsq::", "::divide::", "::adam::", "::extremes::", "::programs::"];
 
+/// These launch so many cubes that they take minutes there.
+const METAL_SKIPPED: [&str; 2] =
+    ["--skip=more_blocks_than_one_axis", "--skip=sumsq::the_helper_splits"];
+
 pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
     let mut backends = Test::from_vec(args).unwrap_or_else(|error| error.exit()).backend;
     let compiles = backends.is_empty() && cfg!(target_os = "linux");
@@ -68,16 +72,22 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
     runner.run(&["example", "precisions", "--backend", first])?;
     mpi.run(&["demo", "--ranks", "2", "--backend", first])?;
     mpi.run(&["suite", "--backend", first])?;
-    for backend in backends.iter().filter(|backend| ["wgpu", "cuda"].contains(&backend.as_str())) {
-        burn(shell, backend)?;
-    }
     // A process for each, since CubeCL's thread for a device keeps polling after the device's last use.
-    backends.iter().try_for_each(|backend| runner.run(&["suite", "--backend", backend]))?;
-    if compiles {
-        runner.run(&["suite", "--compile"])?;
-        runner.run(&[&["suite", "--backend", METAL_ON_CPU], &METAL_SAMPLE[..]].concat())?;
+    let suites = |backends: &[String]| {
+        backends.iter().try_for_each(|backend| {
+            runner.run(&["suite", "--backend", backend])?;
+            if ["wgpu", "cuda"].contains(&backend.as_str()) { burn(shell, backend) } else { Ok(()) }
+        })
+    };
+    if !compiles {
+        return suites(&backends);
     }
-    Ok(())
+    // The CPU backend needs every core. The others spend most of their time compiling, on one.
+    let (cpu, wgpu) = backends.split_at(1);
+    suites(cpu)?;
+    let with_no_device = ["suite", "--compile", "--backend", METAL_ON_CPU, "compile::"];
+    runner
+        .run_beside(&[&with_no_device[..], &METAL_SAMPLE, &METAL_SKIPPED].concat(), || suites(wgpu))
 }
 
 /// The Burn adapter's tests and examples.

@@ -258,7 +258,7 @@ fn adopted_weights_are_saved_once_they_have_moved(device: &Device) -> Result<()>
 fn an_attribute_that_the_file_lacks_keeps_its_step_count(device: &Device) -> Result<()> {
     let scene = |names: &[&str]| {
         let attributes =
-            names.iter().map(|name| Attribute::owned(*name, 1, Layout::RowMajor, &[0.0]));
+            names.iter().map(|name| Attribute::owned(name, 1, Layout::RowMajor, &[0.0]));
         PackedAdam::new(device, &Settings::plain(LR), 1, attributes)
     };
     let (mut old, mut new, grad) =

@@ -38,7 +38,10 @@ pub(super) mod scopes {
     /// A channel that closes when some scopes, and all earlier scopes, have had their faults recorded.
     type Verdict = Receiver<()>;
 
-    thread_local!(static OPEN: Cell<Option<(Device, [ErrorScopeGuard; 2], Option<Verdict>)>> = const { Cell::new(None) });
+    /// A device, its open scopes, and the verdict on the scopes before them.
+    type Open = (Device, [ErrorScopeGuard; 2], Option<Verdict>);
+
+    thread_local!(static OPEN: Cell<Option<Open>> = const { Cell::new(None) });
 
     pub fn open(device: Device, earlier: Option<Verdict>) {
         let scopes = [ErrorFilter::Validation, ErrorFilter::OutOfMemory]
