@@ -24,14 +24,18 @@ const EXAMPLES: [&str; 3] = ["resume", "lion", "gated_delta"];
 const METAL_SAMPLE: [&str; 6] =
     ["::vectors::", "::sumsq::", "::divide::", "::adam::", "::extremes::", "::programs::"];
 
-/// These launch so many cubes that they take minutes there.
-const METAL_SKIPPED: [&str; 2] =
-    ["--skip=more_blocks_than_one_axis", "--skip=sumsq::the_helper_splits"];
+/// Each takes minutes: two cases of very many cubes on Metal's source, and all of AMD's targets but one.
+const SKIPPED: [&str; 4] = [
+    "--skip=sumsq::more_blocks_than_one_axis",
+    "--skip=sumsq::the_helper_splits",
+    "--skip=compile::gfx90a",
+    "--skip=compile::gfx1100",
+];
 
 pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
     let mut backends = Test::from_vec(args).unwrap_or_else(|error| error.exit()).backend;
-    let compiles = backends.is_empty() && cfg!(target_os = "linux");
-    if backends.is_empty() {
+    let is_default = backends.is_empty();
+    if is_default {
         backends = vec!["cpu".into(), "wgpu".into()];
     }
 
@@ -69,7 +73,11 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
         ])?;
     }
     // These take minutes on a software GPU, and the suite tests their kernels on each backend.
-    runner.run(&["example", "precisions", "--backend", first])?;
+    if is_default {
+        runner.run(&["demo", "--weights=bf16", "--moments=8bit", "--backend", first])?;
+    } else {
+        runner.run(&["example", "precisions", "--backend", first])?;
+    }
     mpi.run(&["demo", "--ranks", "2", "--backend", first])?;
     mpi.run(&["suite", "--backend", first])?;
     // A process for each, since CubeCL's thread for a device keeps polling after the device's last use.
@@ -79,15 +87,14 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
             if ["wgpu", "cuda"].contains(&backend.as_str()) { burn(shell, backend) } else { Ok(()) }
         })
     };
-    if !compiles {
+    if !(is_default && cfg!(target_os = "linux")) {
         return suites(&backends);
     }
     // The CPU backend needs every core. The others spend most of their time compiling, on one.
     let (cpu, wgpu) = backends.split_at(1);
     suites(cpu)?;
     let with_no_device = ["suite", "--compile", "--backend", METAL_ON_CPU, "compile::"];
-    runner
-        .run_beside(&[&with_no_device[..], &METAL_SAMPLE, &METAL_SKIPPED].concat(), || suites(wgpu))
+    runner.run_beside(&[&with_no_device[..], &METAL_SAMPLE, &SKIPPED].concat(), || suites(wgpu))
 }
 
 /// The Burn adapter's tests and examples.

@@ -65,6 +65,7 @@ enum Command {
 
 #[derive(Subcommand)]
 #[command(rename_all = "snake_case")]
+#[expect(clippy::enum_variant_names, reason = "these are the names on the command line")]
 enum Example {
     /// Train a network on handwritten digits
     BurnDigits,

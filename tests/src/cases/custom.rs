@@ -63,11 +63,13 @@ fn run_affine<T: Element + Float>(device: &Device) -> cubestep::Result<(Vec<T>, 
 }
 
 fn a_kernel_takes_a_type_a_constant_a_scalar_and_two_outputs(device: &Device) -> Result<()> {
-    equal(
-        "the outputs",
-        run_affine(device)?,
-        ([3.5, 6.5, 9.5].map(f16::from_f32).to_vec(), vec![2.0, 4.0, 6.0]),
-    )
+    let (scaled, doubled) = ([3.5f32, 6.5, 9.5], vec![2.0, 4.0, 6.0]);
+    equal("the outputs in f32", run_affine(device)?, (scaled.to_vec(), doubled.clone()))?;
+    // Chromium's software GPU has no f16, and neither has `metal-on-cpu`.
+    if device.client().properties().type_usage(ElemType::Float(FloatKind::F16)).is_empty() {
+        return refused(run_affine::<f16>(device), "custom: the device lacks the type f16");
+    }
+    equal("the outputs in f16", run_affine(device)?, (scaled.map(f16::from_f32).to_vec(), doubled))
 }
 
 fn half_precision_views_leave_their_neighbours(device: &Device) -> Result<()> {
@@ -167,7 +169,7 @@ fn bad_calls_are_refused_and_the_device_stays_usable(device: &Device) -> Result<
         run_copy(device, 4, View::new(&out, &[2, 2], &[1, 1])?, &ones, [4; 2]),
         "to overlaps itself",
     )?;
-    // Every backend here has f16, so it is a simulated device that lacks it.
+    // Most backends have f16, so it is a simulated device that lacks it.
     refused(run_affine::<f16>(&idle), "custom: the device lacks the type f16")?;
 
     let most = device.client().properties().hardware.max_units_per_cube as usize;

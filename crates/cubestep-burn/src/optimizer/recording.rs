@@ -181,7 +181,10 @@ impl Optimizer {
         drop(model.valid());
         let restored = match &captured {
             Ok(Ok(_)) => pass.store_statistics(self, model, &before),
-            _ => Ok(*model = walk::replace(model.clone(), false, before.into_iter())),
+            _ => {
+                *model = walk::replace(model.clone(), false, before.into_iter());
+                Ok(())
+            }
         };
         let captured = captured.unwrap_or_else(|panic| resume_unwind(panic))?;
         synced.map_err(Error::from).and(restored).and(self.engine.settle())?;

@@ -44,7 +44,7 @@ impl<'a> Attribute<'a> {
         Self::new(name, columns, layout, Weights::Adopted(weights.clone()))
     }
 
-    /// Row-major weights that the caller passes to each [`step_lent`](super::PackedAdam::step_lent), so they may be in a
+    /// Row-major weights that the caller passes to each [`step_lent`](crate::PackedAdam::step_lent), so they may be in a
     /// new buffer each time. The optimizer holds, densifies and saves only their moments. A scene's attributes are
     /// all lent, or none is.
     pub fn lent(name: &str, columns: usize) -> Self {
