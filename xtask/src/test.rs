@@ -73,6 +73,7 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
         ])?;
     }
     // These take minutes on a software GPU, and the suite tests their kernels on each backend.
+    // Every precision takes minutes on the CPU too, so the default run trains in only one.
     if is_default {
         runner.run(&["demo", "--weights=bf16", "--moments=8bit", "--backend", first])?;
     } else {
