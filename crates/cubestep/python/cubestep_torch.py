@@ -1,4 +1,4 @@
-"""Convert between cubestep checkpoints and the state of PyTorch's AdamW, Adam and SGD.
+"""Convert between cubestep checkpoints and the state of PyTorch's optimizers.
 
 As a module, `save` and `load` take a live model and its optimizer. As a script, it converts files,
 and the checkpoint folders of Hugging Face's Trainer:

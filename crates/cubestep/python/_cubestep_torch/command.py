@@ -1,4 +1,4 @@
-"""Convert between cubestep checkpoints and the state of PyTorch's AdamW, Adam and SGD.
+"""Convert between cubestep checkpoints and the state of PyTorch's optimizers.
 
     cubestep-torch from-torch train.pt optimizer.safetensors
     cubestep-torch to-torch train.pt optimizer.safetensors --out resumed.pt
@@ -77,7 +77,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--rule", choices=["adam", "adamw"], help="the class of an older PyTorch's optimizer")
     add("--model-key", metavar="KEY", help="the file's key for the model's state")
-    add("--optimizer-key", metavar="KEY", help="the file's key for the optimizer's state")
+    add(
+        "--optimizer-key",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="the file's key for the optimizer's state; repeat it for Muon beside AdamW",
+    )
     add(
         "--trust-pickle",
         action="store_true",
@@ -96,7 +102,7 @@ def _convert(args: argparse.Namespace) -> None:
         groups=None if args.groups is None else args.groups.split(","),
         rule=args.rule,
         model_key=args.model_key,
-        optimizer_key=args.optimizer_key,
+        optimizer_keys=args.optimizer_key,
         trust_pickle=args.trust_pickle,
     )
     if args.out is None:

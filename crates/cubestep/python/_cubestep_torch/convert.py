@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+from .arrays import layout_in
+from .average import warn_of_average
 from .errors import listed, warn
 from .reader import open_checkpoint
 from .run import Hints, Run, memory_of
@@ -44,11 +46,11 @@ def to_torch(source: Path, checkpoint: Path, out: Path, hints: Hints) -> None:
     # Saved weights may have lost the live parameter's strides or type. Its old moments have not.
     layouts = dict(run.weights)
     for key, number in numbers.items():
-        state = template["state"].get(number, {})
-        moment = state.get("exp_avg", state.get("momentum_buffer"))
-        if moment is not None and not moment.is_sparse and moment.shape == layouts[key].shape:
-            layouts[key] = moment
+        layout = layout_in(template["state"].get(number, {}))
+        if layout is not None and not layout.is_sparse and layout.shape == layouts[key].shape:
+            layouts[key] = layout
     restored = restore(opened, template, layouts)
+    warn_of_average(restored.tensors)
 
     _refuse_lost_ties(run, hints, [key for key in numbers if key in restored.weights], set(numbers))
     assign(run.weights, restored.weights)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .errors import warn
-from .rules import DECOUPLED, DEFAULTS, StateDict
+from .rules import DECOUPLED, RULES, StateDict
 
 KEY = "cubestep_torch"
 
@@ -56,7 +56,7 @@ def of_group(label: str, rule: str, group: StateDict) -> dict[str, Any]:
     """The keys of a group that are not the rule's, and those of its settings that are tensors."""
     extras = {}
     for key, value in group.items():
-        if key not in _NOT_CARRIED and (key not in DEFAULTS[rule] or holds_tensor(value)):
+        if key not in _NOT_CARRIED and (key not in RULES[rule].defaults or holds_tensor(value)):
             try:
                 extras[key] = _encode(value)
             except TypeError as error:

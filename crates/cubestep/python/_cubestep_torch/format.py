@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import torch
 
-#: The version that the converter writes, in which every array is f32.
+#: The version that the converter writes if every array has a number for each element.
 VERSION = "1"
-#: The newest version that it reads, in which every array is as the device held it.
+#: The newest version, whose arrays may have other extents, and be as the device held them.
 COMPACT = 2
 
 VERSION_KEY = "cubestep.version"
@@ -22,6 +22,10 @@ USER_PREFIX = "user."
 STEP = "step"
 WEIGHTS = "weights"
 MASTER = "master_weights"
+AVERAGE = "average_weights"
+
+#: The extent of an array that has one number for each element of its tensor.
+ELEMENT = "element"
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

@@ -1,18 +1,24 @@
-"""Saves and loads a live model and its optimizer."""
+"""Saves and loads a live model and its optimizers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import torch
 
+from .arrays import MU_PRODUCT
+from .average import averaged, warn_of_average
 from .names import plain_names
 from .reader import open_checkpoint
-from .rules import StateDict, with_rule
+from .rules import KINDS, RULES, StateDict, family_of, with_rule
+from .several import joined, split
 from .state import PathLike, restore, write
 from .tensors import assign
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+
+#: One optimizer, or several that each have some of a model's parameters.
+Optimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 
 
 class Scaler(Protocol):
@@ -38,21 +44,42 @@ def _parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {plain: parameters[name] for name, plain in plain_names(parameters).items()}
 
 
+def _each(optimizer: Optimizers) -> list[torch.optim.Optimizer]:
+    return list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+
+
+def _groups(optimizer: Optimizers) -> list[StateDict]:
+    return [group for own in _each(optimizer) for group in own.param_groups]
+
+
 def _rule(optimizer: torch.optim.Optimizer) -> str:
     # Accelerate wraps an optimizer, and keeps it in this attribute.
     inner = getattr(optimizer, "optimizer", optimizer)
-    # AdamW is a subclass of Adam, so it goes first.
-    for known in (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD):
-        if isinstance(inner, known):
-            return str(known.__name__).lower()
+    for name, rule in RULES.items():
+        # An older PyTorch lacks some of the classes.
+        if isinstance(inner, getattr(torch.optim, rule.kind, ())):
+            return name
     kind = f"{type(inner).__module__}.{type(inner).__name__}"
-    raise ValueError(f"the optimizer is {kind}, and not PyTorch's AdamW, Adam or SGD")
+    raise ValueError(f"the optimizer is {kind}, and none of PyTorch's {KINDS}")
 
 
-def parameter_names(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
+def _state_dict(optimizer: torch.optim.Optimizer) -> StateDict:
+    """The optimizer's state dict, whose groups are known to show the rule of its class."""
+    rule = _rule(optimizer)
+    state_dict: StateDict = optimizer.state_dict()
+    for group in state_dict["param_groups"]:
+        if (family := family_of(group)) != ("adam" if rule == "adamw" else rule):
+            raise ValueError(
+                f"a group of {RULES[rule].kind} has the settings of {RULES[family].kind}: "
+                "remove the keys that you added"
+            )
+    return state_dict | {"param_groups": [with_rule(g, rule) for g in state_dict["param_groups"]]}
+
+
+def parameter_names(model: torch.nn.Module, optimizer: Optimizers) -> list[str]:
     """The model's name for each parameter, in the optimizer's order, as `--names` takes them."""
     names = {parameter: name for name, parameter in _parameters(model).items()}
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = [parameter for group in _groups(optimizer) for parameter in group["params"]]
     for number, parameter in enumerate(parameters):
         if parameter not in names:
             raise ValueError(
@@ -62,20 +89,21 @@ def parameter_names(model: torch.nn.Module, optimizer: torch.optim.Optimizer) ->
     return [names[parameter] for parameter in parameters]
 
 
-def named_state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> StateDict:
-    """The optimizer's state dict, with the model's names. Tied weights have their first one."""
-    rule, names = _rule(optimizer), iter(parameter_names(model, optimizer))
-    state_dict: StateDict = optimizer.state_dict()
-    groups = [
-        with_rule(group, rule) | {"param_names": [next(names) for _ in group["params"]]}
-        for group in state_dict["param_groups"]
-    ]
-    return state_dict | {"param_groups": groups}
+def named_state(model: torch.nn.Module, optimizer: Optimizers) -> StateDict:
+    """The optimizer's state dict, with the model's names. Tied weights have their first one.
+
+    That of several optimizers has the groups of them all.
+    """
+    state_dict = joined([_state_dict(own) for own in _each(optimizer)])
+    names = iter(parameter_names(model, optimizer))
+    for group in state_dict["param_groups"]:
+        group["param_names"] = [next(names) for _ in group["params"]]
+    return state_dict
 
 
 def save(
     model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Optimizers,
     path: PathLike,
     *,
     owned: bool = True,
@@ -93,21 +121,40 @@ def save(
     )
 
 
+def _load_state(optimizer: torch.optim.Optimizer, state_dict: StateDict) -> None:
+    optimizer.load_state_dict(state_dict)
+    # That rounds NAdam's product to the parameter's type, though NAdam keeps it as it does `step`.
+    for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
+        for parameter, number in zip(group["params"], saved["params"], strict=True):
+            if (product := state_dict["state"].get(number, {}).get(MU_PRODUCT)) is not None:
+                state = optimizer.state[parameter]
+                state[MU_PRODUCT] = product.to(state["step"].device)
+
+
 def load(
     model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Optimizers,
     path: PathLike,
     *,
     scaler: Scaler | None = None,
+    average: torch.nn.Module | None = None,
 ) -> dict[str, str]:
     """Load a checkpoint or a folder of shares, and return the user's metadata.
 
+    `average` is a second model, which takes the checkpoint's average of the weights.
     A checkpoint that is damaged or does not fit is a `ValueError`, and changes nothing.
     """
-    weights = _parameters(model)
+    weights, optimizers = _parameters(model), _each(optimizer)
     restored = restore(open_checkpoint(Path(path)), named_state(model, optimizer), weights)
-    restored.take_labels_from(optimizer.param_groups)
-    optimizer.load_state_dict(restored.state_dict)
+    restored.take_labels_from(_groups(optimizer))
+    if average is None:
+        warn_of_average(restored.tensors)
+    else:
+        target = _parameters(average)
+        assign(target, averaged(restored.tensors, weights | restored.weights, target))
+    states = split(restored.state_dict, [own.state_dict() for own in optimizers])
+    for own, own_state in zip(optimizers, states, strict=True):
+        _load_state(own, own_state)
     assign(weights, restored.weights)
     if scaler is not None and (state := restored.scaler_state(scaler.state_dict())):
         scaler.load_state_dict(state)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from .arrays import layout_in
 from .errors import listed
 from .rules import StateDict
 
@@ -27,9 +28,8 @@ class Ambiguous(Unpaired):
 
 def slots_of(state_dict: StateDict) -> Slots:
     def shape(number: int) -> torch.Size | None:
-        state = state_dict["state"].get(number, {})
-        moment = state.get("exp_avg", state.get("momentum_buffer"))
-        return None if moment is None else torch.Size(moment.shape)
+        layout = layout_in(state_dict["state"].get(number, {}))
+        return None if layout is None else torch.Size(layout.shape)
 
     return [[shape(number) for number in group["params"]] for group in state_dict["param_groups"]]
 

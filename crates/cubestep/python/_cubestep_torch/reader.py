@@ -27,6 +27,8 @@ class Piece:
     length: int
     data: torch.Tensor
     code: str | None
+    #: What it has one number for. Only an array of elements is cut into shards.
+    extent: str
 
     def values(self) -> torch.Tensor:
         if self.code is None:
@@ -48,11 +50,21 @@ class SavedTensor:
     def has_elements(self) -> bool:
         return any(self.arrays.values())
 
+    def _pieces(self, array: str) -> list[Piece]:
+        if array not in self.arrays:
+            raise ValueError(f"the file has no {array} of {self.name!r}")
+        return self.arrays[array]
+
     def array(self, name: str) -> torch.Tensor:
-        """One of the rule's arrays, whole and in f32."""
-        if name not in self.arrays:
-            raise ValueError(f"the file has no {name} of {self.name!r}")
-        return self._join(name, self.arrays[name])
+        """An array with a number for each element, whole and in f32."""
+        return self._join(name, self._pieces(name))
+
+    def uncut(self, name: str, extent: str, length: int) -> torch.Tensor:
+        """An array of another extent, in f32. Each share with elements of the tensor has it all."""
+        pieces = self._pieces(name)
+        if {(piece.extent, piece.length) for piece in pieces} != {(extent, length)}:
+            raise ValueError(f"{name} of {self.name!r} does not have one number for each {extent}")
+        return pieces[0].values().to(torch.float32, copy=True)
 
     def weights(self) -> torch.Tensor | None:
         """The values that should replace the model's weights, if the checkpoint has any."""
@@ -72,6 +84,8 @@ class SavedTensor:
     def _join(self, array: str, pieces: list[Piece]) -> torch.Tensor:
         pieces, end = sorted(pieces, key=lambda piece: piece.start), 0
         for piece in pieces:
+            if piece.extent != format.ELEMENT:
+                raise ValueError(f"{array} of {self.name!r} has a number for each {piece.extent}")
             if piece.start < end:
                 raise ValueError(f"element {piece.start} of {self.name!r} is in two shares")
             if piece.start > end:
@@ -273,14 +287,14 @@ def _piece(record: dict[str, Any], array: str, data: torch.Tensor, version: int)
     what, is_compact = f"{array} of {record['name']!r}", version >= format.COMPACT
     described = record.get("arrays", {}).get(array, {}) if is_compact else {}
     length, code = _count(described.get("len", len(data))), described.get("code")
-    if described.get("extent", "element") != "element":
-        raise ValueError(f"{what} has a number for each {described['extent']}, unlike PyTorch's")
+    extent = str(described.get("extent", format.ELEMENT))
+    start = _count(record["start"]) if extent == format.ELEMENT else 0
     if code is None:
         types = (torch.float32, torch.float16, torch.bfloat16) if is_compact else (torch.float32,)
         fits = data.dtype in types and len(data) == length
     else:
         is_known = code in ("signed", "square") and array not in (format.WEIGHTS, format.MASTER)
         fits = is_known and data.dtype == torch.uint8 and len(data) == blocks.size_in_bytes(length)
-    if not fits or _count(record["start"]) + length > record["total"]:
+    if not fits or start + length > record["total"]:
         raise ValueError(f"{what} has a type or a size that does not fit its tensor")
-    return Piece(record["start"], length, data, code)
+    return Piece(start, length, data, code, extent)

@@ -32,7 +32,7 @@ class Hints:
     groups: Sequence[str] | None = None
     rule: str | None = None
     model_key: str | None = None
-    optimizer_key: str | None = None
+    optimizer_keys: Sequence[str] = ()
     trust_pickle: bool = False
 
 

@@ -10,26 +10,16 @@ from typing import Any
 
 import torch
 
-from . import extras, format
+from . import arrays, extras, format, settings
+from .average import warn_of_average
 from .errors import listed, warn
 from .names import expect_distinct, expect_names, matching, members, plain_names
-from .reader import MAX_STEP, Checkpoint, SavedGroup, SavedTensor, open_checkpoint
-from .rules import (
-    DECOUPLED,
-    DEFAULTS,
-    StateDict,
-    group_names,
-    in_type_of,
-    moments_of,
-    rule_of,
-    settings_of,
-)
-from .tensors import Weights, check_supported, flat, real_shape, shaped, state_like
+from .reader import Checkpoint, SavedTensor, open_checkpoint
+from .rules import DECOUPLED, RULES, StateDict, family_of, group_names, rule_of
+from .tensors import Weights, check_supported, flat, real_shape, shaped
 from .writer import Array, write_file
 
 PathLike = str | os.PathLike[str]
-
-_KNOWN_STATE = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}
 
 
 def members_in(state_dict: StateDict, weights: Weights) -> list[dict[str, int]]:
@@ -51,23 +41,12 @@ def latest_step(state_dict: StateDict) -> int | None:
     return max((int(state["step"]) for state in states if "step" in state), default=None)
 
 
-def _step_of(name: str, state: StateDict, moments: list[str], shape: torch.Size, steps: int) -> int:
-    """Check the state of one parameter, and return its step count. SGD has taken `steps`."""
-    if unknown := state.keys() - _KNOWN_STATE:
-        raise ValueError(f"{name!r} has the state {listed(unknown)}, unlike AdamW, Adam and SGD")
-    for moment in moments if state else []:
-        if moment not in state:
-            raise ValueError(f"the state of {name!r} has no {moment}")
-        found = state[moment]
-        if found.shape != shape:
-            raise ValueError(f"{moment} of {name!r} is {list(found.shape)}, not {list(shape)}")
-        if not (found.is_floating_point() or found.is_complex()):
-            raise ValueError(f"{moment} of {name!r} is {found.dtype}, not floating point")
-    # A count of 0 makes cubestep start SGD's momentum afresh, as a missing buffer does in PyTorch.
-    step = int(state.get("step", max(steps, 1) if state else 0 if moments else steps))
-    if not 0 <= step <= MAX_STEP:
-        raise ValueError(f"the step count of {name!r} is {step}")
-    return step
+def _types_of(own: dict[str, int], state_dict: StateDict, weights: Weights) -> set[torch.dtype]:
+    """The types of a group's parameters that have stepped, or of all if none has."""
+    # Saved weights may have lost the live parameter's type. Its state has not.
+    layouts = (arrays.layout_in(state_dict["state"].get(number, {})) for number in own.values())
+    stepped = {layout.dtype for layout in layouts if layout is not None}
+    return stepped or {weights[key].dtype for key in own}
 
 
 def _loss_scale(scaler: StateDict | None) -> dict[str, Any] | None:
@@ -84,6 +63,17 @@ def _check_scale(scale: float) -> None:
         raise ValueError(f"the loss scale is {scale}, which is not positive and normal in f32")
 
 
+def _record(name: str, group: str, shape: list[int], held: dict[str, Array]) -> dict[str, Any]:
+    """What the manifest says of a tensor with these arrays."""
+    record = {"name": name, "group": group, "start": 0, "total": math.prod(shape), "shape": shape}
+    described = {
+        key: {"len": array.length, "extent": array.extent}
+        for key, array in held.items()
+        if array.extent != format.ELEMENT
+    }
+    return record | ({"arrays": described} if described else {})
+
+
 def write(
     state_dict: StateDict,
     weights: Weights,
@@ -97,7 +87,7 @@ def write(
     """Write a checkpoint. `owned` says whether cubestep will own the weights, and so needs them.
 
     `scaler` is the state dict of a `GradScaler`. `steps` counts the training loop's steps, skipped
-    ones included. It becomes SGD's step count, which PyTorch does not keep.
+    ones included. It becomes the step count of SGD and Muon, which PyTorch does not keep.
     """
     metadata = dict(metadata or {})
     for key, value in metadata.items():
@@ -109,27 +99,21 @@ def write(
 
     groups, tensors, carried, rounded = [], [], {}, []
     counts: dict[str, int] = {}
-    arrays: dict[str, Array] = {}
+    entries: dict[str, Array] = {}
     for label, group, own in zip(labels, state_dict["param_groups"], memberships, strict=True):
         rule = rule_of(group)
-        groups.append({"name": label, "rule": rule, "settings": settings_of(label, rule, group)})
-        carried[label], moments = extras.of_group(label, rule, group), moments_of(group)
+        chosen = settings.to_cubestep(label, rule, group, _types_of(own, state_dict, weights))
+        groups.append({"name": label, "rule": rule, "settings": chosen})
+        carried[label] = extras.of_group(label, rule, group)
         for key, number in own.items():
-            name, like, shape = plain[key], weights[key], real_shape(weights[key])
-            size = math.prod(shape)
-            tensors.append(
-                {"name": name, "group": label, "start": 0, "total": size, "shape": shape}
-                | {"holder": "owned" if owned else "adopted"}
-            )
-            # PyTorch has no state for a parameter that never had a gradient, such as a frozen one.
-            state = {k: v for k, v in state_dict["state"].get(number, {}).items() if v is not None}
-            counts[f"{name}/{format.STEP}"] = _step_of(name, state, moments, like.shape, steps or 0)
-            zeros = partial(torch.zeros, size, dtype=torch.float32, device="cpu")
-            for moment in moments:
-                values = partial(flat, state[moment]) if state else zeros
-                arrays[f"{name}/{moment}"] = Array(size, values)
+            name, like, state = plain[key], weights[key], state_dict["state"].get(number, {})
+            step, held = arrays.to_cubestep(name, rule, group, state, like, steps or 0)
+            record = _record(name, label, real_shape(like), held)
+            tensors.append(record | {"holder": "owned" if owned else "adopted"})
             if owned:
-                arrays[f"{name}/{format.WEIGHTS}"] = Array(size, partial(flat, like))
+                held[format.WEIGHTS] = Array(record["total"], partial(flat, like))
+            counts[f"{name}/{format.STEP}"] = step
+            entries |= {f"{name}/{array}": values for array, values in held.items()}
             if like.dtype in (torch.float64, torch.complex128):
                 rounded.append(name)
     if rounded:
@@ -141,7 +125,7 @@ def write(
         "loss_scale": _loss_scale(scaler),
         "skipped_steps": max((steps or 0) - max(counts.values(), default=0), 0),
     }
-    write_file(Path(path), manifest, counts, arrays, metadata | extras.pack(carried, scaler))
+    write_file(Path(path), manifest, counts, entries, metadata | extras.pack(carried, scaler))
 
 
 @dataclass
@@ -151,6 +135,8 @@ class Restored:
     state_dict: StateDict
     #: The new values of the weights, where the checkpoint has them.
     weights: dict[str, torch.Tensor]
+    #: The checkpoint's tensor for each of the optimizer's weights.
+    tensors: dict[str, SavedTensor]
     #: The keys of a `GradScaler`'s state dict that the checkpoint has.
     scaler: StateDict
     metadata: dict[str, str]
@@ -161,7 +147,8 @@ class Restored:
     def take_labels_from(self, groups: list[StateDict]) -> None:
         """Undo the keys that were added to `groups` for the conversion. PyTorch would keep them."""
         for new, old in zip(self.state_dict["param_groups"], groups, strict=True):
-            for key in ("param_names", "name", DECOUPLED):
+            # NAdam and RAdam have that key as a setting, which the checkpoint decides.
+            for key in {"param_names", "name", DECOUPLED} - RULES[family_of(old)].defaults.keys():
                 if key in old:
                     new[key] = old[key]
                 else:
@@ -176,52 +163,38 @@ class Restored:
         return new | {"_growth_tracker": min(new["_growth_tracker"], new["growth_interval"] - 1)}
 
 
-def _group(label: str, old: StateDict, saved: SavedGroup, carried: StateDict) -> StateDict:
-    """The group `old`, with the checkpoint's settings."""
-    known = DEFAULTS[saved.rule].keys()
-    # As in cubestep, an unknown key beside a missing one is taken for a misspelling.
-    if saved.settings.keys() - known and known - saved.settings.keys():
-        raise ValueError(f"group {label!r} has the unknown {listed(saved.settings.keys() - known)}")
-    # A tensor of the optimizer's own is already on the right device.
-    group = old | carried | {key: old[key] for key in known if extras.holds_tensor(old.get(key))}
-    settings = settings_of(label, saved.rule, saved.settings)
-    return group | {key: in_type_of(group.get(key), value) for key, value in settings.items()}
-
-
-def _state(saved: SavedTensor, group: StateDict, like: torch.Tensor) -> StateDict:
-    """The state of one parameter. It is empty if PyTorch's would be."""
-    name, shape, moments = saved.name, real_shape(like), moments_of(group)
-    if saved.total != math.prod(shape):
-        raise ValueError(f"{name!r} has {saved.total} elements, not {math.prod(shape)}")
-    if saved.shape not in (None, shape):
-        raise ValueError(f"{name!r} has the shape {saved.shape} in the file, not {shape}")
-    if unknown := saved.arrays.keys() - {*moments, format.WEIGHTS, format.MASTER}:
-        raise ValueError(f"{name!r} has the arrays {listed(unknown)}, which its rule does not")
-    state = {moment: state_like(saved.array(moment), like) for moment in moments}
-    if saved.step == 0:
-        return {}
-    if "betas" not in group:
-        return state
-    dtype = torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
-    return {"step": torch.tensor(saved.step, dtype=dtype, device="cpu")} | state
+def _expect_groups(checkpoint: Checkpoint, template: StateDict, in_use: set[str]) -> None:
+    """Check that both sides have the same groups. One with no tensors need not be in both."""
+    found = {tensor.group for tensor in checkpoint.tensors.values()}
+    rules = {label: own.rule for label, own in checkpoint.groups.items() if label in found}
+    for label, rule in rules.items():
+        if rule not in RULES:
+            raise ValueError(f"group {label!r} has the rule {rule}, which torch.optim lacks")
+    families = {"adam" if rule == "adamw" else rule for rule in rules.values()}
+    if len(families) > 1 and families - set(map(family_of, template["param_groups"])):
+        raise ValueError(
+            f"the checkpoint has the rules {listed(set(rules.values()))}, and PyTorch needs an "
+            "optimizer for each: pass a list of them, or --optimizer-key for each"
+        )
+    expect_names("groups", found, in_use)
 
 
 def restore(checkpoint: Checkpoint, template: StateDict, weights: Weights) -> Restored:
     """Fit a checkpoint to the groups of `template`, and to the layouts of `weights`."""
     labels, memberships = group_names(template), members_in(template, weights)
-    # A group with no tensors need not be in both.
     in_use = {label for label, own in zip(labels, memberships, strict=True) if own}
-    expect_names("groups", {tensor.group for tensor in checkpoint.tensors.values()}, in_use)
+    _expect_groups(checkpoint, template, in_use)
     keys = [key for own in memberships for key in own]
     theirs = matching(keys, checkpoint.tensors.keys())
     carried, scaler = extras.unpack(checkpoint.metadata)
 
     state_dict: StateDict = {"state": {}, "param_groups": []}
-    loaded = {}
+    loaded, tensors = {}, {}
     for label, old, own in zip(labels, template["param_groups"], memberships, strict=True):
         saved_group, rule = checkpoint.groups.get(label), rule_of(old)
         if saved_group is not None and saved_group.rule == rule:
-            group = _group(label, old, saved_group, carried.get(label, {}))
+            types = {weights[key].dtype for key in own}
+            group = settings.to_torch(label, old, saved_group, carried.get(label, {}), types)
         elif own:
             found = saved_group.rule if saved_group else "missing"
             is_assumed = {found, rule} == {"adam", "adamw"} and DECOUPLED not in old
@@ -234,8 +207,8 @@ def restore(checkpoint: Checkpoint, template: StateDict, weights: Weights) -> Re
         names = {name for name, tensor in checkpoint.tensors.items() if tensor.group == label}
         expect_names(f"tensors of group {label!r}", names, {theirs.get(key, key) for key in own})
         for key, number in own.items():
-            saved = checkpoint.tensors[theirs.get(key, key)]
-            if state := _state(saved, group, weights[key]):
+            saved = tensors[key] = checkpoint.tensors[theirs.get(key, key)]
+            if state := arrays.to_torch(saved, rule, group, weights[key]):
                 state_dict["state"][number] = state
             if (values := saved.weights()) is not None:
                 loaded[key] = shaped(values, weights[key])
@@ -247,6 +220,7 @@ def restore(checkpoint: Checkpoint, template: StateDict, weights: Weights) -> Re
     return Restored(
         state_dict=state_dict,
         weights=loaded,
+        tensors=tensors,
         scaler=scaler if checkpoint.loss_scale is not None else {},
         metadata={key: value for key, value in checkpoint.metadata.items() if key != extras.KEY},
         steps=max((tensor.step for tensor in checkpoint.tensors.values()), default=0),
@@ -257,4 +231,5 @@ def restore(checkpoint: Checkpoint, template: StateDict, weights: Weights) -> Re
 def read(path: PathLike, template: StateDict, weights: Weights) -> tuple[StateDict, Weights]:
     """The checkpoint as a state dict with `template`'s groups, and the weights that it holds."""
     restored = restore(open_checkpoint(Path(path)), template, weights)
+    warn_of_average(restored.tensors)
     return restored.state_dict, restored.weights

@@ -22,6 +22,8 @@ class Array:
     length: int
     #: Makes the array in its turn, as a contiguous f32 tensor on the CPU.
     values: Callable[[], torch.Tensor]
+    #: What it has one number for.
+    extent: str = format.ELEMENT
 
 
 def write_file(
@@ -31,9 +33,10 @@ def write_file(
     arrays: Mapping[str, Array],
     user_metadata: Mapping[str, str],
 ) -> None:
-    """Write a version 1 file. `steps` and `arrays` are its entries, by their keys."""
+    """Write a file of the oldest version that fits. `steps` and `arrays` are its entries."""
+    is_portable = all(array.extent == format.ELEMENT for array in arrays.values())
     metadata = {format.USER_PREFIX + key: value for key, value in user_metadata.items()} | {
-        format.VERSION_KEY: format.VERSION,
+        format.VERSION_KEY: format.VERSION if is_portable else str(format.COMPACT),
         format.MANIFEST_KEY: json.dumps(manifest, allow_nan=False),
         format.ORIGIN_KEY: "torch",
     }

@@ -183,13 +183,13 @@ def test_an_older_optimizer_is_known_by_its_class(kind: Any, rule: str, path: Pa
     assert manifest_of(path)["groups"][0]["rule"] == rule
 
 
-@pytest.mark.parametrize("kind", ["RAdam", "NAdam", "Adamax", "RMSprop", "Adagrad", "SparseAdam"])
+@pytest.mark.parametrize("kind", ["ASGD", "LBFGS", "Rprop", "SparseAdam"])
 def test_other_optimizers_are_refused_by_name(kind: str, path: Path) -> None:
     model = network()
     optimizer = getattr(torch.optim, kind)(model.named_parameters())
     with pytest.raises(ValueError, match=kind):
         save(model, optimizer, path)
-    with pytest.raises(ValueError, match="not AdamW, Adam or SGD"):
+    with pytest.raises(ValueError, match="none of PyTorch's AdamW, .*: its settings are"):
         cubestep_torch.write(optimizer.state_dict(), model.state_dict(), path)
 
 
