@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MAX_FILES = 12
 # Each layer imports only from the layers before it.
 LAYERS = {
-    "kernels/src": "number tile reduce rules step ops packed custom",
+    "kernels/src": "number tile reduce rules step matrix ops packed custom",
     "crates/cubestep/src": (
         "backend dtype error check plan runtime rules checkpoint ops optimizer packed custom"
     ),

@@ -4,14 +4,16 @@
 //! that your own kernels need. The rest of this crate may change in any release.
 //!
 //! The modules are layers, and each imports only from those before it: [`number`], [`tile`], [`reduce`],
-//! [`rules`], [`step`], [`ops`], [`packed`] and [`custom`].
+//! [`rules`], [`step`], [`matrix`], [`ops`], [`packed`] and [`custom`].
 
 // `#[cube]` generates public items that have no documentation.
 #![allow(missing_docs)]
-// Kernels have no iterators, `is_empty` or `contains`.
+// Kernels have no iterators, `is_empty`, `contains` or `is_multiple_of`.
 #![allow(clippy::needless_range_loop, clippy::len_zero, clippy::manual_range_contains)]
+#![allow(clippy::manual_is_multiple_of)]
 
 pub mod custom;
+pub mod matrix;
 pub mod number;
 pub mod ops;
 pub mod packed;

@@ -44,6 +44,17 @@ pub fn relatively_close(name: &str, got: &[f32], want: &[f64], tolerance: f64) -
     each(name, got, want, |want| tolerance * want.abs())
 }
 
+/// The norm of the difference is within `tolerance` times that of `want`.
+pub fn close_in_norm(name: &str, got: &[f32], want: &[f64], tolerance: f64) -> Result<()> {
+    equal(&format!("the length of {name}"), got.len(), want.len())?;
+    let error: f64 = got.iter().zip(want).map(|(&got, want)| (f64::from(got) - want).powi(2)).sum();
+    let (error, norm) = (error.sqrt(), want.iter().map(|want| want * want).sum::<f64>().sqrt());
+    if std::env::var_os("SHOW").is_some() {
+        println!("{name}: {:.2e}", error / norm)
+    } // TUNE
+    expect(error <= tolerance * norm, || format!("{name} is off by {:e} of its norm", error / norm))
+}
+
 /// The two arrays have the same bits.
 pub fn same_bits(name: &str, got: &[f32], want: &[f32]) -> Result<()> {
     equal(&format!("the length of {name}"), got.len(), want.len())?;

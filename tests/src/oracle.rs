@@ -1,7 +1,7 @@
 //! The formulas in plain f64. They share no code with the kernels.
 
 use cubestep::packed::Column;
-use cubestep::{Adam, AdamW, Optimizer, Sgd};
+use cubestep::{Adam, AdamW, AdjustLr, Muon, Optimizer, OutputAxis, Sgd};
 use cubestep_examples::lion::Lion;
 
 /// `values` in f64.
@@ -192,4 +192,58 @@ pub fn lion(s: &Lion, weights: &mut [f64], exp_avg: &mut [f64], grad: &[f64]) {
         *w -= s.lr * (if blend == 0.0 { 0.0 } else { blend.signum() } + s.weight_decay * *w);
         *m = s.betas.1 * *m + (1.0 - s.betas.1) * g;
     }
+}
+
+/// `a * b^T`, where each row of both has `depth` numbers.
+fn times_transposed(a: &[f64], b: &[f64], depth: usize) -> Vec<f64> {
+    let dot = |x: &[f64], y: &[f64]| x.iter().zip(y).map(|(x, y)| x * y).sum::<f64>();
+    a.chunks(depth).flat_map(|x| b.chunks(depth).map(move |y| dot(x, y))).collect()
+}
+
+/// The transpose of a matrix with `columns` columns.
+pub fn transposed<T: Copy>(x: &[T], columns: usize) -> Vec<T> {
+    (0..columns).flat_map(|column| x.iter().skip(column).step_by(columns).copied()).collect()
+}
+
+/// Muon's iteration on a matrix with `columns` columns, one step after another.
+pub fn orthogonalised(s: &Muon, u: &[f64], columns: usize) -> Vec<f64> {
+    let rows = u.len() / columns;
+    if rows > columns {
+        return transposed(&orthogonalised(s, &transposed(u, columns), rows), rows);
+    }
+    let norm = u.iter().map(|u| u * u).sum::<f64>().sqrt().max(s.eps);
+    let mut x: Vec<_> = u.iter().map(|u| u / norm).collect();
+    let repeated = vec![s.ns_coefficients; s.ns_steps];
+    for &(a, b, c) in if s.ns_schedule.is_empty() { &repeated } else { &s.ns_schedule } {
+        let gram = times_transposed(&x, &x, columns);
+        let square = times_transposed(&gram, &gram, rows);
+        let terms: Vec<_> =
+            gram.iter().zip(square).map(|(gram, square)| b * gram + c * square).collect();
+        let product = times_transposed(&terms, &transposed(&x, columns), rows);
+        x.iter_mut().zip(product).for_each(|(x, product)| *x = a * *x + product);
+    }
+    x
+}
+
+/// One step of Muon on a tensor of `shape`.
+pub fn muon(s: &Muon, shape: &[usize], weights: &mut [f64], buffer: &mut [f64], grad: &[f64]) {
+    let is_last = s.output_axis == OutputAxis::Last;
+    let outputs = shape[if is_last { shape.len() - 1 } else { 0 }];
+    let Some(inputs) = weights.len().checked_div(outputs).filter(|&inputs| inputs > 0) else {
+        return;
+    };
+    let u = buffer.iter_mut().zip(grad).map(|(buffer, &g)| {
+        let g = if s.maximize { -g } else { g };
+        *buffer += (1.0 - s.momentum) * (g - *buffer);
+        if s.nesterov { g + s.momentum * (*buffer - g) } else { *buffer }
+    });
+    let x = orthogonalised(s, &u.collect::<Vec<_>>(), if is_last { outputs } else { inputs });
+    let ratio = match s.adjust_lr_fn {
+        AdjustLr::Original => (outputs as f64 / inputs as f64).max(1.0).sqrt(),
+        _ => 0.2 * (outputs.max(inputs) as f64).sqrt(),
+    };
+    weights
+        .iter_mut()
+        .zip(x)
+        .for_each(|(w, x)| *w = *w * (1.0 - s.lr * s.weight_decay) - s.lr * ratio * x);
 }

@@ -9,6 +9,7 @@ mod memory;
 mod model;
 mod own;
 mod precision;
+mod rules;
 mod soak;
 mod splat;
 mod subject;
@@ -51,8 +52,10 @@ enum Workload {
     FirstStep,
     /// `adamw_run` on 2 M elements, beside plain Rust
     Run,
-    /// SGD and Lion on GPT-2
+    /// Every rule but Adam and Muon, on GPT-2
     Rules,
+    /// Muon on the matrices of GPT-2, of LoRA and of Llama 1B
+    Muon,
     /// The gated delta rule, a kernel of the examples
     Delta,
     /// Ten times the tensors of `tiny`, and ten times the elements of `lora`
@@ -119,7 +122,8 @@ pub fn run(args: &Args) -> Result<()> {
                 .into_iter()
                 .try_for_each(|model| whole_loop::first_steps(args.backend, &mut table, model))?,
             Workload::Run => flat::host_helper(&device, &mut table)?,
-            Workload::Rules => own::rules(&device, &mut table)?,
+            Workload::Rules => rules::each(&device, &mut table)?,
+            Workload::Muon => rules::muon(&device, &mut table)?,
             Workload::Delta => own::delta_rule(&device, &mut table)?,
             Workload::Memory => memory::measure(&device, &args.choice)?,
             Workload::Checkpoint => checkpoint::measure(&device, &mut table)?,

@@ -8,11 +8,26 @@ use cubestep_tests::oracle::{self, Tensor};
 use crate::input::{self, ends};
 use crate::timing::{Row, Table};
 
+/// The shapes of GPT-2 small's tensors.
+pub fn gpt2_shapes() -> Vec<Vec<usize>> {
+    const D: usize = 768;
+    let (norm, linear) =
+        ([vec![D], vec![D]], |outputs, inputs| [vec![outputs, inputs], vec![outputs]]);
+    let block = [
+        norm.clone(),
+        linear(3 * D, D),
+        linear(D, D),
+        norm.clone(),
+        linear(4 * D, D),
+        linear(D, 4 * D),
+    ]
+    .concat();
+    [vec![vec![50_257, D], vec![1024, D]], vec![block; 12].concat(), norm.into()].concat()
+}
+
 /// The lengths of GPT-2 small's tensors.
 pub fn gpt2() -> Vec<usize> {
-    const D: usize = 768;
-    let block = [D, D, 3 * D * D, 3 * D, D * D, D, D, D, 4 * D * D, 4 * D, 4 * D * D, D];
-    [&[50_257 * D, 1024 * D], &block.repeat(12)[..], &[D, D]].concat()
+    gpt2_shapes().iter().map(|shape| shape.iter().product()).collect()
 }
 
 /// How the buffers lie.

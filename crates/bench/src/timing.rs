@@ -88,7 +88,7 @@ impl Table {
         let fastest =
             copies.iter().min_by(|a, b| a.micros.total_cmp(&b.micros)).context("no copy ran")?;
         println!("The limit is the speed of the fastest copy: {}", fastest.op);
-        println!("{:<10} {:<30} {:>11} {:>9} {:>7}", "workload", "op", "µs", "GB/s", "share");
+        println!("{:<16} {:<30} {:>11} {:>9} {:>7}", "workload", "op", "µs", "GB/s", "share");
         let mut table = Self(Vec::new());
         table.push(Row { workload: "flat".into(), op: "copy".into(), ..fastest.clone() });
         Ok(table)
@@ -98,7 +98,7 @@ impl Table {
         let speed = row.gigabytes_per_second();
         let share = 100.0 * speed / self.0.first().unwrap_or(&row).gigabytes_per_second();
         println!(
-            "{:<10} {:<30} {:>11.1} {speed:>9.1} {share:>6.1}%",
+            "{:<16} {:<30} {:>11.1} {speed:>9.1} {share:>6.1}%",
             row.workload, row.op, row.micros
         );
         self.0.push(row);

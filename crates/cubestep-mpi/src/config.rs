@@ -39,7 +39,7 @@ impl Tensor {
         self
     }
 
-    /// Gives the tensor a shape, which checkpoints store and check.
+    /// Gives the tensor a shape, which checkpoints store and check. Muon and Adafactor need it.
     #[must_use]
     pub fn shape(mut self, shape: &[usize]) -> Self {
         self.shape = Some(shape.to_vec());
@@ -90,6 +90,12 @@ impl Config {
         Self { groups: self.groups.precision(group, precision), ..self }
     }
 
+    /// Makes a group that has been named above keep an [average](cubestep::Optimizer::set_average) of its weights.
+    #[must_use]
+    pub fn average(self, group: &str, decay: f64) -> Self {
+        Self { groups: self.groups.average(group, decay), ..self }
+    }
+
     /// Sets the length of a *bucket*, which is the elements that pass through the host at a time: up to 2^28, and
     /// 2^22 by default.
     #[must_use]
@@ -115,7 +121,14 @@ impl Config {
         lines.extend(tensors.iter().map(Tensor::describe));
         ranks.all_agree(&lines)?;
 
-        let shares = Shares::new(tensors.iter().map(|tensor| tensor.weights.len()), ranks.count());
+        // A group that does not exist is refused below.
+        let stays_whole =
+            |index: usize| local.needs_whole_tensors(&tensors[index].group).unwrap_or(false);
+        let shares = Shares::new(
+            tensors.iter().map(|tensor| tensor.weights.len()),
+            stays_whole,
+            ranks.count(),
+        );
         let shards =
             tensors.iter().enumerate().map(|(index, Tensor { name, group, shape, weights })| {
                 let range = shares.range(ranks.own(), index);

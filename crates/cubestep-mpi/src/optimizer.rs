@@ -173,6 +173,27 @@ impl Optimizer {
         self.gather().map(|()| loaded)
     }
 
+    /// Gives every rank the averages in place of the weights, as [`cubestep::Optimizer::swap_in_average`] does. This
+    /// call is collective.
+    pub fn swap_in_average(&mut self) -> Result {
+        self.swap("swap_in_average", cubestep::Optimizer::swap_in_average)
+    }
+
+    /// Gives every rank the weights back, with the same bits. This call is collective.
+    pub fn swap_out_average(&mut self) -> Result {
+        self.swap("swap_out_average", cubestep::Optimizer::swap_out_average)
+    }
+
+    fn swap(
+        &mut self,
+        call: &str,
+        swap: fn(&mut cubestep::Optimizer) -> cubestep::Result<()>,
+    ) -> Result {
+        self.begin(call, Ok(()))?;
+        self.exchange.ranks.all_succeed(swap(&mut self.local).map_err(Into::into))?;
+        self.gather()
+    }
+
     /// The optimizer of this rank's share. Use it to read the state, the footprint, the groups or the loss scale.
     pub fn local(&self) -> &cubestep::Optimizer {
         &self.local
@@ -186,6 +207,11 @@ impl Optimizer {
     /// Replaces a group's settings. Every rank must give the same settings before the next step.
     pub fn set_group(&mut self, name: &str, rule: impl Rule) -> Result {
         Ok(self.local.set_group(name, rule)?)
+    }
+
+    /// Changes the decay of a group's average. Every rank must set the same decay before the next step.
+    pub fn set_average(&mut self, group: &str, decay: f64) -> Result {
+        Ok(self.local.set_average(group, decay)?)
     }
 
     /// Multiplies the mean gradient as it is read. Every rank must set the same scale before the next step.

@@ -19,16 +19,23 @@ pub(crate) struct Piece {
 }
 
 impl Shares {
-    /// Cuts the tensors into equal shares, and moves each cut to the nearest edge of a tile or a tensor.
-    pub fn new(lengths: impl Iterator<Item = usize>, ranks: usize) -> Self {
+    /// Cuts the tensors into equal shares, and moves each cut to the nearest edge of a tile or a tensor. A tensor
+    /// whose index `stays_whole` is never cut.
+    pub fn new(
+        lengths: impl Iterator<Item = usize>,
+        stays_whole: impl Fn(usize) -> bool,
+        ranks: usize,
+    ) -> Self {
         let mut starts = vec![0];
         lengths.for_each(|len| starts.push(starts[starts.len() - 1] + len));
         let total = starts[starts.len() - 1];
         let cut = |rank: usize| {
             let even = (total as u128 * rank as u128 / ranks as u128) as usize;
             let next = starts.partition_point(|&start| start <= even);
-            let below = even - (even - starts[next - 1]) % TILE;
-            let above = (below + TILE).min(*starts.get(next).unwrap_or(&total));
+            let (start, end) = (starts[next - 1], *starts.get(next).unwrap_or(&total));
+            let piece = if even < total && stays_whole(next - 1) { end - start } else { TILE };
+            let below = even - (even - start) % piece;
+            let above = (below + piece).min(end);
             if even - below <= above - even { below } else { above }
         };
         Self { cuts: (0..=ranks).map(cut).collect(), starts }
@@ -71,7 +78,7 @@ mod tests {
     fn shares_are_even_to_within_a_tile() {
         let total: usize = LENGTHS.iter().sum();
         for ranks in [1, 2, 3, 7, 1024] {
-            let shares = Shares::new(LENGTHS.into_iter(), ranks);
+            let shares = Shares::new(LENGTHS.into_iter(), |_| false, ranks);
             for cut in shares.cuts.windows(2) {
                 assert!((cut[1] - cut[0]).abs_diff(total / ranks) <= TILE + 1);
             }
@@ -79,9 +86,18 @@ mod tests {
     }
 
     #[test]
+    fn a_tensor_that_stays_whole_is_in_one_share() {
+        for ranks in [2, 3, 7, 100] {
+            let shares = Shares::new(LENGTHS.into_iter(), |tensor| tensor == 1, ranks);
+            let lengths = (0..ranks).map(|rank| shares.range(rank, 1).len());
+            assert!(lengths.filter(|&len| len > 0).eq([LENGTHS[1]]));
+        }
+    }
+
+    #[test]
     fn each_element_is_in_one_share_and_cuts_are_at_the_edges_of_tiles() {
         for (lengths, ranks) in [(&LENGTHS[..], 7), (&LENGTHS[2..6], 5), (&[3, 2], 4), (&[], 2)] {
-            let shares = Shares::new(lengths.iter().copied(), ranks);
+            let shares = Shares::new(lengths.iter().copied(), |_| false, ranks);
             let mut next = vec![0; lengths.len()];
             for rank in 0..ranks {
                 let windows = (0..shares.longest()).step_by(100_001).map(|at| at..at + 100_001);

@@ -32,6 +32,10 @@ pub(crate) fn beta(name: &str, value: f64) -> Checked<f64> {
     setting(name, value, (0.0..1.0).contains(&value), "in [0, 1)")
 }
 
+pub(crate) fn share(name: &str, value: f64) -> Checked<f64> {
+    setting(name, value, (0.0..=1.0).contains(&value), "in [0, 1]")
+}
+
 pub(crate) fn length(
     name: impl Display,
     len: usize,

@@ -66,7 +66,9 @@ pub use {cubecl, half};
 pub use backend::Backend;
 pub use checkpoint::{Checkpoint, LoadOptions, SaveOptions, ShareSet};
 pub use cubestep_kernels::number::blocks::Code;
-pub use cubestep_kernels::rules::Update;
+#[doc(hidden)]
+pub use cubestep_kernels::rules::SurveyedExpand;
+pub use cubestep_kernels::rules::{Factored, Survey, Surveyed, Update};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use ops::{
@@ -81,7 +83,10 @@ pub use optimizer::{
     TensorId, TensorKey,
 };
 pub use packed::{PackedAdam, packed_adam_run};
-pub use rules::{Adam, AdamW, Groups, MomentType, Precision, Rounding, Rule, Sgd};
+pub use rules::{
+    Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, Groups, Lamb, Lion,
+    MomentType, Muon, NAdam, OutputAxis, Passes, Precision, RAdam, RmsProp, Rounding, Rule, Sgd,
+};
 #[cfg(target_family = "wasm")]
 #[doc(hidden)]
 pub use runtime::set_executor;

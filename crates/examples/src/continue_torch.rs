@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use cubestep::{
-    Adam, AdamW, Buffer, Checkpoint, Device, LoadOptions, LossScale, Optimizer, Options, Parameter,
-    Rule, Sgd,
+    Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Buffer, Checkpoint, Device, LoadOptions,
+    LossScale, Muon, NAdam, Optimizer, Options, Parameter, RAdam, RmsProp, Rule, Sgd,
 };
 use safetensors::{Dtype, SafeTensors};
 
@@ -52,19 +52,24 @@ fn optimizer_for(device: &Device, checkpoint: &Checkpoint, options: Options) -> 
     groups.sort_by_key(|group| group.name != Optimizer::DEFAULT_GROUP);
     let mut optimizer = None;
     for group in groups {
-        let (name, tensors) = (group.name.as_str(), checkpoint.tensors());
-        let Some(member) = tensors.iter().find(|tensor| tensor.group == name) else { continue };
-        // A load cannot change which arrays a rule has, so the settings that decide that are given here.
-        let has = |array: &str| member.arrays.iter().any(|own| own == array);
-        let amsgrad = has("max_exp_avg_sq");
-        let momentum = if has("momentum_buffer") { 0.9 } else { 0.0 };
-        let (target, setup) = (&mut optimizer, (device, options));
-        match group.rule.as_str() {
-            "adamw" => add_group(target, setup, name, AdamW::new().amsgrad(amsgrad))?,
-            "adam" => add_group(target, setup, name, Adam::new().amsgrad(amsgrad))?,
-            "sgd" => add_group(target, setup, name, Sgd::new().momentum(momentum))?,
-            rule => bail!("group {name:?} has the rule {rule:?}, which the converter never writes"),
+        if !checkpoint.tensors().iter().any(|tensor| tensor.group == group.name) {
+            continue;
         }
+        // A load cannot change which arrays a rule has, so each group starts with the checkpoint's settings.
+        macro_rules! one_of {
+            ($($rule:ident),*) => {
+                match group.rule.as_str() {
+                    $($rule::NAME => {
+                        let rule: $rule = serde_json::from_str(&group.settings)?;
+                        add_group(&mut optimizer, (device, options), &group.name, rule)?
+                    })*
+                    rule => bail!("group {:?} has the rule {rule:?}, which the converter never writes", group.name),
+                }
+            };
+        }
+        one_of!(
+            Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Muon, NAdam, RAdam, RmsProp, Sgd
+        );
     }
     let mut optimizer = optimizer.context("the checkpoint has no tensors")?;
     optimizer.add(checkpoint.tensors().iter().map(|tensor| {

@@ -3,9 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use cubestep::{AdamW, Backend, Buffer, DType, Device, MomentType, Options, Precision, Rounding};
+use cubestep::{
+    AdamW, Backend, Buffer, DType, Device, Groups, Lamb, MomentType, Muon, NAdam, Options,
+    Parameter, Precision, Rounding,
+};
 use cubestep_mpi::{Config, Tensor};
-use cubestep_tests::compare::{equal, relatively_close};
+use cubestep_tests::compare::{close, equal, relatively_close};
+use cubestep_tests::data::uniform;
 use cubestep_tests::oracle::widen;
 
 use crate::Rank;
@@ -18,6 +22,7 @@ pub const JOBS: &[Job] = list![
     one_ranks_nonfinite_gradient_makes_all_skip,
     a_gradient_may_be_missing_on_some_ranks_or_on_all,
     narrow_weights_and_moments_round_as_in_a_plain_optimizer,
+    other_rules_and_the_average_match_a_plain_optimizer,
     one_ranks_mistake_is_an_error_on_all,
     each_rank_holds_its_share_of_gpt2s_state,
 ];
@@ -95,6 +100,49 @@ fn narrow_weights_and_moments_round_as_in_a_plain_optimizer(rank: &Rank, _: &Pat
         pair.check(0.0)?;
     }
     Ok(())
+}
+
+/// Muon's and LAMB's tensors stay whole, and NAdam's is cut.
+fn other_rules_and_the_average_match_a_plain_optimizer(rank: &Rank, folder: &Path) -> Result<()> {
+    let groups = Groups::new(NAdam::new())
+        .group("muon", Muon::new().ns_steps(1))
+        .group("lamb", Lamb::new())
+        .average("muon", 0.5);
+    let tensors = [("muon", [10, 2000]), ("default", [3, 7000]), ("lamb", [9, 1000])];
+    let values = |seed: u64| {
+        let each =
+            (seed..).zip(tensors).map(|(seed, (_, [rows, columns]))| uniform(seed, rows * columns));
+        each.map(|values| Buffer::from_slice(&rank.device, &values)).collect::<Result<Vec<_>, _>>()
+    };
+    let (weights, wanted, grads) = (values(0)?, values(0)?, values(10)?);
+    let whole = tensors
+        .iter()
+        .zip(&weights)
+        .map(|((name, shape), weights)| Tensor::new(name, weights).shape(shape).group(name));
+    let mut sharded = Config::from(groups.clone()).init(&rank.world, &rank.device, whole)?;
+    let mut plain = cubestep::Optimizer::with_groups(&rank.device, &groups, Options::new())?;
+    plain.add(tensors.iter().zip(&wanted).map(|((name, shape), weights)| {
+        Parameter::adopted(name, weights).shape(shape).group(name)
+    }))?;
+    let check = || {
+        weights
+            .iter()
+            .zip(&wanted)
+            .try_for_each(|(got, want)| close("weights", &got.read()?, &widen(&want.read()?), 1e-6))
+    };
+
+    sharded.step(&grads)?;
+    sharded.save(folder, &Default::default())?;
+    sharded.step(&grads)?;
+    sharded.load(folder)?;
+    sharded.step(&grads)?;
+    (0..2).try_for_each(|_| plain.step(&grads))?;
+    sharded.swap_in_average()?;
+    plain.swap_in_average()?;
+    check()?;
+    sharded.swap_out_average()?;
+    plain.swap_out_average()?;
+    check()
 }
 
 fn one_ranks_mistake_is_an_error_on_all(rank: &Rank, folder: &Path) -> Result<()> {

@@ -7,4 +7,5 @@ pub mod mode;
 pub mod newton;
 pub mod noise;
 pub mod order;
+pub mod power;
 pub mod scaled;

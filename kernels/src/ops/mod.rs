@@ -1,5 +1,6 @@
 //! The operations on one tensor.
 
+pub mod average;
 pub mod clip;
 pub mod divide;
 pub mod fill;

@@ -40,10 +40,16 @@ const BURST: usize = 8;
 const RUN: usize = 64;
 
 /// The sum of `partials[first..end]`, for the team's first unit. Every unit must make the call.
+#[cube]
+pub fn sum_of(partials: &[Squares], first: usize, end: usize, #[comptime] team: Team) -> Squares {
+    team_sum(unit_sum(partials, first, end, team), team)
+}
+
+/// This unit's share of the sum of `partials[first..end]`.
 ///
 /// Four levels of accumulators keep the error small up to millions of partials for each unit.
 #[cube]
-pub fn sum_of(partials: &[Squares], first: usize, end: usize, #[comptime] team: Team) -> Squares {
+pub fn unit_sum(partials: &[Squares], first: usize, end: usize, #[comptime] team: Team) -> Squares {
     let burst = comptime!(team.units * BURST);
     let run = comptime!(burst * RUN);
     let lap = comptime!(run * RUN);
@@ -67,5 +73,5 @@ pub fn sum_of(partials: &[Squares], first: usize, end: usize, #[comptime] team: 
         }
         total = merged(total, of_lap);
     }
-    team_sum(total, team)
+    total
 }

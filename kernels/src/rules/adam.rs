@@ -7,16 +7,12 @@
 //! w -= lr * decay * w + lr / (1 - b1^t) * m / (sqrt(v) / sqrt(1 - b2^t) + eps)
 //! ```
 //!
-//! The decay is subtracted together with the descent. Formed alone, `1 - lr * decay` is 1 in f32 when the
-//! product is below 3e-8, and nothing would decay.
-//!
 //! An element moves 28 bytes, or 36 with amsgrad, which divides by the running maximum of `v`.
 
 use cubecl::prelude::*;
 
-use crate::number::order::settled;
-use crate::number::{mode, newton};
-use crate::rules::{Update, with_decay};
+use crate::number::power::correction;
+use crate::rules::{Update, descend, mean_square, over_root, with_decay};
 
 /// The place of each coefficient.
 pub mod k {
@@ -41,8 +37,8 @@ pub mod k {
 }
 
 /// The place of each state array. The last array exists only with amsgrad.
-const EXP_AVG: usize = 0;
-const EXP_AVG_SQ: usize = 1;
+pub(super) const EXP_AVG: usize = 0;
+pub(super) const EXP_AVG_SQ: usize = 1;
 const MAX_EXP_AVG_SQ: usize = 2;
 
 /// Adam's running averages after the gradient `sign * grad`: `(exp_avg, exp_avg_sq)`.
@@ -56,8 +52,7 @@ pub fn moments<N: Size>(
 ) -> (Vector<f32, N>, Vector<f32, N>) {
     (
         Vector::new(k[k::BETA1]) * exp_avg + Vector::new(sign * k[k::REST1]) * grad,
-        // The small factor goes first, so that the square overflows no sooner than the result.
-        Vector::new(k[k::BETA2]) * exp_avg_sq + settled(Vector::new(k[k::REST2]) * grad) * grad,
+        mean_square(exp_avg_sq, grad, k[k::BETA2], k[k::REST2]),
     )
 }
 
@@ -69,32 +64,23 @@ pub fn descent<N: Size>(
     lr: Vector<f32, N>,
     k: &Sequence<f32>,
 ) -> Vector<f32, N> {
-    let quick = mode::is_approximate();
-    let root = if comptime!(quick) { newton::scaled_sqrt(exp_avg_sq) } else { exp_avg_sq.sqrt() };
-    let boost = if comptime!(quick) { newton::ROOT_SCALE * k[k::BOOST2] } else { k[k::BOOST2] };
-    let denominator = root * Vector::new(boost) + Vector::new(k[k::EPS]);
-    let ratio =
-        if comptime!(quick) { newton::divide(exp_avg, denominator) } else { exp_avg / denominator };
-    lr * Vector::new(k[k::BOOST1]) * settled(ratio)
+    lr * Vector::new(k[k::BOOST1]) * over_root(exp_avg, exp_avg_sq, k[k::BOOST2], k[k::EPS])
 }
 
-/// The bias correction `1 - beta^step`, given `rest = 1 - beta`.
-///
-/// It raises to the power by squaring, and holds each power `p` as `1 - p`. So it needs neither f64 nor `pow`, and
-/// it keeps its precision for a beta that f32 would round to 1.
+/// Moves the two moments in `state` on by `grad`, and returns the gradient that they took in, without its sign.
 #[cube]
-pub fn correction(rest: f32, step: u32) -> f32 {
-    let mut result = 0.0f32;
-    let mut power = rest;
-    let mut left = step;
-    while left != 0 {
-        if left & 1 != 0 {
-            result += power - result * power;
-        }
-        power += power - power * power;
-        left >>= 1;
-    }
-    result
+pub(super) fn advance_moments<N: Size>(
+    weights: Vector<f32, N>,
+    grad: Vector<f32, N>,
+    state: &mut Sequence<Vector<f32, N>>,
+    k: &Sequence<f32>,
+) -> Vector<f32, N> {
+    // The sign goes into the scalars, which saves a product for each element.
+    let g = with_decay(grad, weights, k[k::SIGN] * k[k::L2]);
+    let (m, v) = moments(state[EXP_AVG], state[EXP_AVG_SQ], g, k[k::SIGN], k);
+    state[EXP_AVG] = m;
+    state[EXP_AVG_SQ] = v;
+    g
 }
 
 /// Adam and AdamW. The state is `exp_avg`, `exp_avg_sq` and, for amsgrad, `max_exp_avg_sq`.
@@ -109,26 +95,14 @@ impl Update for AdamUpdate {
         lr: f32,
         k: &Sequence<f32>,
     ) -> Vector<f32, N> {
-        // The sign goes into the scalars, which saves a product for each element.
-        let g = with_decay(grad, weights, k[k::SIGN] * k[k::L2]);
-        let (m, v) = moments(state[EXP_AVG], state[EXP_AVG_SQ], g, k[k::SIGN], k);
-        state[EXP_AVG] = m;
-        state[EXP_AVG_SQ] = v;
+        advance_moments(weights, grad, state, k);
+        let (m, v) = (state[EXP_AVG], state[EXP_AVG_SQ]);
         let mut divisor = v;
         if comptime!(MAX_EXP_AVG_SQ < state.len()) {
             divisor = select_many(state[MAX_EXP_AVG_SQ].greater_than(&v), state[MAX_EXP_AVG_SQ], v);
             state[MAX_EXP_AVG_SQ] = divisor;
         }
-        let is_draft = mode::is_draft();
-        let mut finite = weights;
-        if comptime!(!is_draft) {
-            // An infinite weight stays infinite, as in PyTorch, and does not become `inf - inf`.
-            // Fast-math would drop a limit that it knew to be the largest f32.
-            let largest = settled(Vector::<f32, N>::new(f32::MAX));
-            finite = max(min(weights, largest), -largest);
-        }
-        let decay = Vector::new(lr * k[k::DECAY]) * finite;
-        weights - settled(descent(m, divisor, Vector::new(lr), k) + decay)
+        descend(weights, descent(m, divisor, Vector::new(lr), k), lr * k[k::DECAY])
     }
 
     fn prepare(k: &mut Sequence<f32>, step: u32) {

@@ -1,14 +1,21 @@
-//! The device's half of the update rules: the trait, and a file for each rule.
+//! The device's half of the update rules: the traits, and a file for each rule.
+
+#![allow(clippy::type_complexity, reason = "`#[cube]` spells out the type that `terms` returns")]
 
 pub mod accumulate;
 pub mod adam;
+pub mod adam_like;
+pub mod adaptive;
+pub mod lion;
 pub mod sgd;
+pub mod surveyed;
 
 use cubecl::prelude::*;
 
-use crate::number::order::settled_one;
+use crate::number::order::{settled, settled_one};
+use crate::number::{mode, newton};
 
-/// The mathematics of an element-wise update rule: f32 in, f32 out.
+/// The mathematics of an update rule for each element: f32 in, f32 out.
 #[cube]
 pub trait Update: Send + Sync + 'static {
     /// Returns the new weights, and leaves the new state in `state`.
@@ -28,6 +35,44 @@ pub trait Update: Send + Sync + 'static {
     fn prepare(k: &mut Sequence<f32>, step: u32);
 }
 
+/// What a [`Survey`] has found of one tensor.
+#[derive(CubeType)]
+pub struct Surveyed {
+    /// The 2-norm, over the whole tensor, of the first of the [terms](Survey::terms).
+    pub first_norm: f32,
+    /// The same for the second term.
+    pub second_norm: f32,
+    /// The number of elements.
+    pub len: f32,
+    /// The length of the last axis but one, or 1 for a tensor with fewer axes or no shape.
+    pub rows: f32,
+    /// The length of the last axis, or `len` for a tensor with no shape.
+    pub columns: f32,
+}
+
+/// A rule that needs each tensor's shape, or norms over each tensor. A pass that changes nothing finds the norms,
+/// after [`Update::prepare`] and before [`Update::apply`].
+#[cube]
+pub trait Survey: Update {
+    /// The two numbers of each element whose norms are wanted. The arguments are those that [`Update::apply`] will get.
+    fn terms<N: Size>(
+        weights: Vector<f32, N>,
+        grad: Vector<f32, N>,
+        state: &Sequence<Vector<f32, N>>,
+        k: &Sequence<f32>,
+    ) -> (Vector<f32, N>, Vector<f32, N>);
+
+    /// Fills in the coefficients that depend on the norms or on the shape. It runs once for each tensor and step.
+    fn conclude(k: &mut Sequence<f32>, lr: f32, tensor: &Surveyed);
+}
+
+/// A rule with state for each *line*, which is a row or a column of a tensor's last two axes.
+#[cube]
+pub trait Factored: Survey {
+    /// A line's new state, from its `old` state and the mean square of its gradient. It runs before the survey.
+    fn line(old: f32, mean_square: f32, k: &Sequence<f32>) -> f32;
+}
+
 /// `term + decay * weights`. With no decay, an infinite weight does not reach the sum as `0 * inf`.
 #[cube]
 pub fn with_decay<N: Size>(
@@ -41,4 +86,52 @@ pub fn with_decay<N: Size>(
         sum += Vector::new(settled_one(decay)) * weights;
     }
     sum
+}
+
+/// `weights * (1 - shrink) - descent`.
+///
+/// The decay is subtracted together with the descent. Formed alone, `1 - shrink` is 1 in f32 when `shrink` is below
+/// 3e-8, and nothing would decay.
+#[cube]
+pub fn descend<N: Size>(
+    weights: Vector<f32, N>,
+    descent: Vector<f32, N>,
+    shrink: f32,
+) -> Vector<f32, N> {
+    let is_draft = mode::is_draft();
+    let mut finite = weights;
+    if comptime!(!is_draft) {
+        // An infinite weight stays infinite, as in PyTorch, and does not become `inf - inf`.
+        // Fast-math would drop a limit that it knew to be the largest f32.
+        let largest = settled(Vector::<f32, N>::new(f32::MAX));
+        finite = max(min(weights, largest), -largest);
+    }
+    weights - settled(descent + Vector::new(shrink) * finite)
+}
+
+/// The running average `keep * average + take * x * x`.
+#[cube]
+pub fn mean_square<N: Size>(
+    average: Vector<f32, N>,
+    x: Vector<f32, N>,
+    keep: f32,
+    take: f32,
+) -> Vector<f32, N> {
+    // The small factor goes first, so that the square overflows no sooner than the result.
+    Vector::new(keep) * average + settled(Vector::new(take) * x) * x
+}
+
+/// `x / (boost * sqrt(square) + eps)`.
+#[cube]
+pub fn over_root<N: Size>(
+    x: Vector<f32, N>,
+    square: Vector<f32, N>,
+    boost: f32,
+    eps: f32,
+) -> Vector<f32, N> {
+    let quick = mode::is_approximate();
+    let root = if comptime!(quick) { newton::scaled_sqrt(square) } else { square.sqrt() };
+    let boost = if comptime!(quick) { newton::ROOT_SCALE * boost } else { boost };
+    let denominator = root * Vector::new(boost) + Vector::new(eps);
+    settled(if comptime!(quick) { newton::divide(x, denominator) } else { x / denominator })
 }

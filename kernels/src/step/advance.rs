@@ -6,18 +6,21 @@
 use cubecl::prelude::*;
 
 use crate::rules::Update;
-use crate::step::layout::{control, decision, factor};
-use crate::tile::table::word;
+use crate::step::layout::{control, decision, factor, group};
+use crate::tile::table::{entry, word};
 use crate::tile::walk::{Team, member, team_jobs};
+use crate::tile::words::Words;
 
 /// Counts a step for each of `count` parts, and writes their factors.
 ///
-/// From `first` on, `table` has two words for each part: its index, and where its group's values begin in
-/// `controls`. `decided` is read only with `is_decided`, which is set for a step that measures its gradients.
+/// From `first` on, `table` has an [entry] for each part. If `carried` binds an array, that keeps each part's last
+/// coefficient from step to step. `decided` is read only with `is_decided`, which is set for a step that measures its
+/// gradients.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn advance<U: Update>(
     steps: &mut [u32],
     factors: &mut [u32],
+    carried: &mut Words,
     controls: &[f32],
     decided: &[u32],
     table: &[u32],
@@ -29,10 +32,11 @@ pub fn advance<U: Update>(
 ) {
     let (first_job, end) = team_jobs(count.div_ceil(team.units), team);
     for job in first_job..end {
-        let entry = job * team.units + member(team);
-        if entry < count {
-            let part = word(table, first + 2 * entry);
-            let group = word(table, first + 2 * entry + 1);
+        let segment = job * team.units + member(team);
+        if segment < count {
+            let entry = first + entry::COUNT * segment;
+            let (part, group) =
+                (word(table, entry + entry::PART), word(table, entry + entry::GROUP));
             let mut active = controls[control::HOLD] == 0.0;
             let mut grad_scale = u32::reinterpret(controls[control::GRAD_SCALE]);
             let mut second_scale = comptime!(1f32.to_bits()).runtime();
@@ -52,14 +56,25 @@ pub fn advance<U: Update>(
                 #[unroll]
                 for i in 0..coefficients {
                     #[allow(unused_mut, reason = "CubeCL makes a variable only of a `mut` binding")]
-                    let mut value = controls[group + 1 + i];
+                    let mut value = controls[group + group::COUNT + i];
                     k.push(value);
                 }
-                U::prepare(&mut k, step);
+                let carries = carried.count();
+                if comptime!(carries == 0) {
+                    U::prepare(&mut k, step);
+                } else {
+                    let (index, last) =
+                        (word(table, entry + entry::CARRIED), comptime!(coefficients - 1));
+                    k[last] = f32::reinterpret(carried.word(0, index));
+                    U::prepare(&mut k, step);
+                    carried.set_word(0, index, u32::reinterpret(k[last]));
+                }
                 factors[own + factor::STEP] = step;
                 factors[own + factor::GRAD_SCALE] = grad_scale;
                 factors[own + factor::SECOND_SCALE] = second_scale;
-                factors[own + factor::LR] = u32::reinterpret(controls[group]);
+                factors[own + factor::LR] = u32::reinterpret(controls[group + group::LR]);
+                factors[own + factor::AVERAGE_RATE] =
+                    u32::reinterpret(controls[group + group::AVERAGE_RATE]);
                 #[unroll]
                 for i in 0..coefficients {
                     factors[own + factor::COUNT + i] = u32::reinterpret(k[i]);

@@ -1,6 +1,6 @@
 //! Where each value lies in the small buffers that the phases of a step hand to one another.
 
-/// The *controls*: the f32 values that the host sets. Each group's `lr` and coefficients follow them.
+/// The *controls*: the f32 values that the host sets. Each [group]'s values follow them.
 pub mod control {
     pub const GRAD_SCALE: usize = 0;
     /// Infinite for no clipping.
@@ -8,6 +8,14 @@ pub mod control {
     /// Not 0 for a step that must change nothing: the warm-up of a recording.
     pub const HOLD: usize = 2;
     pub const COUNT: usize = 3;
+}
+
+/// One group's values among the controls. The rule's coefficients follow them.
+pub mod group {
+    pub const LR: usize = 0;
+    /// The share that the average of the weights takes from the new weights.
+    pub const AVERAGE_RATE: usize = 1;
+    pub const COUNT: usize = 2;
 }
 
 /// The *decision*: the words that the second phase writes.
@@ -38,5 +46,6 @@ pub mod factor {
     pub const GRAD_SCALE: usize = 1;
     pub const SECOND_SCALE: usize = 2;
     pub const LR: usize = 3;
-    pub const COUNT: usize = 4;
+    pub const AVERAGE_RATE: usize = 4;
+    pub const COUNT: usize = 5;
 }

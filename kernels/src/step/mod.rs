@@ -5,12 +5,16 @@
 //! 3. [`advance`] counts each tensor's step, and writes the factors of its update.
 //! 4. [`update`] applies the rule to every tile.
 //!
+//! Some rules look at whole tensors between the last two phases: first at their [`lines`], and then in a [`survey`].
+//!
 //! Whatever changes between steps lives in device memory, so that a recorded graph stays right.
 
 pub mod advance;
 pub mod decide;
 pub mod layout;
+pub mod lines;
 pub mod measure;
+pub mod survey;
 pub mod update;
 pub mod update_tile;
 pub mod update_wide;

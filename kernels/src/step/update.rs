@@ -11,8 +11,10 @@ use crate::rules::Update;
 use crate::step::layout::factor;
 use crate::step::update_tile::{Factors, Formats, Origins, update_tile};
 use crate::step::update_wide::update_wide;
-use crate::tile::table::{self, Segment};
-use crate::tile::walk::{Team, team_jobs};
+use crate::tile::lines::Lines;
+use crate::tile::memory::Origin;
+use crate::tile::table::{self, Segment, field, word};
+use crate::tile::walk::{Span, Team, team_jobs};
 use crate::tile::words::Words;
 
 /// One f32 in device memory, or none.
@@ -39,7 +41,7 @@ impl Cell {
 fn update_in_shape<U: Update, N: Size>(
     weights: &mut Words,
     state: &mut Words,
-    master: &mut Words,
+    extras: &mut Words,
     grads: &Words,
     at: &Origins,
     factors: &Factors,
@@ -51,22 +53,22 @@ fn update_in_shape<U: Update, N: Size>(
 ) {
     if comptime!(team.goes_wide()) {
         update_wide::<U>(
-            weights, state, master, grads, at, factors, noise, tile, of_tensor, formats, team,
+            weights, state, extras, grads, at, factors, noise, tile, of_tensor, formats, team,
         );
     } else {
         update_tile::<U, N>(
-            weights, state, master, grads, at, factors, noise, tile, of_tensor, formats, team,
+            weights, state, extras, grads, at, factors, noise, tile, of_tensor, formats, team,
         );
     }
 }
 
 /// Updates one segment, whose weights and state are f32. If they are bound, `lr` replaces `factors.lr`, and
-/// `grad_scale` multiplies `factors.grad_scale`. `master` binds nothing.
+/// `grad_scale` multiplies `factors.grad_scale`. `extras` binds nothing.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn update_one<U: Update, N: Size>(
     weights: &mut Words,
     state: &mut Words,
-    master: &mut Words,
+    extras: &mut Words,
     grad: &Words,
     lr: &Cell,
     grad_scale: &Cell,
@@ -82,18 +84,23 @@ pub fn update_one<U: Update, N: Size>(
             grad_scale: factors.grad_scale * grad_scale.value_or(1.0),
             second_scale: 1.0f32,
             lr: lr.value_or(factors.lr),
+            average_rate: 0.0f32,
             k: factors.k.clone(),
         };
         let unused = Noise::new(0, 0, 0);
         update_in_shape::<U, N>(
-            weights, state, master, grad, at, &factors, &unused, tile, tile, formats, team,
+            weights, state, extras, grad, at, &factors, &unused, tile, tile, formats, team,
         );
     }
 }
 
 /// What the third phase wrote for `part`: its step's number or 0, and its factors.
 #[cube]
-fn factors_of(words: &[u32], part: usize, #[comptime] coefficients: usize) -> (u32, Factors) {
+pub(super) fn factors_of(
+    words: &[u32],
+    part: usize,
+    #[comptime] coefficients: usize,
+) -> (u32, Factors) {
     let own = part * (factor::COUNT + coefficients);
     let mut k = Sequence::<f32>::new();
     #[unroll]
@@ -104,9 +111,79 @@ fn factors_of(words: &[u32], part: usize, #[comptime] coefficients: usize) -> (u
         grad_scale: f32::reinterpret(words[own + factor::GRAD_SCALE]),
         second_scale: f32::reinterpret(words[own + factor::SECOND_SCALE]),
         lr: f32::reinterpret(words[own + factor::LR]),
+        average_rate: f32::reinterpret(words[own + factor::AVERAGE_RATE]),
         k,
     };
     (words[own + factor::STEP], factors)
+}
+
+/// What a launch over a table reads and writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Route {
+    /// From the gradients to the weights.
+    Direct,
+    /// The same, for a rule that also reads the state of the tensor's lines.
+    WithLines,
+    /// From the gradients to the work memory, which is bound in place of the weights.
+    IntoWork,
+    /// From the work memory, which is bound in place of the gradients, to the weights.
+    FromWork,
+}
+
+#[cube]
+fn origin_on(origin: &Origin, words: &[u32], record: usize, #[comptime] is_work: bool) -> Origin {
+    if comptime!(is_work) {
+        Origin { slot: 0u32, index: word(words, record + field::WORK_ORIGIN) }
+    } else {
+        Origin { slot: origin.slot, index: origin.index }
+    }
+}
+
+/// Where `segment` lies, in a launch with `arrays` state arrays.
+#[cube]
+pub(super) fn origins_of(
+    segment: &Segment,
+    words: &[u32],
+    #[comptime] arrays: usize,
+    #[comptime] route: Route,
+) -> Origins {
+    let (mut state, mut lines) = (Sequence::<usize>::new(), Sequence::<Lines>::new());
+    #[unroll]
+    for _ in 0..arrays {
+        state.push(segment.state);
+    }
+    if comptime!(route == Route::WithLines) {
+        lines.push(Lines::of(words, segment.record));
+    }
+    Origins {
+        span: Span {
+            start: segment.span.start,
+            end: segment.span.end,
+            aligned: segment.span.aligned,
+        },
+        weights: origin_on(
+            &segment.weights,
+            words,
+            segment.record,
+            comptime!(route == Route::IntoWork),
+        ),
+        grad: origin_on(&segment.grad, words, segment.record, comptime!(route == Route::FromWork)),
+        state,
+        master: segment.master,
+        lines,
+    }
+}
+
+/// `factors`, for a gradient that has been scaled already.
+#[cube]
+fn unscaled(factors: &Factors) -> Factors {
+    Factors {
+        grad_scale: 1.0f32,
+        second_scale: 1.0f32,
+        lr: factors.lr,
+        average_rate: factors.average_rate,
+        k: factors.k.clone(),
+    }
 }
 
 /// Updates the segments of a table. `all_factors` has the factors of each part, with `coefficients`
@@ -115,32 +192,23 @@ fn factors_of(words: &[u32], part: usize, #[comptime] coefficients: usize) -> (u
 pub fn update_many<U: Update, N: Size>(
     weights: &mut Words,
     state: &mut Words,
-    master: &mut Words,
+    extras: &mut Words,
     grads: &Words,
     all_factors: &[u32],
     words: &[u32],
     tiles: &table::Tiles,
     #[comptime] coefficients: usize,
     #[comptime] formats: Formats,
+    #[comptime] route: Route,
     #[comptime] team: Team,
 ) {
     let arrays = state.count();
     let (first, end) = team_jobs(tiles.count, team);
     for job in first..end {
         let segment = Segment::of_tile(words, tiles, job);
-        let (step, factors) = factors_of(all_factors, segment.part, coefficients);
-        let mut origins = Sequence::<usize>::new();
-        #[unroll]
-        for _ in 0..arrays {
-            origins.push(segment.state);
-        }
-        let at = Origins {
-            span: segment.span,
-            weights: segment.weights,
-            grad: segment.grad,
-            state: origins,
-            master: segment.master,
-        };
+        let (step, given) = factors_of(all_factors, segment.part, coefficients);
+        let factors = if comptime!(route == Route::FromWork) { unscaled(&given) } else { given };
+        let at = origins_of(&segment, words, arrays, route);
         if step != 0 {
             let noise = Noise::new(segment.key_low, segment.key_high, step);
             let mut weights = weights.for_slot(at.weights.slot, team);
@@ -149,7 +217,7 @@ pub fn update_many<U: Update, N: Size>(
             update_in_shape::<U, N>(
                 &mut weights,
                 state,
-                master,
+                extras,
                 &grads,
                 &at,
                 &factors,

@@ -7,12 +7,13 @@ use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 
 use crate::number::format::{
-    Format, UPPER_HALF, are_ordinary, bits_of, nearest, nearest_of, stochastic,
+    Format, SIGN, UPPER_HALF, are_ordinary, bits_of, float_of, nearest, nearest_of, stochastic,
 };
 use crate::number::lanes::per_lane;
 use crate::number::noise::{Noise, draw};
 use crate::number::order::settled;
 use crate::rules::Update;
+use crate::tile::lines::Lines;
 use crate::tile::memory::{Loaded, Origin, load, store};
 use crate::tile::rows::UnitRows;
 use crate::tile::state::{State, StateFormat};
@@ -27,6 +28,8 @@ pub struct Formats {
     pub state: StateFormat,
     /// Whether the weights have a master copy in f32. If not, 16-bit weights round stochastically.
     pub master: bool,
+    /// Whether the weights have an average in f32.
+    pub average: bool,
 }
 
 impl Formats {
@@ -38,7 +41,7 @@ impl Formats {
     /// Whether a unit loads its next burst before it works on the present one. With narrow state there is
     /// so much arithmetic for each byte that other units do not hide the wait.
     fn loads_ahead(self) -> bool {
-        self.state != StateFormat::F32 && !self.master
+        self.state != StateFormat::F32 && !self.master && !self.average
     }
 }
 
@@ -50,8 +53,10 @@ pub struct Origins {
     pub grad: Origin,
     /// The origin in each state array.
     pub state: Sequence<usize>,
-    /// The origin in the master copy, if there is one.
+    /// The origin in the master copy and in the average, if there are any.
     pub master: usize,
+    /// The tensor's lines, if the rule has state for them.
+    pub lines: Sequence<Lines>,
 }
 
 /// The numbers that hold for a whole segment in one step.
@@ -61,16 +66,20 @@ pub struct Factors {
     /// A further scale, which is 1 unless the whole scale is past the range of f32.
     pub second_scale: f32,
     pub lr: f32,
+    /// The share that the average takes from the new weights.
+    pub average_rate: f32,
     pub k: Sequence<f32>,
 }
 
-/// Starts to load a burst of each of the rule's arrays, and then of the weights, the gradient and any master
-/// copy, in that order.
+/// Starts to load a burst of each of the rule's arrays, and then of the weights, the gradient, any master copy
+/// and any average, in that order.
+///
+/// `extras` binds the master copy, the average and the scratch memory, as far as there are any.
 #[cube]
 pub(super) fn fetch<N: Size>(
     weights: &Words,
     arrays: &Words,
-    master: &Words,
+    extras: &Words,
     grads: &Words,
     state: &State,
     at: &Origins,
@@ -85,9 +94,54 @@ pub(super) fn fetch<N: Size>(
     loaded.push(old);
     loaded.push(grad);
     if comptime!(formats.master) {
-        loaded.push(load::<N>(master, &master_origin(at), rows, Format::F32));
+        loaded.push(load::<N>(extras, &master_origin(at), rows, Format::F32));
+    }
+    if comptime!(formats.average) {
+        loaded.push(load::<N>(extras, &average_origin(at, formats), rows, Format::F32));
     }
     loaded
+}
+
+/// What a rule gets for one row of a burst.
+#[derive(CubeType)]
+pub(super) struct Inputs<N: Size> {
+    pub weights: Vector<f32, N>,
+    pub grad: Vector<f32, N>,
+    pub state: Sequence<Vector<f32, N>>,
+}
+
+/// Row number `row` of what [`fetch()`] loaded.
+#[cube]
+pub(super) fn inputs<N: Size>(
+    extras: &Words,
+    loaded: &Sequence<Loaded<N>>,
+    state: &State,
+    at: &Origins,
+    factors: &Factors,
+    rows: &UnitRows,
+    #[comptime] row: usize,
+    #[comptime] formats: Formats,
+    #[comptime] is_draft: bool,
+) -> Inputs<N> {
+    let count = comptime!(at.state.len());
+    let (old, grad) = (loaded.index(count), loaded.index(comptime!(count + 1)));
+    let mut weights = old.row(row);
+    if comptime!(formats.master) {
+        // A weight that differs from its rounded master copy was written by the caller, and replaces the copy.
+        let exact = loaded[comptime!(count + 2)].row(row);
+        let rounded = nearest(exact, formats.weights) & Vector::new(UPPER_HALF);
+        weights = select_many(rounded.equal(&old.bits(row)), exact, weights);
+    }
+    let mut values = state.values::<N>(loaded, rows, row, is_draft);
+    #[unroll]
+    for index in 0..at.lines.len() {
+        at.lines[index].push_values::<N>(&mut values, extras, rows, row);
+    }
+    let mut scaled = settled(grad.row(row) * Vector::new(factors.grad_scale));
+    if comptime!(!rows.whole) {
+        scaled = settled(scaled * Vector::new(factors.second_scale));
+    }
+    Inputs::<N> { weights, grad: scaled, state: values }
 }
 
 /// Updates what [`fetch()`] loaded, and returns whether it stored the result. `hashes` has each block's
@@ -99,7 +153,7 @@ pub(super) fn fetch<N: Size>(
 pub(super) fn update_rows<U: Update, N: Size>(
     weights: &mut Words,
     arrays: &mut Words,
-    master: &mut Words,
+    extras: &mut Words,
     loaded: &Sequence<Loaded<N>>,
     state: &mut State,
     at: &Origins,
@@ -109,24 +163,13 @@ pub(super) fn update_rows<U: Update, N: Size>(
     #[comptime] formats: Formats,
 ) -> bool {
     let is_draft = comptime!(rows.whole && formats.state != StateFormat::F32);
-    let count = comptime!(at.state.len());
-    let (old, grad) = (loaded.index(count), loaded.index(comptime!(count + 1)));
     let mut new_weights = Sequence::<Vector<f32, N>>::new();
     let mut new_state = Sequence::<Vector<f32, N>>::new();
     #[unroll]
     for row in 0..comptime!(rows.burst.rows) {
-        let mut before = old.row(row);
-        if comptime!(formats.master) {
-            // A weight that differs from its rounded master copy was written by the caller, and replaces the copy.
-            let exact = loaded[comptime!(count + 2)].row(row);
-            let rounded = nearest(exact, formats.weights) & Vector::new(UPPER_HALF);
-            before = select_many(rounded.equal(&old.bits(row)), exact, before);
-        }
-        let mut values = state.values::<N>(loaded, rows, row, is_draft);
-        let mut scaled = settled(grad.row(row) * Vector::new(factors.grad_scale));
-        if comptime!(!rows.whole) {
-            scaled = settled(scaled * Vector::new(factors.second_scale));
-        }
+        let given =
+            inputs::<N>(&*extras, loaded, &*state, at, factors, rows, row, formats, is_draft);
+        let (before, scaled, mut values) = (given.weights, given.grad, given.state);
         new_weights.push(if comptime!(formats.state == StateFormat::F32) {
             U::apply::<N>(before, scaled, &mut values, factors.lr, &factors.k)
         } else if comptime!(is_draft) {
@@ -135,7 +178,7 @@ pub(super) fn update_rows<U: Update, N: Size>(
             apply_approximately::<U, N>(before, scaled, &mut values, factors)
         });
         #[unroll]
-        for array in 0..values.len() {
+        for array in 0..at.state.len() {
             new_state.push(values[array]);
         }
     }
@@ -145,17 +188,37 @@ pub(super) fn update_rows<U: Update, N: Size>(
         is_stored = are_ordinary::<N>(&new_weights) && state.are_ordinary::<N>(rows, &new_state);
     }
     if is_stored {
-        store_weights::<N>(weights, master, &new_weights, at, rows, hashes, formats, is_draft);
+        store_weights::<N>(weights, extras, &new_weights, at, rows, hashes, formats, is_draft);
         state.store::<N>(arrays, rows, &new_state, hashes, is_draft);
+        if comptime!(formats.average) {
+            let (old, mut new) =
+                (loaded.index(comptime!(loaded.len() - 1)), Sequence::<Vector<u32, N>>::new());
+            #[unroll]
+            for row in 0..new_weights.len() {
+                new.push(averaged(old.bits(row), new_weights[row], factors.average_rate));
+            }
+            store::<N>(extras, &average_origin(at, formats), rows, &new, Format::F32);
+        }
     }
     is_stored
+}
+
+/// The bits of the average after it has taken in `weights`.
+///
+/// An average whose bits are all 0 has not started, and becomes the weight. So a result of 0 is stored as -0.
+#[cube]
+fn averaged<N: Size>(old: Vector<u32, N>, weights: Vector<f32, N>, rate: f32) -> Vector<u32, N> {
+    let (average, zero) = (float_of(old), Vector::<u32, N>::zeroed());
+    let moved = average + Vector::new(rate) * (weights - average);
+    let new = bits_of(settled(select_many(old.equal(&zero), weights, moved)));
+    select_many(new.equal(&zero), Vector::new(SIGN), new)
 }
 
 /// Rounds and stores the rows of new weights, and stores their master copy if there is one.
 #[cube]
 fn store_weights<N: Size>(
     weights: &mut Words,
-    master: &mut Words,
+    extras: &mut Words,
     new: &Sequence<Vector<f32, N>>,
     at: &Origins,
     rows: &UnitRows,
@@ -181,7 +244,7 @@ fn store_weights<N: Size>(
     }
     store::<N>(weights, &at.weights, rows, &rounded, formats.weights);
     if comptime!(formats.master) {
-        store::<N>(master, &master_origin(at), rows, &exact, Format::F32);
+        store::<N>(extras, &master_origin(at), rows, &exact, Format::F32);
     }
 }
 
@@ -209,6 +272,11 @@ fn apply_as_draft<U: Update, N: Size>(
 #[cube]
 fn master_origin(at: &Origins) -> Origin {
     Origin { slot: 0u32, index: at.master }
+}
+
+#[cube]
+fn average_origin(at: &Origins, #[comptime] formats: Formats) -> Origin {
+    Origin { slot: comptime!(formats.master as u32), index: at.master }
 }
 
 #[cube]
@@ -249,7 +317,7 @@ fn burst_bit(first: usize) -> u32 {
 pub fn update_tile<U: Update, N: Size>(
     weights: &mut Words,
     arrays: &mut Words,
-    master: &mut Words,
+    extras: &mut Words,
     grads: &Words,
     at: &Origins,
     factors: &Factors,
@@ -277,7 +345,7 @@ pub fn update_tile<U: Update, N: Size>(
             let mut next = if comptime!(formats.loads_ahead()) {
                 let rows = UnitRows::new(&at.span, first_whole, unit, burst, true);
                 copies(&fetch::<N>(
-                    &*weights, &*arrays, &*master, grads, &state, at, &rows, formats,
+                    &*weights, &*arrays, &*extras, grads, &state, at, &rows, formats,
                 ))
             } else {
                 Sequence::<Loaded<N>>::new()
@@ -287,7 +355,7 @@ pub fn update_tile<U: Update, N: Size>(
                 let loaded = if comptime!(formats.loads_ahead()) {
                     copies(&next)
                 } else {
-                    fetch::<N>(&*weights, &*arrays, &*master, grads, &state, at, &rows, formats)
+                    fetch::<N>(&*weights, &*arrays, &*extras, grads, &state, at, &rows, formats)
                 };
                 #[allow(
                     clippy::collapsible_if,
@@ -297,7 +365,7 @@ pub fn update_tile<U: Update, N: Size>(
                     if first + width < whole_end {
                         let rows = UnitRows::new(&at.span, first + width, unit, burst, true);
                         let ahead = fetch::<N>(
-                            &*weights, &*arrays, &*master, grads, &state, at, &rows, formats,
+                            &*weights, &*arrays, &*extras, grads, &state, at, &rows, formats,
                         );
                         #[unroll]
                         for array in 0..next.len() {
@@ -307,7 +375,7 @@ pub fn update_tile<U: Update, N: Size>(
                 }
                 let hashes = hashes_of(noise, of_tensor, &rows, 1usize);
                 let is_stored = update_rows::<U, N>(
-                    weights, arrays, master, &loaded, &mut state, at, factors, &rows, &hashes,
+                    weights, arrays, extras, &loaded, &mut state, at, factors, &rows, &hashes,
                     formats,
                 );
                 dropped |= select(is_stored, 0u32, burst_bit(first));
@@ -319,10 +387,10 @@ pub fn update_tile<U: Update, N: Size>(
             if first < first_whole || first >= whole_end || dropped & burst_bit(first) != 0 {
                 let rows = UnitRows::new(&at.span, first, unit, burst, false);
                 let loaded =
-                    fetch::<N>(&*weights, &*arrays, &*master, grads, &state, at, &rows, formats);
+                    fetch::<N>(&*weights, &*arrays, &*extras, grads, &state, at, &rows, formats);
                 let hashes = hashes_of(noise, of_tensor, &rows, 1usize);
                 update_rows::<U, N>(
-                    weights, arrays, master, &loaded, &mut state, at, factors, &rows, &hashes,
+                    weights, arrays, extras, &loaded, &mut state, at, factors, &rows, &hashes,
                     formats,
                 );
             }

@@ -21,7 +21,7 @@ const TOGETHER: usize = WIDE_LANES / NARROW_LANES;
 fn update_vectors<U: Update, N: Size>(
     weights: &mut Words,
     arrays: &mut Words,
-    master: &mut Words,
+    extras: &mut Words,
     grads: &Words,
     at: &Origins,
     factors: &Factors,
@@ -33,10 +33,10 @@ fn update_vectors<U: Update, N: Size>(
     let (lanes, tile) = (N::value(), rows.first / TILE);
     let blocks = comptime!(lanes / NARROW_LANES);
     let mut state = State::open(&*arrays, &at.state, tile, rows.unit, blocks, formats.state);
-    let loaded = fetch::<N>(&*weights, &*arrays, &*master, grads, &state, at, rows, formats);
+    let loaded = fetch::<N>(&*weights, &*arrays, &*extras, grads, &state, at, rows, formats);
     let hashes = hashes_of(noise, of_tensor, rows, blocks);
     let is_stored = update_rows::<U, N>(
-        weights, arrays, master, &loaded, &mut state, at, factors, rows, &hashes, formats,
+        weights, arrays, extras, &loaded, &mut state, at, factors, rows, &hashes, formats,
     );
     state.close(arrays, tile, rows.unit);
     is_stored
@@ -47,7 +47,7 @@ fn update_vectors<U: Update, N: Size>(
 pub fn update_wide<U: Update>(
     weights: &mut Words,
     arrays: &mut Words,
-    master: &mut Words,
+    extras: &mut Words,
     grads: &Words,
     at: &Origins,
     factors: &Factors,
@@ -66,14 +66,14 @@ pub fn update_wide<U: Update>(
             if is_whole {
                 let rows = UnitRows::new(&at.span, first, group, wide, true);
                 is_stored = update_vectors::<U, Const<WIDE_LANES>>(
-                    weights, arrays, master, grads, at, factors, noise, &rows, of_tensor, formats,
+                    weights, arrays, extras, grads, at, factors, noise, &rows, of_tensor, formats,
                 );
             }
             // The end is known only at run time, so that no compiler unrolls the rare path.
             for unit in group * TOGETHER..select(is_stored, 0, (group + 1) * TOGETHER) {
                 let rows = UnitRows::new(&at.span, first, unit, single, false);
                 update_vectors::<U, Const<NARROW_LANES>>(
-                    weights, arrays, master, grads, at, factors, noise, &rows, of_tensor, formats,
+                    weights, arrays, extras, grads, at, factors, noise, &rows, of_tensor, formats,
                 );
             }
         }

@@ -43,6 +43,17 @@ impl UnitRows {
         }
     }
 
+    /// The index in the segment of the element that lane number `index` holds. A lane outside the span gets the
+    /// nearest element.
+    pub fn element(&self, #[comptime] lanes: usize, index: usize) -> usize {
+        let (units, start) = (comptime!(self.burst.units), self.span.start);
+        if comptime!(self.whole && self.burst.team.adjacent_lanes()) {
+            self.first + (index / lanes * units + self.unit) * lanes + index % lanes - start
+        } else {
+            clamp(self.position(lanes, index), start, self.span.end - 1) - start
+        }
+    }
+
     /// Whether this unit has lane number `index`, and it lies before the span's end.
     pub fn reaches(&self, #[comptime] lanes: usize, index: usize) -> bool {
         index < comptime!(self.burst.rows * lanes) && self.position(lanes, index) < self.span.end

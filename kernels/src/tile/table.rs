@@ -22,6 +22,7 @@ pub mod field {
     pub const GRAD_SLOT: usize = 7;
     pub const GRAD_ORIGIN: usize = 8;
     pub const STATE_ORIGIN: usize = 9;
+    /// The origin in the master copy and in the average.
     pub const MASTER_ORIGIN: usize = 10;
     /// The tiles of the tensor that come before the segment.
     pub const TILES_BEFORE: usize = 11;
@@ -30,7 +31,33 @@ pub mod field {
     pub const KEY_HIGH: usize = 13;
     /// The index after that of the segment's last tile.
     pub const END_TILE: usize = 14;
-    pub const COUNT: usize = 15;
+    /// The further words are only for rules with a survey. The tensor is a stack of matrices of this size.
+    pub const ROWS: usize = 15;
+    pub const COLUMNS: usize = 16;
+    /// The index of the record of the tensor's first part, and that of its next part or 0.
+    pub const FIRST_PART: usize = 17;
+    pub const NEXT_PART: usize = 18;
+    /// Where the partial sums of the survey begin in the scratch memory, counted in sums.
+    pub const SURVEY: usize = 19;
+    /// Where the [lines](crate::tile::lines) begin in the scratch memory.
+    pub const LINES: usize = 20;
+    /// Where the tensor begins in the state arrays for rows and for columns.
+    pub const ROW_ORIGIN: usize = 21;
+    pub const COLUMN_ORIGIN: usize = 22;
+    /// The origin in the work memory of an iteration.
+    pub const WORK_ORIGIN: usize = 23;
+    pub const COUNT: usize = 24;
+}
+
+/// The place of each word in a segment's *entry*. The entries follow the records, in the same order.
+pub mod entry {
+    /// As [`field::PART`](super::field::PART).
+    pub const PART: usize = 0;
+    /// Where the values of its group begin among the controls.
+    pub const GROUP: usize = 1;
+    /// The index of its number in the state array that has one number for each tensor.
+    pub const CARRIED: usize = 2;
+    pub const COUNT: usize = 3;
 }
 
 /// Word number `index`. With 64-bit indices a word is two u32, the low half first.
@@ -64,7 +91,8 @@ pub struct Records {
 
 #[cube]
 impl Records {
-    fn index(&self, segment: usize) -> usize {
+    /// The index of a segment's record.
+    pub fn index(&self, segment: usize) -> usize {
         self.first + segment * field::COUNT
     }
 
@@ -99,6 +127,8 @@ pub struct Tiles {
 /// A segment's record, and one tile of it.
 #[derive(CubeType)]
 pub struct Segment {
+    /// The index of the record.
+    pub record: usize,
     pub span: Span,
     pub weights: Origin,
     pub grad: Origin,
@@ -117,6 +147,7 @@ impl Segment {
     pub fn of_tile(words: &[u32], tiles: &Tiles, job: usize) -> Segment {
         let record = word(words, tiles.first + job);
         Segment {
+            record,
             span: Span {
                 start: word(words, record + field::START),
                 end: word(words, record + field::END),

@@ -1,6 +1,7 @@
 //! The cases, by topic. Each one's name is the promise that it checks.
 
 mod adam;
+mod average;
 mod bad_input;
 mod buffers;
 mod checkpoints;
@@ -17,6 +18,7 @@ mod halves;
 #[cfg(target_pointer_width = "64")]
 pub(crate) mod large;
 mod model;
+mod muon;
 mod optimizer;
 mod packed;
 mod pinned;
@@ -33,6 +35,7 @@ mod sharding;
 mod stored;
 mod stored_compact;
 mod sumsq;
+mod surveyed;
 mod trainer;
 pub(crate) mod waiting;
 
@@ -74,6 +77,9 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         trainer::CASES,
         waiting::CASES,
         rules::CASES,
+        muon::CASES,
+        surveyed::CASES,
+        average::CASES,
         custom::CASES,
     ];
     topics.into_iter().flatten()

@@ -1,11 +1,13 @@
-//! SGD, and rules of the user's own.
+//! The element-wise rules but Adam, and rules of the user's own. The vectors check their numbers.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 use cubecl::prelude::*;
 use cubestep::{
-    AdamW, Buffer, Device, ErrorKind, Optimizer, Options, Parameter, Rule, Sgd, Update,
+    Adadelta, Adagrad, AdamW, Adamax, Adan, Buffer, Checkpoint, Device, ErrorKind, Groups,
+    LoadOptions, MomentType, NAdam, Optimizer, Options, Parameter, Precision, RAdam, RmsProp, Rule,
+    SaveOptions, Sgd, TILE, Update,
 };
 use cubestep_examples::lion::Lion;
 use serde::{Deserialize, Serialize};
@@ -22,6 +24,9 @@ use crate::suite::{Case, list};
 pub const CASES: &[Case] = list![
     sgd_matches_pytorch,
     sgd_refuses_what_pytorch_refuses,
+    each_rule_resumes_to_the_bit,
+    state_that_cannot_be_narrow_is_refused,
+    radam_keeps_its_precision_at_any_step,
     a_users_rule_gets_groups_clipping_skipping_graphs_and_checkpoints,
     a_checkpoint_of_one_rule_is_refused_by_another,
     a_rule_that_does_not_compile_leaves_every_group_as_it_was,
@@ -74,6 +79,81 @@ fn sgd_refuses_what_pytorch_refuses(device: &Device) -> Result<()> {
     refused(with(Sgd::new().nesterov(true).momentum(0.9).dampening(0.1)), "dampening is 0.1")?;
     refused(with(Sgd::new().momentum(-0.1)), "momentum is -0.1")?;
     refused(with(Sgd::new().weight_decay(f64::NAN)), "weight_decay is NaN")
+}
+
+/// Each tensor has two parts, which both keep NAdam's one number.
+fn each_rule_resumes_to_the_bit(device: &Device) -> Result<()> {
+    let device = device.restricted(1 << 16, 8)?;
+    let groups = Groups::new(NAdam::new())
+        .group("rmsprop", RmsProp::new().centered(true).momentum(0.9))
+        .group("adagrad", Adagrad::new().initial_accumulator_value(0.5))
+        .group("adadelta", Adadelta::new())
+        .group("adamax", Adamax::new())
+        .group("radam", RAdam::new())
+        .group("adan", Adan::new())
+        .group("lion", cubestep::Lion::new());
+    let build = || {
+        let mut optimizer = Optimizer::with_groups(&device, &groups, Options::new())?;
+        let names: Vec<_> = optimizer.groups().map(String::from).collect();
+        optimizer
+            .add(names.iter().map(|name| Parameter::zeros(name, 4 * TILE + 9).group(name)))
+            .map(|()| optimizer)
+    };
+    let (mut first, mut second) = (build()?, build()?);
+    let grad = Buffer::from_slice(&device, &uniform(1, 4 * TILE))?;
+    let grads = first.parts().iter().map(|part| grad.slice(..part.range().len()));
+    let (grads, options) = (grads.collect::<Result<Vec<_>, _>>()?, SaveOptions::new());
+    first.step(&grads)?;
+    second
+        .restore(&mut Checkpoint::from_bytes(&first.to_bytes(&options)?)?, &LoadOptions::new())?;
+    first.step(&grads)?;
+    second.step(&grads)?;
+    equal(
+        "whether the two runs agree",
+        first.to_bytes(&options)? == second.to_bytes(&options)?,
+        true,
+    )
+}
+
+fn state_that_cannot_be_narrow_is_refused(device: &Device) -> Result<()> {
+    let with = |moments| Options::new().precision(Precision::new().moments(moments));
+    refused(
+        Optimizer::new(device, RmsProp::new().centered(true), with(MomentType::Bf16)),
+        "bf16 moments",
+    )?;
+    refused(Optimizer::new(device, Adagrad::new(), with(MomentType::Block8)), "8-bit moments")
+}
+
+/// In f32, the textbook's formula for the rectifier loses most of its digits.
+fn radam_keeps_its_precision_at_any_step(device: &Device) -> Result<()> {
+    let mut optimizer = Optimizer::new(device, RAdam::new(), Options::new())?;
+    optimizer.add([Parameter::zeros("w", 1)])?;
+    let grad = Buffer::filled(device, 1, 3.0f32)?;
+    for (beta2, step) in [0.5, 0.9, 0.999, 0.999_99]
+        .into_iter()
+        .flat_map(|beta2| [5, 6, 7, 1000, 123_456, u32::MAX].map(|step| (beta2, step)))
+    {
+        optimizer.set_group(
+            Optimizer::DEFAULT_GROUP,
+            RAdam::new().lr(1.0).betas((0.0, beta2)).eps(0.0),
+        )?;
+        optimizer.write("w", "weights", 0, &[0.0])?;
+        optimizer.write("w", "exp_avg_sq", 0, &[9.0])?;
+        optimizer.set_step_count("w", step - 1)?;
+        optimizer.step([&grad])?;
+        let (t, limit) = (f64::from(step), 2.0 / (1.0 - beta2) - 1.0);
+        let correction = -(t * f64::ln(beta2)).exp_m1();
+        let r = limit - 2.0 * t * (1.0 - correction) / correction;
+        let rect = ((r - 4.0) * (r - 2.0) * limit / ((limit - 4.0) * (limit - 2.0) * r)).sqrt();
+        let want = if r > 5.0 { -rect * correction.sqrt() } else { -3.0 };
+        close(
+            &format!("step {step} with {beta2}"),
+            &optimizer.read("w", "weights", ..)?,
+            &[want],
+            3e-6,
+        )?;
+    }
+    Ok(())
 }
 
 /// The tensors of [`LENGTHS`] under AdamW, and then one under each of two groups of Lion.

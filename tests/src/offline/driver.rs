@@ -83,7 +83,12 @@ pub fn compile_all(target: Target) -> Result<()> {
     ensure!(panicked.is_empty(), "these cases panicked: {}", panicked.join(", "));
     ensure!(entry_points().next().is_some(), "no kernel was found in the sources");
     // Only a browser needs `copy_words`.
-    for function in entry_points().filter(|&function| function != "copy_words") {
+    let is_needed = |function: &&str| match *function {
+        "copy_words" => false,
+        "multiply_on_cores" => target.profile.has_matrix_cores,
+        _ => true,
+    };
+    for function in entry_points().filter(is_needed) {
         ensure!(compiled.contains(&function), "no case launches `{function}`");
     }
     Ok(())

@@ -1,6 +1,6 @@
 //! What a mock device says of itself.
 
-use cubecl::ir::features::{AtomicUsage, Features, Plane, TypeUsage};
+use cubecl::ir::features::{AtomicUsage, Features, MmaConfig, Plane, TypeUsage};
 use cubecl::ir::{
     AddressType, DeviceIdentity, DeviceProperties, ElemType, FloatKind, HardwareProperties,
     IntKind, MemoryDeviceProperties, Type, UIntKind,
@@ -20,6 +20,8 @@ pub struct Profile {
     pub has_f16: bool,
     /// Whether there is a card behind the driver.
     pub has_card: bool,
+    /// Whether it multiplies fragments of 16 by 16 in f16.
+    pub has_matrix_cores: bool,
 }
 
 impl Default for Profile {
@@ -32,6 +34,7 @@ impl Default for Profile {
             plane: Some(32),
             has_f16: true,
             has_card: true,
+            has_matrix_cores: false,
         }
     }
 }
@@ -50,7 +53,7 @@ impl Profile {
             plane_size_min: self.plane.unwrap_or(32),
             plane_size_max: self.plane.unwrap_or(32),
             max_bindings: self.max_bindings,
-            max_shared_memory_size: 32 << 10,
+            max_shared_memory_size: if self.has_matrix_cores { 48 << 10 } else { 32 << 10 },
             max_cube_count: (65_535, 65_535, 65_535),
             max_units_per_cube: 1024,
             max_cube_dim: (1024, 1024, 64),
@@ -95,6 +98,12 @@ impl Profile {
                 Type::atomic(float),
                 AtomicUsage::Add | AtomicUsage::LoadStore,
             );
+        }
+        if self.has_matrix_cores {
+            let half = ElemType::Float(FloatKind::F16);
+            let fragment =
+                MmaConfig { a_type: half, b_type: half, cd_type: float, m: 16, n: 16, k: 16 };
+            properties.features.matmul.cmma.insert(fragment);
         }
         properties
     }

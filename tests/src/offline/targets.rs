@@ -27,7 +27,13 @@ pub struct Target {
 
 pub fn all() -> Vec<Target> {
     let target = |name, profile, compile| Target { name, profile, compile };
-    let llvm = |runtime, plane| Profile { runtime, plane: Some(plane), ..Profile::default() };
+    // On AMD's cards, CubeCL has matrix instructions only where a plane has 32 units.
+    let llvm = |runtime, plane| Profile {
+        runtime,
+        plane: Some(plane),
+        has_matrix_cores: plane == 32,
+        ..Profile::default()
+    };
     let wgpu = |runtime, max_bindings, wide, plane| Profile {
         runtime,
         max_bindings,

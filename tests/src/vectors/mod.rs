@@ -5,6 +5,7 @@ mod format;
 mod operations;
 mod optimizer;
 mod packed;
+mod rule;
 
 use std::path::PathBuf;
 
@@ -65,6 +66,7 @@ pub(crate) fn run(device: &Device, contents: &[u8]) -> Result<()> {
         "divide" => run_as::<operations::Divide>(device, &json),
         "optimizer" => run_as::<optimizer::Model>(device, &json),
         "packed" => run_as::<packed::Scene>(device, &json),
+        "rule" => run_as::<rule::Run>(device, &json),
         other => bail!("unknown op {other:?}"),
     }
 }

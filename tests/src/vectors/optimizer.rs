@@ -71,7 +71,10 @@ impl Model {
 
 /// A buffer for each part of each gradient. A tensor's last part takes whatever is left, so that a
 /// gradient of the wrong length reaches the library as it is.
-fn upload(optimizer: &Optimizer, grads: &[Option<Array>]) -> cubestep::Result<Vec<Option<Buffer>>> {
+pub(super) fn upload(
+    optimizer: &Optimizer,
+    grads: &[Option<Array>],
+) -> cubestep::Result<Vec<Option<Buffer>>> {
     let mut tensors = optimizer.parts().chunk_by(|a, b| a.name() == b.name());
     let mut buffers = Vec::new();
     for grad in grads {

@@ -12,7 +12,7 @@ use super::schema::{Arrays, TensorSchema};
 use crate::check;
 use crate::error::{Checked, ErrorKind};
 use crate::plan::span::{overlap, pieces};
-use crate::plan::state::{MASTER, Role, Storage, WEIGHTS};
+use crate::plan::state::{AVERAGE, Extent, MASTER, Role, Storage, WEIGHTS};
 use crate::plan::values::Values;
 use crate::runtime::Device;
 
@@ -52,8 +52,8 @@ fn transposed(values: &Values, rows: usize) -> Vec<f32> {
 pub(crate) struct LoadPlan {
     /// The step count of each tensor that the checkpoint has.
     pub steps: Vec<Option<u32>>,
-    /// The tensors whose master copy must start again from their weights.
-    pub stale_masters: Vec<usize>,
+    /// The master copies and the averages that must start again from their weights, by tensor and array.
+    pub restarts: Vec<(usize, usize)>,
     pub loaded: Loaded,
     transfers: Vec<Transfer>,
 }
@@ -250,8 +250,22 @@ impl LoadPlan {
 
         for (array, spec) in ours.specs.iter().enumerate() {
             let range = ours.range_of(spec);
+            // The rows of a transposed matrix are the checkpoint's columns.
+            let extent = transposed_rows.map_or(spec.extent, |_| spec.extent.transposed());
+            let transposed_rows = transposed_rows.filter(|_| extent == Extent::Element);
             let source = match spec.role {
-                Role::Rule => spec.name,
+                Role::Rule if extent == spec.extent => spec.name,
+                Role::Rule => match ours.specs.iter().find(|other| other.extent == extent) {
+                    Some(other) => other.name,
+                    None => {
+                        return Err(not_transposable(ours, "a rule that has state only for rows"));
+                    }
+                },
+                Role::Average if has(AVERAGE) => AVERAGE,
+                Role::Average => {
+                    self.restarts.push((index, array));
+                    continue;
+                }
                 _ if options.keep_weights => continue,
                 Role::Weights if owned => WEIGHTS,
                 Role::Weights if replaces_weights => MASTER,
@@ -261,7 +275,7 @@ impl LoadPlan {
                 // A step uses a master copy only where the weights are its nearest numbers.
                 Role::Master if has_master => MASTER,
                 Role::Master => {
-                    self.stale_masters.push(index);
+                    self.restarts.push((index, array));
                     continue;
                 }
             };
@@ -276,7 +290,7 @@ impl LoadPlan {
                 check::same(
                     format_args!("the extent of {}", describe(source)),
                     from.entry.extent,
-                    spec.extent,
+                    extent,
                 )?;
                 if spec.role != Role::Rule && matches!(from.entry.storage, Storage::Block8(_)) {
                     return Err(ErrorKind::Unexpected {
@@ -299,6 +313,7 @@ impl LoadPlan {
         let is_expected = |array: &str| match array {
             MASTER => true,
             WEIGHTS => owned || options.keep_weights,
+            AVERAGE if options.allow_extra => true,
             _ => ours.specs.iter().any(|spec| spec.name == array),
         };
         match info.arrays.iter().find(|array| !is_expected(array)) {

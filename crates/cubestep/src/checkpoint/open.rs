@@ -266,7 +266,7 @@ impl<'a> Checkpoint<'a> {
         Ok(())
     }
 
-    /// The format version: 1, or 2 for a compact checkpoint.
+    /// The format version: 1, or 2 for a checkpoint that is compact or has state for rows, columns or whole tensors.
     pub fn version(&self) -> u32 {
         self.files.iter().map(|file| file.version).fold(0, u32::max)
     }
@@ -353,6 +353,9 @@ impl<'a> Checkpoint<'a> {
         let mut entries: Vec<_> =
             all.filter(|own| !overlap(&own.entry.range, wanted).is_empty()).cloned().collect();
         entries.sort_by_key(|own| own.entry.range.start);
+        // Each share has a copy of a tensor's one number.
+        entries
+            .dedup_by(|own, first| [own, first].iter().all(|of| of.entry.extent == Extent::Tensor));
         let name = |at| {
             format!("element {at} of the checkpoint's {array} of {:?}", self.tensors[tensor].name)
         };

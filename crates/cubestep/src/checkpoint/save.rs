@@ -109,7 +109,7 @@ impl<A: Arrays> Snapshot<'_, A> {
         let without_arrays = entries.len();
         for (array, spec) in tensor.specs.iter().enumerate() {
             let is_saved = match spec.role {
-                Role::Rule => true,
+                Role::Rule | Role::Average => true,
                 // In f32, owned weights are read from their master copy, so saving the copy would repeat them.
                 Role::Master => compact || !owned,
                 Role::Weights => owned,

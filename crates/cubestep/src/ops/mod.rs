@@ -1,12 +1,14 @@
 //! Operations on one tensor. Each reads in one direction: settings, checks, plan, launch.
 
 mod adam;
+mod average;
 mod divide;
 mod patch;
 mod run;
 mod sumsq;
 
 pub use adam::{Moments, Step, adam, adamw};
+pub(crate) use average::{Replacement, replace};
 pub use divide::{divide, divide_backward};
 pub(crate) use patch::patch_blocks;
 pub use run::{Sumsq, adam_run, adamw_run, divide_backward_run, divide_run, sumsq_run};

@@ -97,6 +97,7 @@ impl Optimizer {
     /// Brings the settings on the device up to date for a replay of `step`, which must follow.
     pub fn prepare_replay(&mut self, step: &CapturedStep) -> Result<()> {
         named("replay", || {
+            self.check_not_swapped()?;
             if step.generation != self.generation {
                 return Err(ErrorKind::StaleRecording);
             }

@@ -84,12 +84,24 @@ impl Optimizer {
     pub fn set_precision(&mut self, group: &str, precision: Precision) -> Result<()> {
         named("set_precision", || {
             let index = self.groups.index_of(group)?;
-            if let Some(tensor) = self.store.tensors.iter().find(|tensor| *tensor.group == *group) {
-                let name =
-                    format!("a new precision for group {group:?}, which has {:?},", tensor.name);
-                return Err(ErrorKind::Unexpected { name });
-            }
+            self.check_no_tensors(group, "a new precision")?;
             self.groups.list[index].set_precision(precision)
+        })
+    }
+
+    /// Refuses `change` to a group that has tensors.
+    pub(super) fn check_no_tensors(&self, group: &str, change: &str) -> Checked {
+        self.store.tensors.iter().find(|tensor| *tensor.group == *group).map_or(Ok(()), |tensor| {
+            Err(ErrorKind::Unexpected {
+                name: format!("{change} for group {group:?}, which has {:?},", tensor.name),
+            })
+        })
+    }
+
+    /// Whether a group's rule refuses a [shard](crate::Parameter::range_of) that is only some of its tensor.
+    pub fn needs_whole_tensors(&self, group: &str) -> Result<bool> {
+        named("needs_whole_tensors", || {
+            Ok(self.groups.list[self.groups.index_of(group)?].needs_whole_tensors())
         })
     }
 
@@ -146,8 +158,9 @@ impl Optimizer {
     pub fn describe(&self) -> Result<Vec<String>> {
         named("describe", || {
             let groups = self.groups.list.iter().map(|group| {
-                let Group { name, rule, precision, .. } = group;
-                Ok(format!("group {name:?}: {rule} {}, {precision:?}", group.to_json()?))
+                let Group { name, rule, precision, average, .. } = group;
+                let average = average.map_or(String::new(), |decay| format!(", average {decay}"));
+                Ok(format!("group {name:?}: {rule} {}, {precision:?}{average}", group.to_json()?))
             });
             let own =
                 [format!("{:?}", self.options), format!("grad_scale {}", self.controls.grad_scale)];

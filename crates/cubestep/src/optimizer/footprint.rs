@@ -12,9 +12,10 @@ pub struct Footprint {
     pub weights: u64,
     /// The f32 copies of 16-bit weights.
     pub master_weights: u64,
-    /// The rules' arrays, such as Adam's moments.
+    /// The rules' arrays, such as Adam's moments, and the averages of the weights.
     pub state: u64,
-    /// Step counts, settings, and the tables and partial sums of the last two plans.
+    /// Step counts, settings, the tables and partial sums of the last two plans, the scratch memory of rules such as
+    /// Muon, and any weights that are set aside for their averages.
     pub other: u64,
 }
 
@@ -32,13 +33,15 @@ fn bytes<'a>(buffers: impl IntoIterator<Item = &'a Buffer>) -> u64 {
 impl Optimizer {
     /// The bytes that the optimizer holds, padding included. Gradient slabs and recordings are not counted.
     pub fn footprint(&self) -> Footprint {
-        let plan = self.plans.memory();
+        let set_aside = self.set_aside.iter().flatten().map(|(_, weights)| weights);
+        let plan = self.plans.memory().chain(self.store.parts.scratch.buffers()).chain(set_aside);
         let controls = [&self.controls.values, &self.controls.decision, &self.controls.loss_scale];
         let first = Footprint { other: bytes(plan.chain(controls)), ..Footprint::default() };
         self.store.parts.slabs.iter().fold(first, |sum, slab| Footprint {
             weights: sum.weights + bytes(slab.arrays_with(Role::Weights)),
             master_weights: sum.master_weights + bytes(slab.arrays_with(Role::Master)),
-            state: sum.state + bytes(slab.arrays_with(Role::Rule)),
+            state: sum.state
+                + bytes(slab.arrays_with(Role::Rule).chain(slab.arrays_with(Role::Average))),
             other: sum.other + bytes([&slab.steps, &slab.factors]),
         })
     }

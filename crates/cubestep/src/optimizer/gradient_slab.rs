@@ -71,7 +71,7 @@ fn accumulators(model: &Parts) -> Checked<Parts> {
     let (mut layouts, mut places) = (vec![StateSlab::empty_layout(1, device.limits())], Vec::new());
     for part in &model.list {
         // A gradient that lies as far into its cache line as f32 weights do moves in vectors with them.
-        let is_f32 = model.slabs[part.slab].format == TensorFormat::F32;
+        let is_f32 = model.slabs[part.slab].format.is_f32();
         let shift = if is_f32 { part.weights.offset() % LINE } else { 0 };
         let size = PartSize { elements: part.range.len(), shape: None, owns_weights: true, shift };
         places.push(loop {
@@ -100,7 +100,14 @@ fn accumulators(model: &Parts) -> Checked<Parts> {
     }
     for (part, (slab, offsets)) in model.list.iter().zip(places) {
         let weights = parts.slabs[slab].view(0, &offsets, part.range.len());
-        parts.push(Part { weights, holder: Holder::Owned, slab, offsets, ..part.clone() });
+        parts.push(Part {
+            weights,
+            holder: Holder::Owned,
+            slab,
+            offsets,
+            survey: None,
+            ..part.clone()
+        });
     }
     Ok(parts)
 }

@@ -9,6 +9,7 @@ mod store;
 mod step;
 
 mod adapters;
+mod average;
 mod configure;
 mod footprint;
 mod gradient_slab;
@@ -68,6 +69,8 @@ pub struct Optimizer {
     store: Store,
     plans: PlanCache,
     last: LastStep,
+    /// The weights, while their averages are swapped in.
+    set_aside: Option<average::SetAside>,
     /// Differs between optimizers, and changes whenever a recording would no longer fit.
     generation: u64,
 }
@@ -110,6 +113,7 @@ impl Optimizer {
                 store: Store::new(parts),
                 plans: PlanCache::default(),
                 last: LastStep::Unmeasured,
+                set_aside: None,
                 generation,
             };
             optimizer.push_group(DEFAULT_GROUP, groups.default.clone()).map(|()| optimizer)
@@ -120,6 +124,7 @@ impl Optimizer {
                     named("add_group", || optimizer.push_group(name, rule.clone()))?
                 }
                 GroupChoice::Precision(precision) => optimizer.set_precision(name, *precision)?,
+                GroupChoice::Average(decay) => optimizer.set_average(name, *decay)?,
             }
         }
         Ok(optimizer)

@@ -15,7 +15,6 @@ use crate::checkpoint::{
     Snapshot,
 };
 use crate::error::{Checked, Result, named, named_async};
-use crate::plan::state::Role;
 use crate::rules::Group;
 use crate::runtime::{block, blocking};
 
@@ -83,6 +82,7 @@ impl Optimizer {
     }
 
     async fn snapshot(&self) -> Checked<Snapshot<'_, Store>> {
+        self.check_not_swapped()?;
         let groups = self.groups.list.iter().map(|group| {
             Ok(GroupRecord {
                 name: group.name.to_string(),
@@ -144,12 +144,10 @@ impl Optimizer {
         named_async("load", async {
             let CheckedLoad { plan, groups, loss_scale } = self.check(checkpoint, options)?;
             plan.copy(checkpoint, &self.store, self.device()).await?;
-            // A master copy of zeros matches no weight but zero, so the next step takes the weights.
-            for &tensor in &plan.stale_masters {
-                self.store.tensors[tensor]
-                    .array_with(Role::Master)
-                    .map_or(Ok(()), |array| self.store.reset(tensor, array))?;
-            }
+            // A master copy or an average of zeros starts again from the weights at the next step.
+            plan.restarts
+                .iter()
+                .try_for_each(|&(tensor, array)| self.store.reset(tensor, array))?;
             self.store.set_step_counts(&plan.steps).await?;
             if let Some(LossScaleRecord { scale, clean_steps }) = loss_scale {
                 self.loss_scale().copy_from(&[scale])?;
@@ -185,6 +183,7 @@ impl Optimizer {
     }
 
     fn check(&self, checkpoint: &mut Checkpoint, options: &LoadOptions) -> Checked<CheckedLoad> {
+        self.check_not_swapped()?;
         let rules: Vec<_> =
             self.groups.list.iter().map(|group| (&*group.name, group.rule)).collect();
         let settings = checkpoint.settings_for(&rules, &self.store.tensors, options)?;

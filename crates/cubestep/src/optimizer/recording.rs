@@ -65,6 +65,7 @@ impl Optimizer {
     pub fn replay(&mut self, recording: &Recording) -> Result<()> {
         named("replay", || {
             let Recording { graph, generation, planned, checks_inputs } = recording;
+            self.check_not_swapped()?;
             if *generation != self.generation {
                 return Err(ErrorKind::StaleRecording);
             }

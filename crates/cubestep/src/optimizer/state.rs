@@ -6,7 +6,7 @@ use super::Optimizer;
 use crate::check;
 use crate::checkpoint::{Arrays, Holder};
 use crate::error::{Checked, ErrorKind, Result, named, named_async};
-use crate::plan::state::{Role, Storage};
+use crate::plan::state::Storage;
 use crate::plan::values::Values;
 use crate::runtime::{Buffer, blocking};
 
@@ -61,7 +61,7 @@ impl Optimizer {
             );
             let array = check::present(
                 name,
-                specs.iter().position(|spec| spec.role == Role::Rule && spec.name == array),
+                specs.iter().position(|spec| spec.role.is_state() && spec.name == array),
             )?;
             if let Storage::Block8(_) = specs[array].storage {
                 return Err(ErrorKind::Combination {
@@ -88,7 +88,7 @@ impl Optimizer {
                 .specs
                 .iter()
                 .enumerate()
-                .filter(|(_, spec)| spec.role == Role::Rule);
+                .filter(|(_, spec)| spec.role.is_state());
             arrays.try_for_each(|(array, _)| self.store.reset(index, array))?;
             self.store.set_step_count(index, 0)
         })
@@ -127,6 +127,7 @@ impl Optimizer {
     /// An array that is not f32 takes the nearest numbers that it can hold.
     pub fn write(&mut self, tensor: &str, array: &str, start: usize, values: &[f32]) -> Result<()> {
         named("write", || {
+            self.check_not_swapped()?;
             let (index, array, _) =
                 self.locate(tensor, array, start..start.saturating_add(values.len()))?;
             self.store.write(index, array, start, Values::nearest(values, Storage::F32))

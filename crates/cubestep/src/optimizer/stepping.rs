@@ -124,6 +124,7 @@ impl Optimizer {
     }
 
     fn plan(&mut self, given: &Given) -> Checked<PlannedStep> {
+        self.check_not_swapped()?;
         self.plans.plan(CheckedGrads::new(given, &self.store.parts)?, &self.store.parts)
     }
 

@@ -1,71 +1,29 @@
 //! Plans a step over many tensors: which segments share a launch, and the table that describes them.
 //!
-//! A *segment* is a part that has a gradient in this step. A *batch* is the segments of one launch.
+//! A *batch* is the [segments](super::segment) of one launch.
 
 use std::ops::Range;
 
 use cubecl::prelude::AddressType;
-use cubestep_kernels::step::update_tile::Formats;
-use cubestep_kernels::tile::table::field;
+use cubestep_kernels::tile::table::{entry, field};
 use cubestep_kernels::tile::walk::TILE;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::limits::{LaunchShape, Limits, Vectors, Work, address_for};
+use super::rounds::{MatrixKind, WorkRoom};
+use super::segment::{BatchKey, SegmentSpec, SurveySpec};
 use super::slots::{SlotList, slot_counts};
 use super::span::Span;
 use crate::check;
-use crate::dtype::DType;
 use crate::error::Checked;
 
 /// The bindings of an update beside weights, state and gradients: the factors and the table.
 const FIXED_BINDINGS: usize = 2;
 
-/// Checks that `arrays` state arrays, a master copy included, leave one binding for weights and one for gradients.
+/// Checks that `arrays` state arrays, with any master copy, average and scratch memory among them, leave one binding for weights and one for gradients.
 pub(crate) fn check_bindings(arrays: usize, limits: &Limits) -> Checked {
     let room = limits.max_bindings.saturating_sub(FIXED_BINDINGS + 2);
     check::at_most("the number of state arrays", arrays as u64, room as u64)
-}
-
-/// Where an array begins: in which of a step's allocations, and at which element.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Location {
-    pub allocation: usize,
-    pub offset: usize,
-    pub dtype: DType,
-}
-
-/// What the segments of one launch have in common.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct BatchKey {
-    pub slab: usize,
-    pub formats: Formats,
-    /// Whether the weights may share their first or last word with another array.
-    pub ragged: bool,
-    /// Whether the gradients lie in allocations that also hold weights. Both then use the weights' slots, so
-    /// the kernel is the same however the two are paired.
-    pub shares_slots: bool,
-}
-
-/// What the planner is told of one segment.
-#[derive(Clone, Debug)]
-pub(crate) struct SegmentSpec {
-    /// The index of its part among all parts, and among those of its slab.
-    pub part: usize,
-    pub index_in_slab: usize,
-    pub parts_in_slab: usize,
-    pub key: BatchKey,
-    /// The number of its slab's state arrays, a master copy included.
-    pub arrays: usize,
-    /// Where it begins in the rule's arrays and in the master copy, if it has them.
-    pub state: Option<usize>,
-    pub master: Option<usize>,
-    /// Where its group's values begin among the controls.
-    pub group_offset: usize,
-    pub noise_key: u64,
-    /// The elements of its tensor that the segment covers.
-    pub elements: Range<usize>,
-    pub weights: Location,
-    pub grad: Location,
 }
 
 /// The segments of one launch.
@@ -120,6 +78,14 @@ impl Batch {
         record[field::TILES_BEFORE] = segment.elements.start / TILE;
         record[field::KEY_LOW] = segment.noise_key as u32 as usize;
         record[field::KEY_HIGH] = (segment.noise_key >> 32) as usize;
+        if let Some(SurveySpec { place, line_origins, .. }) = &segment.survey {
+            record[field::ROWS] = place.rows;
+            record[field::COLUMNS] = place.columns;
+            record[field::SURVEY] = place.sums;
+            record[field::LINES] = place.lines;
+            [record[field::ROW_ORIGIN], record[field::COLUMN_ORIGIN]] = *line_origins;
+            record[field::WORK_ORIGIN] = segment.work.map_or(0, |offset| span.origin(offset));
+        }
         self.tiles.end = tiles.end;
         self.elements += segment.elements.len();
         record
@@ -130,10 +96,22 @@ impl Batch {
 #[derive(Debug)]
 pub(crate) struct AdvanceBatch {
     pub slab: usize,
-    /// The first of its words of the table, which are two for each segment.
+    /// Where its first entry and its first record begin in the table.
     pub first: usize,
+    pub first_record: usize,
     pub count: usize,
-    /// The batches that update the same segments.
+    /// The batches that update the same segments, and the rounds that iterate them.
+    pub batches: Range<usize>,
+    pub rounds: Range<usize>,
+}
+
+/// The matrices that are in the work memory together.
+#[derive(Debug)]
+pub(crate) struct Round {
+    pub kind: MatrixKind,
+    /// Where the first matrix's entry begins in the table.
+    pub first_entry: usize,
+    pub count: usize,
     pub batches: Range<usize>,
 }
 
@@ -142,6 +120,7 @@ pub(crate) struct AdvanceBatch {
 pub(crate) struct Batches {
     pub list: Vec<Batch>,
     pub advances: Vec<AdvanceBatch>,
+    pub rounds: Vec<Round>,
     /// The tiles' words come first in the table, so they also index the partial sums.
     pub tiles: usize,
     /// Each segment's part, in the order of the records, which follow the tiles' words.
@@ -150,10 +129,15 @@ pub(crate) struct Batches {
     limits: Limits,
 }
 
-fn span_of(segment: &SegmentSpec, vectors: Vectors) -> Span {
+fn vectors_of(segment: &SegmentSpec, limits: &Limits) -> Vectors {
+    limits.vectors(segment.key.formats.narrow() || segment.key.has_halves())
+}
+
+fn span_of(segment: &SegmentSpec, limits: &Limits) -> Span {
     let offsets = [segment.weights.offset, segment.grad.offset];
-    let offsets = offsets.into_iter().chain(segment.state).chain(segment.master);
-    Span::of_update(segment.elements.len(), offsets, vectors)
+    let offsets =
+        offsets.into_iter().chain(segment.state).chain(segment.master).chain(segment.work);
+    Span::of_update(segment.elements.len(), offsets, vectors_of(segment, limits))
 }
 
 /// The slots for weights and for gradients in each batch of `alike`, which have one key.
@@ -170,59 +154,128 @@ fn slots_of(alike: &[SegmentSpec], limits: &Limits) -> [usize; 2] {
 
 /// The most tiles and the most further words that a table can have, for parts of these lengths.
 pub(crate) fn largest_table(lengths: impl Iterator<Item = usize>) -> (usize, usize) {
-    lengths.fold((0, 0), |(tiles, words), len| (tiles + len / TILE + 2, words + field::COUNT + 2))
+    lengths.fold((0, 0), |(tiles, words), len| {
+        (tiles + len / TILE + 2, words + field::COUNT + entry::COUNT)
+    })
+}
+
+/// Gives each of the sorted `segments` that is iterated its round, and its place in work memory of `room`.
+fn share_out_rounds(segments: &mut [SegmentSpec], room: WorkRoom) {
+    for alike in
+        segments.chunk_by_mut(|a, b| (a.key.slab, a.key.round) == (b.key.slab, b.key.round))
+    {
+        let Some((kind, _)) = alike[0].key.round else { continue };
+        let each = kind.in_each_round(alike.len(), room);
+        for (index, segment) in alike.iter_mut().enumerate() {
+            (segment.key.round, segment.work) =
+                (Some((kind, index / each)), Some(index % each * kind.stride()));
+        }
+    }
+}
+
+/// Links the records of the parts of each surveyed tensor. The first of `records` has the index `first`.
+fn link_parts(records: &mut [usize], first: usize, segments: &[SegmentSpec]) {
+    let surveyed = segments.iter().enumerate().filter(|(_, segment)| !segment.elements.is_empty());
+    let surveyed = surveyed.filter_map(|(index, segment)| {
+        Some((index, segment.part, &segment.survey.as_ref()?.parts))
+    });
+    let of_parts: FxHashMap<_, _> =
+        surveyed.clone().map(|(index, part, _)| (part, first + index * field::COUNT)).collect();
+    for (index, part, parts) in surveyed {
+        let record_of =
+            |part| of_parts.get(&part).filter(|_| parts.contains(&part)).copied().unwrap_or(0);
+        records[index * field::COUNT + field::FIRST_PART] = record_of(parts.start);
+        records[index * field::COUNT + field::NEXT_PART] = record_of(part + 1);
+    }
 }
 
 impl Batches {
     /// The batches for `segments`, and the words of their table that follow those of the tiles.
-    pub fn plan(mut segments: Vec<SegmentSpec>, limits: &Limits) -> (Self, Vec<usize>) {
+    pub fn plan(
+        mut segments: Vec<SegmentSpec>,
+        limits: &Limits,
+        work: WorkRoom,
+    ) -> (Self, Vec<usize>) {
         segments.sort_by_key(|SegmentSpec { key, .. }| {
-            (key.slab, key.formats.grad as u8, key.ragged, key.shares_slots)
+            (key.slab, key.round, key.formats.grad as u8, key.ragged, key.shares_slots)
         });
-        let vectors_of = |segment: &SegmentSpec| limits.vectors(segment.key.formats.narrow());
-        let tiles: usize =
-            segments.iter().map(|segment| span_of(segment, vectors_of(segment)).tiles()).sum();
-        let (mut words, mut list, mut advances) = (Vec::new(), Vec::<Batch>::new(), Vec::new());
-        let (mut next_tile, mut reach) = (0, 0);
+        share_out_rounds(&mut segments, work);
+        let tiles = segments.iter().map(|segment| span_of(segment, limits).tiles()).sum();
+        let mut plan = Self {
+            list: Vec::new(),
+            advances: Vec::new(),
+            rounds: Vec::new(),
+            tiles,
+            parts: segments.iter().map(|segment| segment.part).collect(),
+            address: AddressType::U32,
+            limits: *limits,
+        };
+        let (mut words, mut reach) = (Vec::new(), 0);
         let mut next_entry = tiles + field::COUNT * segments.len();
 
         for of_slab in segments.chunk_by(|a, b| a.key.slab == b.key.slab) {
-            let first_batch = list.len();
-            for alike in of_slab.chunk_by(|a, b| a.key == b.key) {
-                let [weights, grads] = slots_of(alike, limits);
-                for segment in alike {
-                    let span = span_of(segment, vectors_of(segment));
-                    let own = next_tile..next_tile + span.tiles();
-                    if own.is_empty() {
-                        words.extend([0; field::COUNT]);
-                        continue;
-                    }
-                    let mut batch = list.pop_if(|batch| batch.has_room(segment)).unwrap_or(Batch {
-                        key: segment.key,
-                        tiles: own.clone(),
-                        weights: SlotList::new(weights),
-                        grads: SlotList::new(grads),
-                        elements: 0,
-                        vectors: vectors_of(segment),
-                    });
-                    (next_tile, reach) = (own.end, reach.max(span.reach));
-                    words.extend(batch.push(segment, &span, own));
-                    list.push(batch);
+            let (first, first_record) = (next_entry, tiles + words.len());
+            let (first_batch, first_round) = (plan.list.len(), plan.rounds.len());
+            for of_round in of_slab.chunk_by(|a, b| a.key.round == b.key.round) {
+                let (first_batch, count) = (plan.list.len(), of_round.len());
+                for alike in of_round.chunk_by(|a, b| a.key == b.key) {
+                    reach = reach.max(plan.push_batches(alike, &mut words));
                 }
+                if let Some((kind, _)) = of_round[0].key.round {
+                    let batches = first_batch..plan.list.len();
+                    plan.rounds.push(Round { kind, first_entry: next_entry, count, batches });
+                }
+                next_entry += entry::COUNT * count;
             }
-            let (slab, batches) = (of_slab[0].key.slab, first_batch..list.len());
-            advances.push(AdvanceBatch { slab, first: next_entry, count: of_slab.len(), batches });
-            next_entry += 2 * of_slab.len();
+            let (batches, rounds) = (first_batch..plan.list.len(), first_round..plan.rounds.len());
+            let (slab, count) = (of_slab[0].key.slab, of_slab.len());
+            plan.advances.push(AdvanceBatch { slab, first, first_record, count, batches, rounds });
         }
-        words.extend(
-            segments.iter().flat_map(|segment| [segment.index_in_slab, segment.group_offset]),
-        );
+        link_parts(&mut words, tiles, &segments);
+        words.extend(segments.iter().flat_map(|segment| {
+            [segment.index_in_slab, segment.group_offset, segment.carried.unwrap_or(0)]
+        }));
+        plan.address = address_for(reach.max(next_entry));
+        (plan, words)
+    }
 
-        let (parts, address) = (
-            segments.iter().map(|segment| segment.part).collect(),
-            address_for(reach.max(next_entry)),
-        );
-        (Self { list, advances, tiles, parts, address, limits: *limits }, words)
+    /// Puts segments of one key in batches, appends their records to `words`, and returns how far their arrays reach.
+    fn push_batches(&mut self, alike: &[SegmentSpec], words: &mut Vec<usize>) -> usize {
+        let ([weights, grads], mut reach) = (slots_of(alike, &self.limits), 0);
+        for segment in alike {
+            let (span, next_tile) =
+                (span_of(segment, &self.limits), self.list.last().map_or(0, |last| last.tiles.end));
+            let own = next_tile..next_tile + span.tiles();
+            if own.is_empty() {
+                words.extend([0; field::COUNT]);
+                continue;
+            }
+            let mut batch = self.list.pop_if(|batch| batch.has_room(segment)).unwrap_or(Batch {
+                key: segment.key,
+                tiles: own.clone(),
+                weights: SlotList::new(weights),
+                grads: SlotList::new(grads),
+                elements: 0,
+                vectors: vectors_of(segment, &self.limits),
+            });
+            reach = reach.max(span.reach);
+            words.extend(batch.push(segment, &span, own));
+            self.list.push(batch);
+        }
+        reach
+    }
+
+    /// The jobs that share the lines of each segment of `slab`, in [`slab_shape`](Self::slab_shape).
+    pub fn jobs_for_lines(&self, slab: &AdvanceBatch) -> usize {
+        let tiles: usize =
+            self.list[slab.batches.clone()].iter().map(|batch| batch.tiles.len()).sum();
+        (tiles / slab.count / 8).clamp(1, 256)
+    }
+
+    /// The shape of a launch with `each` jobs for each segment of `slab`.
+    pub fn slab_shape(&self, slab: &AdvanceBatch, each: usize) -> LaunchShape {
+        let vectors = self.limits.vectors(false);
+        self.limits.shape(vectors, Work::Rows, slab.count * each, self.tiles, self.address)
     }
 
     /// The shape of a launch in which a team goes over the words or the partial sums of one segment's tiles.
@@ -248,8 +301,14 @@ impl Batches {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::dtype::DType;
     use crate::plan::limits::tests::{CPU, METAL, with_bindings};
+    use crate::plan::segment::Location;
     use crate::plan::state::TensorFormat;
+
+    fn plan(segments: Vec<SegmentSpec>, limits: &Limits) -> (Batches, Vec<usize>) {
+        Batches::plan(segments, limits, WorkRoom::default())
+    }
 
     /// `count` tensors of `len` elements in one slab, each array in one allocation or in one for each tensor.
     fn model(count: usize, len: usize, weights_apart: bool, grads_apart: bool) -> Vec<SegmentSpec> {
@@ -263,7 +322,10 @@ mod tests {
             part: index,
             index_in_slab: index,
             parts_in_slab: count,
-            key: BatchKey { slab: 0, formats, ragged: false, shares_slots: false },
+            key: BatchKey { slab: 0, formats, ragged: false, shares_slots: false, round: None },
+            carried: None,
+            work: None,
+            survey: None,
             arrays: 2,
             state: Some(index * len),
             master: None,
@@ -282,7 +344,7 @@ mod tests {
             for (apart, shares_slots) in [(false, false), (true, false), (true, true)] {
                 let mut segments = model(1000, 5000, apart, true);
                 segments.iter_mut().for_each(|segment| segment.key.shares_slots = shares_slots);
-                let (batches, _) = Batches::plan(segments, &with_bindings(max_bindings));
+                let (batches, _) = plan(segments, &with_bindings(max_bindings));
                 let mut next = 0;
                 for batch in &batches.list {
                     let grads = if shares_slots { 0 } else { batch.grads().len() };
@@ -297,9 +359,8 @@ mod tests {
 
     #[test]
     fn launches_are_few() {
-        let launches = |grads_apart, limits| {
-            Batches::plan(model(448, 100, false, grads_apart), &limits).0.list.len()
-        };
+        let launches =
+            |grads_apart, limits| plan(model(448, 100, false, grads_apart), &limits).0.list.len();
         assert_eq!(launches(false, METAL), 1);
         assert_eq!(launches(true, METAL), 28);
         assert_eq!(launches(true, with_bindings(272)), 2);
@@ -309,7 +370,7 @@ mod tests {
     fn a_batch_is_measured_in_the_vectors_that_it_is_updated_in() {
         let mut segments = model(1, 100, false, false);
         segments[0].key.formats.weights = DType::Bf16.format();
-        let (batches, _) = Batches::plan(segments, &CPU);
+        let (batches, _) = plan(segments, &CPU);
         let lanes = [Work::MeasureMany, Work::UpdateMany]
             .map(|work| batches.shape(&batches.list[0], work).lanes);
         assert_eq!(lanes, [4, 4]);
@@ -317,7 +378,7 @@ mod tests {
 
     #[test]
     fn a_slab_past_two_to_the_32_takes_wide_indices() {
-        let (batches, table) = Batches::plan(model(3, 1 << 31, false, true), &METAL);
+        let (batches, table) = plan(model(3, 1 << 31, false, true), &METAL);
         assert_eq!((batches.address, batches.tiles), (AddressType::U64, (3 << 31) / TILE));
         assert_eq!(table[2 * field::COUNT + field::STATE_ORIGIN], 1 << 32);
     }

@@ -1,6 +1,9 @@
 //! What a device allows, and the launch shapes that follow from it. Nothing here touches a device.
 
+use cubecl::ir::features::MmaConfig;
+use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::{AddressType, DeviceProperties};
+use cubestep_kernels::matrix::cores::{FRAGMENT, PLANE};
 use cubestep_kernels::tile::walk::{NARROW_LANES, NARROW_UNITS, TILE, Team};
 
 /// Bindings in a launch. 256 gradients fill most of the 4 KiB that CUDA and ROCm give to a kernel's
@@ -19,6 +22,10 @@ pub(crate) struct Limits {
     /// Units in a cube: on the CPU, threads.
     pub max_units: usize,
     pub is_cpu: bool,
+    /// The shared memory of a cube.
+    pub shared_bytes: usize,
+    /// Whether the device has the matrix instructions that Muon's kernel is written for.
+    pub has_matrix_cores: bool,
     /// The f32 elements in a vector.
     lanes: usize,
     vector_access: bool,
@@ -50,6 +57,8 @@ pub(crate) enum Work {
     Measure,
     /// As `Measure`, for tiles that it looks up in a table.
     MeasureMany,
+    /// Multiplies matrices. The team's units form a square.
+    Product,
     /// Adds up partial sums.
     Reduce,
     /// Computes one number.
@@ -92,12 +101,19 @@ impl Limits {
         };
         // A whole cache line on the CPU, which LLVM splits where registers are narrower.
         let vector_bytes = if is_cpu { 64 } else { 16 };
+        let [half, single] = [FloatKind::F16, FloatKind::F32].map(ElemType::Float);
+        let (m, planes) = (FRAGMENT as u32, [hardware.plane_size_min, hardware.plane_size_max]);
+        let fragment = MmaConfig { a_type: half, b_type: half, cd_type: single, m, n: m, k: m };
         Self {
             max_buffer_bytes: properties.memory.max_page_size.min(addressable),
             max_bindings: MAX_BINDINGS.min(hardware.max_bindings as usize),
             max_cubes: hardware.max_cube_count.0.min(hardware.max_cube_count.1),
             max_units: hardware.max_units_per_cube.min(hardware.max_cube_dim.0) as usize,
             is_cpu,
+            shared_bytes: hardware.max_shared_memory_size,
+            has_matrix_cores: !wgsl
+                && planes == [PLANE as u32; 2]
+                && properties.features.matmul.cmma.contains(&fragment),
             lanes: vector_bytes / size_of::<f32>(),
             // WGSL cannot view an array of scalars as vectors.
             vector_access: !wgsl && properties.memory.alignment >= vector_bytes as u64,
@@ -127,6 +143,7 @@ impl Limits {
             }
             Work::Stream | Work::UpdateOne => 512,
             Work::UpdateMany | Work::Rows => 256,
+            Work::Product => 1 << (self.max_units.min(256).ilog2() / 2 * 2),
             Work::Measure | Work::MeasureMany => 128,
             Work::Reduce => 1024,
         };
@@ -155,10 +172,26 @@ impl Limits {
             let alone = elements <= FEW_ELEMENTS || jobs <= 1;
             ([1; 3], if alone { 1 } else { self.max_units })
         } else {
-            let rows = jobs.div_ceil(self.max_cubes as usize).max(1);
-            ([jobs.div_ceil(rows).max(1) as u32, rows as u32, 1], team.units)
+            (self.grid(jobs), team.units)
         };
         LaunchShape { cubes, units: units as u32, address, lanes: vectors.lanes, team }
+    }
+
+    /// The shape with a cube of `units` for each job, for a kernel that only a GPU runs.
+    pub fn cubes_of(&self, units: usize, jobs: usize, address: AddressType) -> LaunchShape {
+        let team = Team { units, ..self.team(self.vectors(false), Work::Product) };
+        LaunchShape {
+            cubes: self.grid(jobs),
+            units: units as u32,
+            address,
+            lanes: self.lanes,
+            team,
+        }
+    }
+
+    fn grid(&self, jobs: usize) -> [u32; 3] {
+        let rows = jobs.div_ceil(self.max_cubes as usize).max(1);
+        [jobs.div_ceil(rows).max(1) as u32, rows as u32, 1]
     }
 }
 
@@ -178,6 +211,8 @@ pub(crate) mod tests {
         max_cubes: 65_535,
         max_units: 1024,
         is_cpu: false,
+        shared_bytes: 32 << 10,
+        has_matrix_cores: false,
         lanes: 4,
         vector_access: true,
         pointers: false,

@@ -5,6 +5,8 @@
 pub(crate) mod batch;
 mod blocks;
 pub(crate) mod limits;
+pub(crate) mod rounds;
+pub(crate) mod segment;
 pub(crate) mod slab;
 pub(crate) mod slots;
 pub(crate) mod span;

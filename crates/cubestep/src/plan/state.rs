@@ -12,6 +12,7 @@ use crate::dtype::DType;
 /// The names of the arrays that are not a rule's, and of the step count beside them.
 pub(crate) const WEIGHTS: &str = "weights";
 pub(crate) const MASTER: &str = "master_weights";
+pub(crate) const AVERAGE: &str = "average_weights";
 pub(crate) const STEP: &str = "step";
 
 /// One array of a tensor. Layouts, launches and checkpoints all find their arrays through these specs.
@@ -38,8 +39,17 @@ pub(crate) enum Role {
     Rule,
     /// The f32 copy of 16-bit weights.
     Master,
+    /// The exponential average of the weights, in f32.
+    Average,
     /// The weights. They take room in a slab only if the optimizer owns them.
     Weights,
+}
+
+impl Role {
+    /// Whether the array holds a history of past steps.
+    pub fn is_state(self) -> bool {
+        matches!(self, Self::Rule | Self::Average)
+    }
 }
 
 /// How an array holds its numbers.
@@ -92,6 +102,15 @@ pub(crate) enum Extent {
 }
 
 impl Extent {
+    /// The extent that this becomes when a matrix is transposed.
+    pub fn transposed(self) -> Self {
+        match self {
+            Self::Row => Self::Column,
+            Self::Column => Self::Row,
+            _ => self,
+        }
+    }
+
     /// The length of an array for `elements` elements of a tensor. Only `Element` can cover part of a tensor.
     pub fn len(self, elements: usize, shape: Option<&[usize]>) -> usize {
         let without_axis = |from_end: usize| {
@@ -113,14 +132,21 @@ pub(crate) struct TensorFormat {
     pub weights: DType,
     pub state: StateFormat,
     pub master: bool,
+    pub average: bool,
 }
 
 impl TensorFormat {
-    pub const F32: Self = Self { weights: DType::F32, state: StateFormat::F32, master: false };
+    pub const F32: Self =
+        Self { weights: DType::F32, state: StateFormat::F32, master: false, average: false };
+
+    /// Whether every array is f32.
+    pub fn is_f32(self) -> bool {
+        Self { average: false, ..self } == Self::F32
+    }
 
     pub fn with_grad(self, grad: DType) -> Formats {
         let (weights, grad) = (self.weights.format(), grad.format());
-        Formats { weights, grad, state: self.state, master: self.master }
+        Formats { weights, grad, state: self.state, master: self.master, average: self.average }
     }
 
     /// The storage of the rule's array number `array`.

@@ -3,7 +3,7 @@
 use cubestep_kernels::number::blocks::Code;
 use cubestep_kernels::rules::adam::{AdamUpdate, k};
 
-use super::rule::Rule;
+use super::rule::{Rule, sign};
 use super::settings::settings;
 use crate::check;
 use crate::error::ErrorKind;
@@ -52,7 +52,7 @@ macro_rules! adam {
             fn coefficients(&self) -> Result<Vec<f64>, ErrorKind> {
                 let mut values = moment_coefficients(self.betas, self.eps)?;
                 values[$coefficient] = check::non_negative("weight_decay", self.weight_decay)?;
-                values[k::SIGN] = if self.maximize { -1.0 } else { 1.0 };
+                values[k::SIGN] = sign(self.maximize);
                 Ok(values)
             }
         }

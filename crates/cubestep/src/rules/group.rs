@@ -4,6 +4,8 @@ use std::any::Any;
 use std::sync::Arc;
 
 use cubestep_kernels::number::blocks::Code;
+use cubestep_kernels::step::layout::group;
+use cubestep_kernels::tile::state::StateFormat;
 use serde_json::Value;
 
 use super::phases::RuleKernels;
@@ -12,7 +14,9 @@ use super::rule::{Rule, checked};
 use crate::check;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind};
-use crate::plan::state::{MASTER, Role, STEP, StateSpec, Storage, TensorFormat, WEIGHTS};
+use crate::plan::state::{
+    AVERAGE, Extent, MASTER, Role, STEP, StateSpec, Storage, TensorFormat, WEIGHTS,
+};
 
 /// The name of the group that every optimizer has.
 pub(crate) const DEFAULT_GROUP: &str = "default";
@@ -26,13 +30,18 @@ pub(crate) struct Group {
     pub rule: &'static str,
     pub state: &'static [&'static str],
     pub kernels: RuleKernels,
-    pub needs_whole_tensors: bool,
+    /// Whether a tensor must lie in one buffer.
+    pub needs_one_part: bool,
     pub precision: Precision,
     pub lr: f64,
-    /// The learning rate and then the coefficients, as the device gets them.
+    /// The decay of the average of the weights, if there is one.
+    pub average: Option<f64>,
+    /// The group's [values](group) and then the coefficients, as the device gets them.
     pub values: Vec<f32>,
     codes: Option<&'static [Code]>,
-    initial: Vec<f32>,
+    takes_bf16: bool,
+    /// The rule's arrays in f32: those of `state`, then any for rows and columns, then any for the whole tensor.
+    arrays: Vec<StateSpec>,
     settings: Arc<dyn AnyRule>,
 }
 
@@ -51,27 +60,45 @@ impl<R: Rule> AnyRule for R {
         let count = coefficients.len() as u64;
         check::at_most("the number of coefficients", count, MAX_COEFFICIENTS as u64)?;
         let (state, codes) = (self.state(), self.codes());
-        check_array_names(state)?;
         let listed = codes.map_or(state.len(), <[_]>::len);
         check::length("the rule's list of codes", listed, "its state", state.len())?;
-        let initial =
-            state.iter().map(|array| {
-                Ok(check::finite(
+        let (passes, carried) = (self.passes(), self.tensor_state());
+        if carried.is_some() {
+            check::present("a coefficient for the tensor's state", coefficients.last())?;
+        }
+        let (rows, columns) = passes.lines.unzip();
+        let others =
+            [(rows, Extent::Row), (columns.flatten(), Extent::Column), (carried, Extent::Tensor)];
+        let others = others.into_iter().filter_map(|(array, extent)| Some((array?, extent)));
+        let arrays = state.iter().map(|&array| (array, Extent::Element)).chain(others).map(
+            |(array, extent)| {
+                let initial = check::finite(
                     format_args!("the first value of {array}"),
                     self.initial_state(array),
-                )? as f32)
-            });
+                )? as f32;
+                Ok(StateSpec { initial, extent, ..StateSpec::new(array, Role::Rule, Storage::F32) })
+            },
+        );
+        let arrays = arrays.collect::<Checked<Vec<_>>>()?;
+        check_array_names(&arrays, &[WEIGHTS, MASTER, STEP])?;
+        let mut values = vec![0.0; group::COUNT];
+        values[group::LR] = lr as f32;
+        values.extend(coefficients.iter().map(|&value| value as f32));
         Ok(Group {
             name,
             rule: R::NAME,
             state,
-            kernels: RuleKernels::element_wise::<R::Update>(),
-            needs_whole_tensors: self.needs_whole_tensors(),
+            kernels: passes.kernels,
+            needs_one_part: self.needs_whole_tensors()
+                || rows.is_some()
+                || passes.kernels.id.iteration.is_some(),
             precision: Precision::new(),
             lr,
-            values: [lr].iter().chain(&coefficients).map(|&value| value as f32).collect(),
+            average: None,
+            values,
             codes,
-            initial: initial.collect::<Checked<_>>()?,
+            takes_bf16: self.takes_bf16_state(),
+            arrays,
             settings: self,
         })
     }
@@ -96,10 +123,10 @@ impl<R: Rule> AnyRule for R {
 }
 
 /// The names of a rule's arrays end the keys of a checkpoint, which must all differ.
-fn check_array_names(state: &[&str]) -> Checked {
-    for (index, array) in state.iter().enumerate() {
-        if [WEIGHTS, MASTER, STEP].contains(array)
-            || state[..index].contains(array)
+fn check_array_names(arrays: &[StateSpec], reserved: &[&str]) -> Checked {
+    for (index, StateSpec { name: array, .. }) in arrays.iter().enumerate() {
+        if reserved.contains(array)
+            || arrays[..index].iter().any(|other| other.name == *array)
             || array.contains('/')
         {
             return Err(ErrorKind::Unexpected { name: format!("a state array named {array:?}") });
@@ -129,29 +156,75 @@ impl Group {
                 format!("group {:?}, whose rule has no codes for {:?},", self.name, self.state);
             return Err(ErrorKind::Combination { first, second: "8-bit moments".into() });
         }
+        if precision.get_moments() == MomentType::Bf16 && !self.takes_bf16 {
+            let first = format!("group {:?}, whose rule needs {:?} in f32,", self.name, self.state);
+            return Err(ErrorKind::Combination { first, second: "bf16 moments".into() });
+        }
         self.precision = precision;
         Ok(())
     }
 
+    /// This group, with an average of its weights.
+    pub fn with_average(&self, decay: f64) -> Checked<Self> {
+        check_array_names(&self.arrays, &[AVERAGE])?;
+        let mut group =
+            Self { average: Some(check::share("the average's decay", decay)?), ..self.clone() };
+        group.values[group::AVERAGE_RATE] = (1.0 - decay) as f32;
+        Ok(group)
+    }
+
+    /// Whether a tensor cannot be a shard.
+    pub fn needs_whole_tensors(&self) -> bool {
+        self.needs_one_part || self.kernels.id.has_survey
+    }
+
+    /// Whether a tensor of `shape` has state for its rows. It is an error if the rule cannot take that shape.
+    pub fn is_factored(&self, tensor: &str, shape: Option<&[usize]>) -> Checked<bool> {
+        let (rule, is_matrix) = (self.rule, shape.is_some_and(|shape| shape.len() >= 2));
+        if self.kernels.id.iteration.is_some() && !is_matrix {
+            let has = shape.map_or("no shape".into(), |shape| format!("the shape {shape:?}"));
+            return Err(ErrorKind::Combination {
+                first: format!("{tensor:?}, which has {has},"),
+                second: format!(
+                    "the rule {rule:?}, which needs two or more axes; put it in a group of AdamW"
+                ),
+            });
+        }
+        let has_lines = self.arrays.iter().any(|spec| spec.extent == Extent::Row);
+        if has_lines {
+            check::present(
+                format_args!("the shape of {tensor:?}, which the rule {rule:?} needs,"),
+                shape,
+            )?;
+        }
+        Ok(has_lines && is_matrix)
+    }
+
     /// How the group holds a tensor of `total` elements.
-    pub fn format_of(&self, weights: DType, total: usize) -> TensorFormat {
-        self.precision.format_of(weights, total, self.codes.unwrap_or_default())
+    pub fn format_of(&self, weights: DType, total: usize, is_factored: bool) -> TensorFormat {
+        let format = self.precision.format_of(weights, total, self.codes.unwrap_or_default());
+        let state = if is_factored { StateFormat::F32 } else { format.state };
+        TensorFormat { state, average: self.average.is_some(), ..format }
     }
 
     /// The arrays of a tensor that is held in `format`.
-    pub fn specs(&self, format: TensorFormat) -> Arc<[StateSpec]> {
-        let own =
-            self.state.iter().zip(&self.initial).enumerate().map(|(index, (name, &initial))| {
-                StateSpec { initial, ..StateSpec::new(name, Role::Rule, format.storage_of(index)) }
-            });
+    pub fn specs(&self, format: TensorFormat, is_factored: bool) -> Arc<[StateSpec]> {
+        let own = self.arrays.iter().enumerate().filter_map(|(index, &spec)| match spec.extent {
+            Extent::Element if is_factored && index + 1 == self.state.len() => None,
+            Extent::Element => Some(StateSpec { storage: format.storage_of(index), ..spec }),
+            Extent::Row | Extent::Column => is_factored.then_some(spec),
+            Extent::Tensor => Some(spec),
+        });
         let master = format.master.then(|| StateSpec::new(MASTER, Role::Master, Storage::F32));
+        let average = format.average.then(|| StateSpec::new(AVERAGE, Role::Average, Storage::F32));
         own.chain(master)
+            .chain(average)
             .chain([StateSpec::new(WEIGHTS, Role::Weights, Storage::of(format.weights))])
             .collect()
     }
 
     pub fn coefficients(&self) -> usize {
-        self.values.len() - 1
+        self.values.len() - group::COUNT
     }
 
     pub fn settings<R: Rule>(&self) -> Checked<&R> {
@@ -188,14 +261,24 @@ impl Group {
 
     /// This group with other settings, which its tensors' state and kernels must still fit.
     fn with_any(&self, rule: Arc<dyn AnyRule>) -> Checked<Self> {
-        let (new, name) = (rule.into_group(self.name.clone())?, &self.name);
-        check::same(format_args!("the state of group {name:?}"), new.state, self.state)?;
+        let (mut new, name) = (rule.into_group(self.name.clone())?, &self.name);
+        let names = |group: &Self| group.arrays.iter().map(|spec| spec.name).collect::<Vec<_>>();
+        check::same(format_args!("the state of group {name:?}"), names(&new), names(self))?;
+        let (new_id, id) = (new.kernels.id, self.kernels.id);
+        if let (Some(new), Some(old)) = (new_id.iteration, id.iteration) {
+            check::same(format_args!("the iteration of group {name:?}"), new, old)?;
+        }
+        check::same(format_args!("the kind of kernels of group {name:?}"), new_id, id)?;
         check::same(format_args!("the list of codes of group {name:?}"), new.codes, self.codes)?;
         let count = format_args!("the number of coefficients of group {name:?}");
         check::same(count, new.coefficients(), self.coefficients())?;
         let whole = format_args!("whether group {name:?} needs whole tensors");
-        check::same(whole, new.needs_whole_tensors, self.needs_whole_tensors)?;
-        Ok(Self { precision: self.precision, ..new })
+        check::same(whole, new.needs_one_part, self.needs_one_part)?;
+        new.set_precision(self.precision)?;
+        match self.average {
+            Some(decay) => new.with_average(decay),
+            None => Ok(new),
+        }
     }
 
     /// The settings as JSON that is known to load again. JSON has no infinity, for example.

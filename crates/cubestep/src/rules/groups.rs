@@ -32,6 +32,7 @@ pub struct Groups {
 pub(crate) enum GroupChoice {
     Rule(Arc<dyn AnyRule>),
     Precision(Precision),
+    Average(f64),
 }
 
 impl Groups {
@@ -52,6 +53,14 @@ impl Groups {
     #[must_use]
     pub fn precision(mut self, group: &str, precision: Precision) -> Self {
         self.entries.push((group.into(), GroupChoice::Precision(precision)));
+        self
+    }
+
+    /// Makes the default group, or a group that was added earlier, keep an
+    /// [average](crate::Optimizer::set_average) of its weights.
+    #[must_use]
+    pub fn average(mut self, group: &str, decay: f64) -> Self {
+        self.entries.push((group.into(), GroupChoice::Average(decay)));
         self
     }
 }

@@ -1,23 +1,33 @@
 //! Update rules on the host: their settings, the groups that hold them, and the launches of their kernels.
 //!
-//! A new element-wise rule is one file here, with its settings and its [`Rule`], and one in `kernels/src/rules`.
+//! A new rule is one file here, with its settings and its [`Rule`], and one in `kernels/src/rules`.
 
 mod adam;
+mod adam_like;
+mod adaptive;
 mod group;
 mod groups;
+mod lion;
+mod passes;
 pub(crate) mod phases;
 mod precision;
 mod rule;
 mod settings;
 mod sgd;
+mod surveyed;
 
 pub use adam::{Adam, AdamW};
 pub(crate) use adam::{MOMENTS, moment_coefficients};
+pub use adam_like::{Adamax, Adan, NAdam, RAdam};
+pub use adaptive::{Adadelta, Adagrad, RmsProp};
 pub(crate) use group::{AnyRule, DEFAULT_GROUP, Group, MAX_COEFFICIENTS};
 pub(crate) use groups::GroupChoice;
 pub use groups::Groups;
+pub use lion::Lion;
+pub use passes::Passes;
 pub use precision::{MomentType, Precision, Rounding};
 pub use rule::Rule;
 pub(crate) use rule::checked;
 pub(crate) use settings::settings;
 pub use sgd::Sgd;
+pub use surveyed::{Adafactor, AdjustLr, Lamb, Muon, OutputAxis};

@@ -37,8 +37,7 @@ pub enum MomentType {
     F32,
     /// 2 bytes an element.
     Bf16,
-    /// 1 byte an element, and 1 more for each block of 16. The rule must have [codes](crate::Rule::codes),
-    /// which all of cubestep's rules have unless `amsgrad` is on.
+    /// 1 byte an element, and 1 more for each block of 16. The rule must have [codes](crate::Rule::codes).
     Block8,
 }
 
@@ -108,7 +107,7 @@ impl Precision {
             _ => StateFormat::F32,
         };
         let master = weights != DType::F32 && self.rounding == Rounding::MasterWeights;
-        TensorFormat { weights, state, master }
+        TensorFormat { weights, state, master, average: false }
     }
 }
 

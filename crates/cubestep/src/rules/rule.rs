@@ -5,10 +5,11 @@ use cubestep_kernels::rules::Update;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::passes::Passes;
 use crate::check;
 use crate::error::{Checked, ErrorKind};
 
-/// The settings of an element-wise update rule, which a parameter group holds.
+/// The settings of an update rule, which a parameter group holds.
 ///
 /// Checkpoints store the settings through serde, as JSON.
 pub trait Rule: Clone + Send + Sync + Serialize + DeserializeOwned + 'static {
@@ -25,6 +26,23 @@ pub trait Rule: Clone + Send + Sync + Serialize + DeserializeOwned + 'static {
     /// rule cannot have 8-bit state.
     fn codes(&self) -> Option<&'static [Code]> {
         None
+    }
+
+    /// Whether the state arrays can be [bf16](crate::MomentType::Bf16). The default is true.
+    fn takes_bf16_state(&self) -> bool {
+        true
+    }
+
+    /// The name of a further state array, with one f32 for the whole tensor. By default there is none.
+    ///
+    /// [`Update::prepare`] finds that number in place of the last coefficient, and leaves its new value there.
+    fn tensor_state(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// What a step does with each tensor. The default is one pass, which updates each element.
+    fn passes(&self) -> Passes<Self::Update> {
+        Passes::element_wise()
     }
 
     /// The value that each element of the state array `array` has before the first step. The default is 0.
@@ -64,4 +82,9 @@ pub(crate) fn checked(rule: &impl Rule) -> Checked<(f64, Vec<f64>)> {
         check::finite(format_args!("coefficient {index}"), value)?;
     }
     Ok((lr, coefficients))
+}
+
+/// What the gradient is multiplied by.
+pub(super) fn sign(maximize: bool) -> f64 {
+    if maximize { -1.0 } else { 1.0 }
 }

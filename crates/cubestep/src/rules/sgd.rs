@@ -3,7 +3,7 @@
 use cubestep_kernels::number::blocks::Code;
 use cubestep_kernels::rules::sgd::{SgdUpdate, k};
 
-use super::rule::Rule;
+use super::rule::{Rule, sign};
 use super::settings::settings;
 use crate::check;
 use crate::error::ErrorKind;
@@ -58,12 +58,11 @@ impl Rule for Sgd {
         values[k::FEED] = 1.0 - check::finite("dampening", self.dampening)?;
         values[k::NESTEROV] = self.nesterov.into();
         values[k::DECAY] = check::non_negative("weight_decay", self.weight_decay)?;
-        values[k::SIGN] = if self.maximize { -1.0 } else { 1.0 };
+        values[k::SIGN] = sign(self.maximize);
         Ok(values)
     }
 
     fn check_new_settings(&self) -> Result<(), ErrorKind> {
-        let in_range = (0.0..=1.0).contains(&self.dampening);
-        check::setting("dampening", self.dampening, in_range, "in [0, 1]").map(drop)
+        check::share("dampening", self.dampening).map(drop)
     }
 }

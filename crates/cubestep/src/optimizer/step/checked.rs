@@ -9,7 +9,7 @@ use crate::check;
 use crate::checkpoint::Holder;
 use crate::error::{Checked, ErrorKind};
 use crate::optimizer::store::Parts;
-use crate::plan::batch::Location;
+use crate::plan::segment::Location;
 use crate::runtime::{Buffer, DisjointRanges, Quoted, operand};
 
 /// Where a step's buffers lie. Allocations are numbered: first those that the optimizer keeps, then those of

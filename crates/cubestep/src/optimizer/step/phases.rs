@@ -13,7 +13,7 @@ use crate::optimizer::settings::{Controls, DynamicScale, Options};
 use crate::optimizer::store::Parts;
 use crate::plan::batch::Batch;
 use crate::plan::limits::Work;
-use crate::plan::state::Role;
+use crate::plan::state::{Extent, Role};
 use crate::rules::phases::{Allocations, SlabStep, Steering};
 use crate::runtime::Buffer;
 use crate::runtime::launch::{Access, Binding, Launch};
@@ -143,21 +143,37 @@ impl<'a> StepLaunches<'a> {
             decision: &controls.decision,
             is_decided: options.skips_nonfinite(),
         });
-        for segments in &plan.batches.advances {
-            let slab = &self.parts.slabs[segments.slab];
+        let steps = plan.batches.advances.iter().map(|segments| {
+            let (slab, scratch) = (&self.parts.slabs[segments.slab], &self.parts.scratch);
+            let own = |extent| {
+                slab.arrays_where(move |spec| (spec.role, spec.extent) == (Role::Rule, extent))
+            };
             let step = SlabStep {
                 batches: &plan.batches,
                 segments,
                 table: &plan.table,
                 allocations: self.allocations(),
                 steering,
-                state: slab.arrays_with(Role::Rule).collect(),
-                master: slab.arrays_with(Role::Master).next(),
+                state: own(Extent::Element).collect(),
+                lines: own(Extent::Row).chain(own(Extent::Column)).collect(),
+                carried: own(Extent::Tensor).next(),
+                copies: slab
+                    .arrays_with(Role::Master)
+                    .chain(slab.arrays_with(Role::Average))
+                    .collect(),
+                scratch: scratch.words.as_ref().filter(|_| slab.kernels.id.has_survey),
+                iteration: slab.kernels.id.iteration.zip(scratch.work.as_ref()),
                 steps: &slab.steps,
                 factors: &slab.factors,
                 coefficients: slab.coefficients,
             };
-            slab.kernels.phases.iter().for_each(|phase| phase(&step, launches));
+            (slab.kernels.stages, step)
+        });
+        let steps: Vec<_> = steps.collect();
+        for stage in 0..2 {
+            for (stages, step) in &steps {
+                stages[stage].iter().for_each(|phase| phase(step, launches));
+            }
         }
     }
 }

@@ -12,9 +12,10 @@ use super::checked::{CheckedGrads, Locations};
 use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::Checked;
-use crate::optimizer::store::Parts;
-use crate::plan::batch::{BatchKey, Batches, SegmentSpec, largest_table};
-use crate::plan::state::Role;
+use crate::optimizer::store::{Parts, bound_arrays};
+use crate::plan::batch::{Batches, largest_table};
+use crate::plan::segment::{BatchKey, SegmentSpec, SurveySpec};
+use crate::plan::state::{Extent, Role};
 use crate::runtime::capture::UploadMark;
 use crate::runtime::launch::{self, Binding, Call, Launch};
 use crate::runtime::{Buffer, Placement};
@@ -93,7 +94,8 @@ impl StepPlan {
         spare: Option<[Buffer; 2]>,
     ) -> Checked<Self> {
         let device = &parts.device;
-        let (batches, words) = Batches::plan(segments(&locations, parts), device.limits());
+        let (batches, words) =
+            Batches::plan(segments(&locations, parts), device.limits(), parts.scratch.room);
         let (width, words): (usize, Vec<u32>) = match batches.address {
             AddressType::U32 => (1, words.iter().map(|&word| word as u32).collect()),
             AddressType::U64 => (
@@ -207,6 +209,7 @@ fn segments(locations: &Locations, parts: &Parts) -> Vec<SegmentSpec> {
                 && weights.dtype.is_ragged(weights.offset, part.range.len());
             // Ragged weights are bound as atomics, and a gradient cannot share such a slot.
             let shares_slots = grad.allocation < locations.of_weights && !ragged;
+            let offset = |role, extent| slab.offset_of(role, extent, &part.offsets);
             Some(SegmentSpec {
                 part: index,
                 index_in_slab: part.offsets.index,
@@ -216,10 +219,22 @@ fn segments(locations: &Locations, parts: &Parts) -> Vec<SegmentSpec> {
                     formats: slab.format.with_grad(grad.dtype),
                     ragged,
                     shares_slots,
+                    round: part.survey.and_then(|place| Some((place.kind?, 0))),
                 },
-                arrays: slab.arrays_with(Role::Rule).chain(slab.arrays_with(Role::Master)).count(),
-                state: slab.offset_of(Role::Rule, &part.offsets),
-                master: slab.offset_of(Role::Master, &part.offsets),
+                arrays: bound_arrays(&slab.specs, slab.kernels.id),
+                state: offset(Role::Rule, Extent::Element),
+                master: offset(Role::Master, Extent::Element)
+                    .or(offset(Role::Average, Extent::Element)),
+                carried: offset(Role::Rule, Extent::Tensor),
+                work: None,
+                survey: part.survey.map(|place| SurveySpec {
+                    place,
+                    line_origins: [Extent::Row, Extent::Column]
+                        .map(|extent| offset(Role::Rule, extent).unwrap_or(0)),
+                    parts: parts.of_tensors
+                        [parts.of_tensors.partition_point(|own| own.end <= index)]
+                    .clone(),
+                }),
                 group_offset: part.group_offset,
                 noise_key: part.noise_key,
                 elements: part.range.clone(),

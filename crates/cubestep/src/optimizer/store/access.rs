@@ -9,7 +9,7 @@ use crate::check;
 use crate::checkpoint::{Arrays, Holder};
 use crate::error::Checked;
 use crate::plan::span::overlap;
-use crate::plan::state::{MASTER, Role, Storage, WEIGHTS};
+use crate::plan::state::{Extent, MASTER, Role, Storage, WEIGHTS};
 use crate::plan::values::Values;
 use crate::runtime::Buffer;
 
@@ -131,8 +131,10 @@ impl Arrays for Store {
     }
 
     fn write(&self, tensor: usize, array: usize, start: usize, values: Values) -> Checked {
+        // Each part has a copy of its tensor's one number.
+        let is_repeated = self.tensors[tensor].specs[array].extent == Extent::Tensor;
         for (held, own) in self.held_over(tensor, array, start..start + values.len) {
-            if own.len() == values.len {
+            if own.len() == values.len && !is_repeated {
                 return held.write(own.start - held.range.start, values);
             }
             held.write(

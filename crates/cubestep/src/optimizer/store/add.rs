@@ -7,13 +7,14 @@ use std::sync::Arc;
 use super::array::HeldArray;
 use super::parameter::{InitialWeights, Parameter};
 use super::parts::Part;
-use super::slab::StateSlab;
+use super::slab::{StateSlab, bound_arrays};
 use super::tensors::{SlabKind, Store};
 use crate::check;
 use crate::checkpoint::{Holder, TensorSchema};
 use crate::error::{Checked, ErrorKind};
 use crate::optimizer::settings::{GroupList, Options};
 use crate::plan::batch::check_bindings;
+use crate::plan::segment::SurveyPlace;
 use crate::plan::slab::{LINE, PartSize, SlabLayout, SlabOffsets, SlabSize};
 use crate::plan::span::pieces;
 use crate::plan::state::{Role, TensorFormat};
@@ -63,7 +64,7 @@ impl NewTensor<'_> {
         let offset = self
             .parameter
             .adopted_weights()
-            .filter(|_| self.format == TensorFormat::F32)
+            .filter(|_| self.format.is_f32())
             .map_or(0, Buffer::offset);
         PartSize {
             elements,
@@ -96,6 +97,7 @@ impl NewTensor<'_> {
         &self,
         placed: Placed,
         (index, slab): (usize, &StateSlab),
+        survey: Option<SurveyPlace>,
         options: &Options,
     ) -> Checked<Part> {
         let (schema, Placed { elements, offsets, .. }) = (&self.schema, placed);
@@ -116,6 +118,7 @@ impl NewTensor<'_> {
             offsets,
             noise_key: options.noise_key(&schema.name),
             group_offset: self.group_offset,
+            survey,
         };
         if let InitialWeights::Values(values) = self.parameter.source {
             HeldArray::of(schema, &part, slab, weights_array).write_f32(0, &values[elements])?;
@@ -140,6 +143,13 @@ impl Store {
             tensors.iter().map(|tensor| tensor.schema.range.len()).fold(0, usize::saturating_add)
                 <= SMALL_CALL;
         let (mut targets, placed) = self.place(&tensors, is_small);
+        let (device, mut scratch) = (&self.parts.device, self.parts.scratch.clone());
+        let surveys = placed.iter().map(|Placed { tensor, elements, .. }| {
+            let NewTensor { group, schema, .. } = &tensors[*tensor];
+            scratch.place(device, group.kernels.id, schema, elements.len())
+        });
+        let surveys: Vec<_> = surveys.collect();
+        scratch.allocate(device)?;
 
         let (mut slabs, mut indices) = (Vec::new(), Vec::new());
         for Target { kind, layout, existing, tensor } in &mut targets {
@@ -165,14 +175,15 @@ impl Store {
                 )?);
             }
         }
-        let parts = placed.into_iter().map(|placed| {
+        let parts = placed.into_iter().zip(surveys).map(|(placed, survey)| {
             let (old, index) = (&self.parts.slabs, indices[placed.target]);
             let slab = old.get(index).unwrap_or_else(|| &slabs[index - old.len()]);
-            tensors[placed.tensor].start(placed, (index, slab), options)
+            tensors[placed.tensor].start(placed, (index, slab), survey, options)
         });
         let parts = parts.collect::<Checked<Vec<_>>>()?;
 
         // Nothing fails from here on.
+        self.parts.scratch = scratch;
         slabs.into_iter().for_each(|slab| self.parts.push_slab(slab));
         for (Target { kind, layout, .. }, index) in targets.into_iter().zip(indices) {
             self.parts.slabs[index].layout = layout;
@@ -216,7 +227,7 @@ impl Store {
             }
             let index = groups.index_of(parameter.group)?;
             let group = &groups.list[index];
-            if parameter.holder() != Holder::Owned || group.needs_whole_tensors {
+            if parameter.holder() != Holder::Owned || group.needs_one_part {
                 // Such a tensor cannot be cut, and its state or its gradient may be f32.
                 let bytes = (parameter.len() as u64).saturating_mul(size_of::<f32>() as u64);
                 check::at_most(
@@ -226,15 +237,19 @@ impl Store {
                 )?;
             }
             let (range, total) = parameter.elements()?;
-            if group.needs_whole_tensors && !range.is_empty() && range.len() != total {
+            if group.needs_whole_tensors() && !range.is_empty() && range.len() != total {
                 let second = format!("the rule {:?}, which needs whole tensors", group.rule);
                 return Err(ErrorKind::Combination {
                     first: format!("a shard of {name:?}"),
                     second,
                 });
             }
-            let format = group.format_of(parameter.dtype, total);
-            check_bindings(group.state.len() + usize::from(format.master), device.limits())?;
+            let is_factored = group.is_factored(name, parameter.shape.as_deref())?;
+            let format = group.format_of(parameter.dtype, total, is_factored);
+            let specs = specs
+                .entry((index, format, is_factored))
+                .or_insert_with(|| group.specs(format, is_factored));
+            check_bindings(bound_arrays(specs, group.kernels.id), device.limits())?;
             let schema = TensorSchema {
                 name: name.clone(),
                 group: group.name.clone(),
@@ -242,9 +257,7 @@ impl Store {
                 total,
                 shape: parameter.shape.clone(),
                 holder: parameter.holder(),
-                specs: Arc::clone(
-                    specs.entry((index, format)).or_insert_with(|| group.specs(format)),
-                ),
+                specs: Arc::clone(specs),
             };
             Ok(NewTensor { parameter, schema, group, group_offset: groups.offset(index), format })
         });

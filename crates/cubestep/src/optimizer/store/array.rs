@@ -34,7 +34,7 @@ impl HeldArray {
             if spec.extent == Extent::Element { part.range.clone() } else { tensor.range_of(spec) };
         let view = |array| slab.view(array, &part.offsets, range.len());
         let (buffer, partner) = match spec.role {
-            Role::Rule => (view(array), None),
+            Role::Rule | Role::Average => (view(array), None),
             Role::Master => {
                 (view(array), (part.holder != Holder::Lent).then(|| part.weights.clone()))
             }

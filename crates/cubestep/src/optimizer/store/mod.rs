@@ -5,6 +5,7 @@ mod add;
 mod array;
 mod parameter;
 mod parts;
+mod scratch;
 mod slab;
 mod tensors;
 
@@ -12,5 +13,5 @@ pub use add::MAX_TENSORS;
 pub use parameter::Parameter;
 pub(super) use parts::Parts;
 pub use parts::{Part, TensorId};
-pub(super) use slab::StateSlab;
+pub(super) use slab::{StateSlab, bound_arrays};
 pub(super) use tensors::Store;

@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::scratch::Scratch;
 use super::slab::StateSlab;
 use crate::check;
 use crate::checkpoint::Holder;
 use crate::error::{Checked, ErrorKind};
-use crate::plan::batch::Location;
+use crate::plan::segment::{Location, SurveyPlace};
 use crate::plan::slab::SlabOffsets;
 use crate::plan::state::Role;
 use crate::runtime::{Buffer, Device, DisjointRanges};
@@ -28,6 +29,7 @@ pub struct Part {
     pub(in crate::optimizer) noise_key: u64,
     /// Where its group's values begin among the controls.
     pub(in crate::optimizer) group_offset: usize,
+    pub(in crate::optimizer) survey: Option<SurveyPlace>,
 }
 
 impl Part {
@@ -61,6 +63,7 @@ pub(in crate::optimizer) struct Parts {
     pub owner: u64,
     pub list: Vec<Part>,
     pub slabs: Vec<StateSlab>,
+    pub scratch: Scratch,
     /// The parts of each tensor.
     pub of_tensors: Vec<Range<usize>>,
     /// Where each part's weights lie among `allocations`.
@@ -80,6 +83,7 @@ impl Parts {
             owner,
             list: Vec::new(),
             slabs: Vec::new(),
+            scratch: Scratch::default(),
             of_tensors: Vec::new(),
             locations: Vec::new(),
             allocations: Vec::new(),
@@ -90,7 +94,7 @@ impl Parts {
     }
 
     pub fn push_slab(&mut self, slab: StateSlab) {
-        for array in slab.arrays_with(Role::Rule).chain(slab.arrays_with(Role::Master)) {
+        for array in slab.arrays_where(|spec| spec.role != Role::Weights) {
             self.written.insert("the optimizer's state".into(), array);
         }
         self.slabs.push(slab);

@@ -9,10 +9,17 @@ use crate::dtype::DType;
 use crate::error::Checked;
 use crate::plan::limits::Limits;
 use crate::plan::slab::{SlabLayout, SlabOffsets};
-use crate::plan::state::{Role, StateSpec, TensorFormat};
+use crate::plan::state::{Extent, Role, StateSpec, TensorFormat};
 use crate::rules::MAX_COEFFICIENTS;
-use crate::rules::phases::RuleKernels;
+use crate::rules::phases::{KernelsId, RuleKernels};
 use crate::runtime::{Buffer, Device};
+
+/// How many arrays a launch over tiles binds beside the weights and the gradients, for a tensor with `specs`.
+pub(in crate::optimizer) fn bound_arrays(specs: &[StateSpec], kernels: KernelsId) -> usize {
+    let arrays =
+        specs.iter().filter(|spec| spec.extent == Extent::Element && spec.role != Role::Weights);
+    arrays.count() + usize::from(kernels.has_survey)
+}
 
 pub(in crate::optimizer) struct StateSlab {
     pub kernels: RuleKernels,
@@ -63,17 +70,28 @@ impl StateSlab {
         })
     }
 
-    pub fn arrays_with(&self, role: Role) -> impl Iterator<Item = &Buffer> {
+    pub fn arrays_where(
+        &self,
+        is_wanted: impl Fn(&StateSpec) -> bool,
+    ) -> impl Iterator<Item = &Buffer> {
         self.specs
             .iter()
             .zip(&self.arrays)
-            .filter(move |(spec, _)| spec.role == role)
+            .filter(move |(spec, _)| is_wanted(spec))
             .map(|(_, array)| array)
     }
 
-    /// Where a part begins in the first array with `role`. An update takes one offset for all of a rule's arrays.
-    pub fn offset_of(&self, role: Role, offsets: &SlabOffsets) -> Option<usize> {
-        Some(offsets.arrays[self.specs.iter().position(|spec| spec.role == role)?])
+    pub fn arrays_with(&self, role: Role) -> impl Iterator<Item = &Buffer> {
+        self.arrays_where(move |spec| spec.role == role)
+    }
+
+    /// Where a part begins in the first array with `role` and `extent`. An update takes one offset for all of a rule's
+    /// arrays of elements, and one for the master copy and the average.
+    pub fn offset_of(&self, role: Role, extent: Extent, offsets: &SlabOffsets) -> Option<usize> {
+        Some(
+            offsets.arrays
+                [self.specs.iter().position(|spec| (spec.role, spec.extent) == (role, extent))?],
+        )
     }
 
     /// The buffer of `len` numbers of array number `array`, for the part at `offsets`.

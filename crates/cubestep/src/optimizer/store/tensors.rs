@@ -1,12 +1,12 @@
 //! The tensors of an optimizer.
 
-use std::any::TypeId;
 use std::collections::HashMap;
 
 use super::parts::Parts;
 use crate::checkpoint::TensorSchema;
 use crate::plan::slab::SlabSize;
 use crate::plan::state::{Extent, TensorFormat};
+use crate::rules::phases::KernelsId;
 
 pub(in crate::optimizer) struct Store {
     /// In the order of [`Parts::of_tensors`].
@@ -18,7 +18,7 @@ pub(in crate::optimizer) struct Store {
 /// What the tensors of one slab have in common.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct SlabKind {
-    pub kernels: TypeId,
+    pub kernels: KernelsId,
     pub coefficients: usize,
     pub format: TensorFormat,
     pub extents: Vec<Extent>,

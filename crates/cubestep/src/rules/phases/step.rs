@@ -1,0 +1,68 @@
+//! What a rule's phases are given of a step.
+
+use crate::plan::batch::{AdvanceBatch, Batch, Batches};
+use crate::plan::rounds::Iteration;
+use crate::plan::slots::SlotList;
+use crate::runtime::Buffer;
+use crate::runtime::launch::{Access, Binding};
+
+/// A view of each allocation that a step's weights and gradients lie in, as its plan numbers them.
+#[derive(Clone, Copy)]
+pub(crate) struct Allocations<'a> {
+    /// The allocations of the weights that the optimizer keeps between steps. They come first.
+    pub kept: &'a [Buffer],
+    pub given: &'a [Buffer],
+}
+
+impl<'a> Allocations<'a> {
+    pub fn bind(self, access: Access, slots: &SlotList) -> Binding<'a> {
+        let view = |number: usize| {
+            self.kept.get(number).unwrap_or_else(|| &self.given[number - self.kept.len()])
+        };
+        Binding::planned(access, slots.iter().map(|slot| slot.map(view)))
+    }
+}
+
+/// The host's settings and the device's decision.
+#[derive(Clone, Copy)]
+pub(crate) struct Steering<'a> {
+    pub controls: &'a Buffer,
+    pub decision: &'a Buffer,
+    /// Whether `decision` is of this step.
+    pub is_decided: bool,
+}
+
+/// The buffers that [rounds](crate::plan::rounds) take turns in. Each is a whole allocation.
+#[derive(Clone)]
+pub(crate) struct WorkMemory {
+    pub matrices: [Buffer; 2],
+    pub squares: [Buffer; 4],
+}
+
+/// All that a rule's phases can reach.
+pub(crate) struct SlabStep<'a> {
+    pub batches: &'a Batches,
+    pub segments: &'a AdvanceBatch,
+    pub table: &'a Buffer,
+    pub allocations: Allocations<'a>,
+    pub steering: Option<Steering<'a>>,
+    /// The rule's arrays with a number for each element, for each row and each column, and for each tensor.
+    pub state: Vec<&'a Buffer>,
+    pub lines: Vec<&'a Buffer>,
+    pub carried: Option<&'a Buffer>,
+    /// The master copy and the average, as far as there are any.
+    pub copies: Vec<&'a Buffer>,
+    /// The memory for surveys and lines, if the rule has a survey.
+    pub scratch: Option<&'a Buffer>,
+    pub iteration: Option<(Iteration, &'a WorkMemory)>,
+    pub steps: &'a Buffer,
+    pub factors: &'a Buffer,
+    pub coefficients: usize,
+}
+
+impl<'a> SlabStep<'a> {
+    /// The batches of the slab.
+    pub(super) fn own_batches(&self) -> &'a [Batch] {
+        &self.batches.list[self.segments.batches.clone()]
+    }
+}

@@ -1,0 +1,119 @@
+//! Muon (Jordan et al., 2024), as `torch.optim.Muon` has it.
+//!
+//! ```text
+//! b  = momentum * b + (1 - momentum) * g
+//! u  = momentum * b + (1 - momentum) * g with Nesterov, else b
+//! X  = u / max(norm(u), eps)
+//! X  = a * X + (b * A + c * A * A) * X,   with A = X * X^T,   for each triple (a, b, c)
+//! w -= lr * decay * w + lr * ratio * X
+//! ```
+//!
+//! The survey finds the norm. [`MuonUpdate`] then writes `X` to scratch memory in place of the weights, the kernels of
+//! [`matrix`](crate::matrix) iterate on it, and [`MuonDescent`] takes the result as its gradient. Apart from the
+//! iteration, an element moves 32 bytes when `X` is f16.
+
+use cubecl::prelude::*;
+
+use crate::number::order::settled;
+use crate::rules::{Survey, Surveyed, Update, descend};
+
+/// The place of each coefficient. The triples follow them.
+pub mod k {
+    pub const MOMENTUM: usize = 0;
+    /// `1 - momentum`, negated when maximizing.
+    pub const TAKE: usize = 1;
+    /// Not 0 for Nesterov's momentum.
+    pub const NESTEROV: usize = 2;
+    pub const EPS: usize = 3;
+    pub const DECAY: usize = 4;
+    /// Not 0 if the ratio gives the update the size of AdamW's.
+    pub const MATCHES_ADAMW: usize = 5;
+    /// Not 0 if the matrix has a column, and not a row, for each output.
+    pub const OUTPUTS_LAST: usize = 6;
+    /// What turns `u` into `X` as it is stored.
+    pub const INTO_WORK: usize = 7;
+    /// The ratio, over [`WORK_SCALE`](super::WORK_SCALE).
+    pub const FROM_WORK: usize = 8;
+    pub const COUNT: usize = 9;
+}
+
+/// What `X` and `A` are stored times. The elements of a large matrix of norm 1 would be subnormal in f16.
+pub const WORK_SCALE: f32 = 1024.0;
+
+/// A norm counts as at least this, so that a zero gradient gives no NaN even if `eps` is 0.
+const LEAST_NORM: f32 = 1e-30;
+
+/// The new `b`, and `u`.
+#[cube]
+fn momentum<N: Size>(
+    buffer: Vector<f32, N>,
+    grad: Vector<f32, N>,
+    k: &Sequence<f32>,
+) -> (Vector<f32, N>, Vector<f32, N>) {
+    let (keep, taken) = (Vector::new(k[k::MOMENTUM]), Vector::new(k[k::TAKE]) * grad);
+    let buffer = keep * buffer + taken;
+    (buffer, settled(select(k[k::NESTEROV] != 0.0, keep * buffer + taken, buffer)))
+}
+
+/// Muon up to the iteration. The state is `momentum_buffer`.
+pub struct MuonUpdate;
+
+#[cube]
+impl Update for MuonUpdate {
+    fn apply<N: Size>(
+        _work: Vector<f32, N>,
+        grad: Vector<f32, N>,
+        state: &mut Sequence<Vector<f32, N>>,
+        _lr: f32,
+        k: &Sequence<f32>,
+    ) -> Vector<f32, N> {
+        let (buffer, u) = momentum(state[0], grad, k);
+        state[0] = buffer;
+        u * Vector::new(k[k::INTO_WORK])
+    }
+
+    fn prepare(_k: &mut Sequence<f32>, _step: u32) {}
+}
+
+#[cube]
+impl Survey for MuonUpdate {
+    fn terms<N: Size>(
+        _weights: Vector<f32, N>,
+        grad: Vector<f32, N>,
+        state: &Sequence<Vector<f32, N>>,
+        k: &Sequence<f32>,
+    ) -> (Vector<f32, N>, Vector<f32, N>) {
+        let (_buffer, u) = momentum(state[0], grad, k);
+        (u, Vector::zeroed())
+    }
+
+    fn conclude(k: &mut Sequence<f32>, _lr: f32, tensor: &Surveyed) {
+        k[k::INTO_WORK] = WORK_SCALE / max(tensor.first_norm, max(k[k::EPS], LEAST_NORM));
+        let (rows, columns) = (tensor.rows, tensor.columns);
+        let aspect = select(k[k::OUTPUTS_LAST] != 0.0, columns / rows, rows / columns);
+        let ratio = select(
+            k[k::MATCHES_ADAMW] != 0.0,
+            0.2 * max(rows, columns).sqrt(),
+            max(aspect, 1.0f32).sqrt(),
+        );
+        k[k::FROM_WORK] = ratio / WORK_SCALE;
+    }
+}
+
+/// Muon after the iteration. It has no state.
+pub struct MuonDescent;
+
+#[cube]
+impl Update for MuonDescent {
+    fn apply<N: Size>(
+        weights: Vector<f32, N>,
+        work: Vector<f32, N>,
+        _state: &mut Sequence<Vector<f32, N>>,
+        lr: f32,
+        k: &Sequence<f32>,
+    ) -> Vector<f32, N> {
+        descend(weights, Vector::new(lr * k[k::FROM_WORK]) * work, lr * k[k::DECAY])
+    }
+
+    fn prepare(_k: &mut Sequence<f32>, _step: u32) {}
+}
