@@ -40,6 +40,24 @@ pub enum Error {
     /// The group of this name takes none of the model's parameters.
     #[error("group {0:?} takes none of the model's parameters")]
     EmptyGroup(String),
+    /// This selector for the output layer takes no parameter with two or more axes.
+    #[error(
+        "the output layer {0} takes none of the model's matrices; give a pattern such as \"head.*\""
+    )]
+    OutputLayer(String),
+    /// The parameter at this path has its outputs on this axis, and its group of Muon has the other axis.
+    #[error(
+        "{0:?} needs a group of Muon with `output_axis(OutputAxis::{1:?})`; `OptimizerConfig::muon` sets each layer's axis"
+    )]
+    OutputAxis(String, cubestep::OutputAxis),
+    /// The group of this name has this factor for its learning rate.
+    #[error("group {0:?} has the lr_factor {1}, which must be finite and not negative")]
+    LrFactor(String, f64),
+    /// The optimizer keeps an average of none of the model's parameters.
+    #[error(
+        "the optimizer has no average of this model's parameters; see `OptimizerConfig::average`"
+    )]
+    NoAverage,
     /// The checkpoint was converted from PyTorch, whose `Linear` is the transpose of Burn's.
     #[error("the checkpoint has PyTorch's layout of `Linear`; call `import_torch`")]
     TorchLayout,

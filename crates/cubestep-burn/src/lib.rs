@@ -35,8 +35,9 @@ mod learner;
 mod packed;
 
 pub use cubestep::{
-    self, Adam, AdamW, DynamicScale, LoadOptions, LossScale, MomentType, Options, Precision,
-    Report, Rounding, Sgd, Summary,
+    self, Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, DynamicScale, Lamb,
+    Lion, LoadOptions, LossScale, MomentType, Muon, NAdam, Options, OutputAxis, Precision, RAdam,
+    Report, RmsProp, Rounding, Sgd, Summary,
 };
 
 pub use config::{OptimizerConfig, Selector};

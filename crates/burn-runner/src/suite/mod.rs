@@ -6,6 +6,7 @@ mod hooks;
 mod in_place;
 mod learner;
 mod models;
+mod rules;
 mod settings;
 mod splats;
 mod state;
@@ -30,6 +31,7 @@ pub fn run(device: &Device, filter: Option<String>) -> Result<()> {
     let cases = [
         training::CASES,
         settings::CASES,
+        rules::CASES,
         state::CASES,
         in_place::CASES,
         learner::CASES,

@@ -26,7 +26,7 @@ pub struct Mixed {
 }
 
 /// Gives every parameter values that depend only on its place, so that another process gets the same.
-struct Seed(u64);
+pub struct Seed(pub u64);
 
 impl ModuleMapper for Seed {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {

@@ -13,33 +13,42 @@ use burn::grad_clipping::GradientClippingConfig;
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use burn::tensor::DType;
-use cubestep_burn::{AdamW, OptimizerConfig, Options, Recording};
+use cubestep_burn::{AdamW, Muon, OptimizerConfig, Options, Recording};
 use cubestep_examples::choice::{Choice, Weights};
 
 use model::{Model, Size};
-use plot::Curve;
+use plot::{Curve, Point};
 
 /// Of a longer file, only so much is used.
 const MAX_BYTES: u64 = 1 << 30;
 /// Steps between two looks at the loss, which is when the host waits for the device.
 const STRETCH: u32 = 20;
+/// Muon's highest learning rate, unless the command line gives one.
+const MUON_RATE: f64 = 0.02;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The text. It is taken as bytes, so any encoding works
     text: PathBuf,
     /// Whose AdamW to train with: burn, cubestep, or ours in a precision such as bf16_stochastic_8bit.
-    /// in_place is our step in place, and graph is a whole training step as one graph. Repeat it to compare them
+    /// in_place is our step in place, and graph is a whole training step as one graph. muon and graph_muon train
+    /// the hidden matrices with Muon, and muon=0.01 sets its highest rate in place of 0.02. Repeat it to compare them
     #[arg(long, default_values = ["cubestep"], value_parser = whose)]
     optimizer: Vec<Whose>,
     #[arg(long, default_value_t = 500, value_parser = clap::value_parser!(u32).range(40..=1_000_000))]
     steps: u32,
+    /// AdamW's highest learning rate
+    #[arg(long, default_value_t = 2e-3, value_parser = rate)]
+    lr: f64,
     /// A model so small that a software GPU trains it
     #[arg(long)]
     tiny: bool,
     /// Where to write the plot of the loss, as an SVG
     #[arg(long, value_name = "FILE", default_value = "loss.svg")]
     plot: PathBuf,
+    /// Also plot the loss by wall time, in place of the gaps between the losses
+    #[arg(long)]
+    by_time: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -48,9 +57,22 @@ enum Whose {
     InPlace,
     Graph,
     Burn,
+    Muon { rate: f64, is_graph: bool },
+}
+
+fn rate(text: &str) -> Result<f64, String> {
+    let rate = text.parse().ok().filter(|&rate: &f64| rate > 0.0 && rate.is_finite());
+    rate.ok_or_else(|| format!("{text:?} is not a positive number"))
 }
 
 fn whose(name: &str) -> Result<Whose, String> {
+    let (kind, own) = name.split_once('=').map_or((name, None), |(kind, own)| (kind, Some(own)));
+    if let "muon" | "graph_muon" = kind {
+        return Ok(Whose::Muon {
+            rate: own.map_or(Ok(MUON_RATE), rate)?,
+            is_graph: kind != "muon",
+        });
+    }
     match name {
         "burn" => Ok(Whose::Burn),
         "in_place" => Ok(Whose::InPlace),
@@ -68,6 +90,8 @@ impl std::fmt::Display for Whose {
             Self::InPlace => f.write_str("in_place"),
             Self::Graph => f.write_str("graph"),
             Self::Burn => f.write_str("burn"),
+            Self::Muon { rate, is_graph: false } => write!(f, "muon={rate}"),
+            Self::Muon { rate, is_graph: true } => write!(f, "graph_muon={rate}"),
         }
     }
 }
@@ -79,7 +103,7 @@ fn train(
     whose: Whose,
     text: &[u8],
     size: Size,
-    steps: u32,
+    &Args { steps, lr: peak, .. }: &Args,
 ) -> Result<Curve> {
     let choice = if let Whose::Cubestep(choice) = whose { choice } else { Choice::default() };
     let mut model = match choice.weights {
@@ -87,15 +111,19 @@ fn train(
         Weights::Bf16 => model.cast(DType::BF16),
         Weights::F16 => model.cast(DType::F16),
     };
-    let mut ours = OptimizerConfig::new(AdamW::new())
-        .options(Options::new().max_grad_norm(1.0).precision(choice.precision()))
-        .init(&model)?;
+    let mut config = OptimizerConfig::new(AdamW::new())
+        .options(Options::new().max_grad_norm(1.0).precision(choice.precision()));
+    if let Whose::Muon { rate, .. } = whose {
+        config =
+            config.muon(Muon::new().weight_decay(0.01), "head.*").lr_factor("muon", rate / peak);
+    }
+    let mut ours = config.init(&model)?;
     // Burn clips each tensor's norm alone.
     let burns = AdamWConfig::new().with_epsilon(1e-8).with_weight_decay(0.01);
     let mut burns = burns.with_grad_clipping(Some(GradientClippingConfig::Norm(1.0))).init();
 
     let example = Tensor::zeros([size.batch, size.context + 1], device);
-    let recording = matches!(whose, Whose::Graph)
+    let recording = matches!(whose, Whose::Graph | Whose::Muon { is_graph: true, .. })
         .then(|| ours.record(&mut model, example, Model::loss))
         .transpose()?;
     ensure!(recording.iter().all(Recording::is_graph), "this backend has no graphs");
@@ -103,6 +131,8 @@ fn train(
     let (mut rng, bar) = (fastrand::Rng::with_seed(1), cubestep_examples::progress(steps)?);
     let (mut curve, mut times, mut losses, mut start) =
         (Vec::new(), Vec::new(), Vec::new(), Instant::now());
+    // The first stretch compiles kernels, some of which later runs share. So the plot's clock starts at its end.
+    let mut clock = None;
     for step in 1..=steps {
         let windows = (0..size.batch)
             .flat_map(|_| &text[rng.usize(..text.len() - size.context)..][..=size.context]);
@@ -112,7 +142,7 @@ fn train(
         );
         let windows = Tensor::from_data(windows, device);
         let lr =
-            2e-3 * (f64::from(step) / 20.0).min(1.0 - 0.9 * f64::from(step) / f64::from(steps));
+            peak * (f64::from(step) / 20.0).min(1.0 - 0.9 * f64::from(step) / f64::from(steps));
         losses.push(match (whose, &recording) {
             (_, Some(recording)) => ours.replay(recording, lr, &mut model, windows)?,
             (Whose::InPlace, _) => {
@@ -136,7 +166,8 @@ fn train(
             let loss: f32 = Tensor::cat(std::mem::take(&mut losses), 0).mean().into_scalar();
             times.push(std::mem::replace(&mut start, Instant::now()).elapsed() / count);
             bar.suspend(|| println!("step {step:>5}  loss {loss:.4}"));
-            curve.push((step, loss));
+            let seconds = clock.get_or_insert(start).elapsed().as_secs_f64();
+            curve.push(Point { step, seconds, loss });
         }
     }
     bar.finish_and_clear();
@@ -145,10 +176,10 @@ fn train(
     let last = &curve[curve.len() - curve.len().div_ceil(10)..];
     println!(
         "{whose}: the loss ends at {:.4}, over the last tenth. A whole step takes {:.2?}, the median",
-        last.iter().map(|(_, loss)| loss).sum::<f32>() / last.len() as f32,
+        last.iter().map(|point| point.loss).sum::<f32>() / last.len() as f32,
         times[(times.len() - 1) / 2]
     );
-    ensure!(curve[curve.len() - 1].1 < curve[0].1, "the loss did not fall");
+    ensure!(curve[curve.len() - 1].loss < curve[0].loss, "the loss did not fall");
     Ok(curve)
 }
 
@@ -177,9 +208,10 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
         device.seed(1);
         let model = Model::new(size, device);
         println!("{} parameters, on {} bytes of text", model.num_params(), text.len());
-        curves.push((whose.to_string(), train(device, model, whose, &text, size, args.steps)?));
+        curves.push((whose.to_string(), train(device, model, whose, &text, size, args)?));
     }
-    plot::draw(&args.plot, &curves).with_context(|| args.plot.display().to_string())?;
+    plot::draw(&args.plot, &curves, args.by_time)
+        .with_context(|| args.plot.display().to_string())?;
     println!("wrote {}", args.plot.display());
     Ok(())
 }

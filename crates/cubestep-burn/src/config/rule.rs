@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use cubestep::{Adam, AdamW, Groups, Rule, Sgd};
+use cubestep::{Groups, Rule};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 
 #[derive(Clone)]
@@ -51,13 +51,13 @@ macro_rules! serialised {
         #[derive(Debug, Serialize, Deserialize)]
         #[serde(rename_all = "lowercase")]
         enum Known {
-            $($rule($rule),)*
+            $($rule(cubestep::$rule),)*
         }
 
         impl AnyRule {
             fn known(&self) -> Option<Known> {
                 let rule: &dyn Any = &*self.0;
-                None$(.or(rule.downcast_ref().copied().map(Known::$rule)))*
+                None$(.or(rule.downcast_ref().cloned().map(Known::$rule)))*
             }
         }
 
@@ -71,7 +71,10 @@ macro_rules! serialised {
     };
 }
 
-serialised!(Adam, AdamW, Sgd);
+serialised!(
+    Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, Lamb, Lion, Muon, NAdam, RAdam,
+    RmsProp, Sgd
+);
 
 impl Serialize for AnyRule {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

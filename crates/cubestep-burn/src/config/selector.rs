@@ -26,7 +26,7 @@ pub enum Selector {
 }
 
 impl Selector {
-    fn includes(&self, parameter: &Parameter) -> bool {
+    pub(super) fn includes(&self, parameter: &Parameter) -> bool {
         match self {
             Self::Path(pattern) => WildMatch::new(pattern).matches(&parameter.path),
             Self::RankBelow(rank) => parameter.rank() < *rank,

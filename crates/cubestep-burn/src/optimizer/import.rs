@@ -7,13 +7,13 @@ use std::sync::Arc;
 use burn::module::ParamId;
 use burn::tensor::TensorData;
 use cubestep::checkpoint::Loaded;
-use cubestep::{Checkpoint, LoadOptions};
+use cubestep::{Adan, Checkpoint, LoadOptions, Muon, NAdam, OutputAxis};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Optimizer;
 use super::persist::Notes;
 use crate::error::{Error, Result};
-use crate::walk::Parameter;
+use crate::walk::{Parameter, Place};
 
 /// Burn's names for the arrays of Adam's state, beside cubestep's. The last is only for `amsgrad`.
 pub(crate) const MOMENTS: [(&str, &str); 3] = [
@@ -119,11 +119,11 @@ impl Optimizer {
         for tensor in checkpoint.tensors() {
             let name = (import.rename)(&tensor.name);
             let place = places.get(&*name);
-            transposed.extend(
-                place
-                    .filter(|place| (import.transpose)(&place.parameter))
-                    .map(|place| place.first_path.clone()),
-            );
+            if let Some(Place { parameter, first_path, .. }) = place {
+                let is_transposed = (import.transpose)(parameter);
+                self.check_torch_axis(first_path, parameter, is_transposed)?;
+                transposed.extend(is_transposed.then(|| first_path.clone()));
+            }
             paths.insert(tensor.name.clone(), place.map_or(name, |place| place.first_path.clone()));
         }
         let rename = move |name: &str| paths.get(name).map_or(name, String::as_str).to_owned();
@@ -133,6 +133,19 @@ impl Optimizer {
             .transpose(move |path| transposed.contains(path))
             .rename(rename.clone());
         self.load_state(&mut checkpoint, &options, &Notes::default(), &rename)
+    }
+
+    /// Refuses a group of Muon that would count other outputs of a matrix than PyTorch did, which are its rows.
+    fn check_torch_axis(&self, name: &str, parameter: &Parameter, is_transposed: bool) -> Result {
+        let slot = self.roster.named(name).map(|slot| &self.roster.slots[slot]);
+        let group = slot.map_or_else(|| self.config.group_of(parameter), |slot| &slot.group);
+        let axis = if is_transposed { OutputAxis::Last } else { OutputAxis::First };
+        match self.inner().group::<Muon>(group) {
+            Ok(rule) if rule.output_axis != axis => Err(Error::Import(format!(
+                "`transpose` puts the outputs of {name:?} on the axis {axis:?}, unlike its group {group:?}"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// Takes the moments and the step counts from the record of Burn's own Adam or AdamW, as its `save` or a
@@ -235,8 +248,13 @@ impl Optimizer {
     fn check_state(&self, name: &str, state: &AdamState) -> Result {
         let refuse =
             |reason: String| Err(Error::Import(format!("the record's state of {name:?} {reason}")));
-        if state.time.is_none() {
+        if state.time.is_none() || state.moments[0].is_none() {
             return refuse("is not that of Adam or AdamW".into());
+        }
+        // These rules have Adam's arrays, and others that would not fit the step count.
+        let group = self.roster.named(name).map_or("", |slot| &self.roster.slots[slot].group);
+        if self.inner().group::<NAdam>(group).is_ok() || self.inner().group::<Adan>(group).is_ok() {
+            return refuse("is only a part of what its rule here has".into());
         }
         let shape = self.inner().shape(name)?.unwrap_or_default();
         for ((_, array), data) in MOMENTS.iter().zip(&state.moments) {

@@ -1,5 +1,6 @@
 //! The optimizer that Burn's training loops call.
 
+mod average;
 mod batch;
 mod engine;
 mod import;
@@ -60,8 +61,7 @@ impl OptimizerConfig {
     /// Call it on the thread that trains. Steps from another are right, but wait for the device.
     pub fn init(self, model: &impl Module) -> Result<Optimizer, Error> {
         let (survey, (burn_device, device)) = self.survey(model)?;
-        let pinned = Device::from_client(device.client())?;
-        let mut inner = cubestep::Optimizer::with_groups(&pinned, &self.groups(), self.options)?;
+        let mut inner = self.optimizer(&Device::from_client(device.client())?)?;
         let mut roster = Roster::default();
         let trained: Vec<_> =
             survey.trained.iter().map(|parameter| (parameter, self.group_of(parameter))).collect();
@@ -113,7 +113,7 @@ impl Optimizer {
     /// Replaces a group's settings, from the next step on: see [`cubestep::Optimizer::set_group`]. The group of
     /// the parameters that no other takes is `"default"`.
     pub fn set_group(&mut self, name: &str, rule: impl Rule) -> Result<(), Error> {
-        Ok(self.engine.get_mut().set_group(name, rule)?)
+        Ok(self.config.set_group(self.engine.get_mut(), name, rule)?)
     }
 
     /// Changes the norm that gradients are clipped to: see [`cubestep::Optimizer::set_max_grad_norm`].

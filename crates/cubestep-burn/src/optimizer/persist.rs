@@ -206,7 +206,7 @@ impl Notes {
             dtype: [DType::F32, DType::F16, DType::Bf16]
                 .into_iter()
                 .find(|own| own.to_string() == *dtype)?,
-            is_linear_weight: false,
+            output_axis: None,
         })
     }
 }

@@ -4,7 +4,7 @@
 //! it other ids. So until a state's first step, a parameter with an unknown id may claim it by its path.
 
 use burn::module::ParamId;
-use cubestep::Buffer;
+use cubestep::{Buffer, Muon};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::error::{Error, Result};
@@ -15,6 +15,7 @@ pub(crate) struct Slot {
     /// The parameter's path. If a newer parameter has taken that path, it is `path#index`.
     pub name: String,
     pub parameter: Parameter,
+    pub group: String,
     /// Whether the parameter has had a gradient since the state was made or loaded.
     pub is_claimed: bool,
     pub is_loaded: bool,
@@ -58,19 +59,28 @@ impl Roster {
         if new.is_empty() {
             return Ok(());
         }
+        for &(Parameter { path, output_axis, .. }, group) in new {
+            let is_other = |axis: &_| {
+                optimizer.group(group).is_ok_and(|rule: &Muon| rule.output_axis != *axis)
+            };
+            if let Some(axis) = output_axis.filter(is_other) {
+                return Err(Error::OutputAxis(path.clone(), axis));
+            }
+        }
         optimizer.add(new.iter().map(|&(Parameter { path, shape, dtype, .. }, group)| {
             cubestep::Parameter::lent(path, shape.num_elements())
                 .shape(shape)
                 .dtype(*dtype)
                 .group(group)
         }))?;
-        for &(parameter, _) in new {
+        for &(parameter, group) in new {
             let (name, parameter) = (parameter.path.clone(), parameter.clone());
             self.by_id.insert(parameter.id, self.slots.len());
             self.by_name.insert(name.clone(), self.slots.len());
             self.slots.push(Slot {
                 name,
                 parameter,
+                group: group.into(),
                 is_claimed: false,
                 is_loaded: false,
                 saved_id: None,
@@ -106,12 +116,7 @@ impl Roster {
 
         let mut new = Vec::new();
         for parameter in unclaimed {
-            match self.free_slot(parameter) {
-                Some(slot)
-                    if self.is_guess(slot, parameter) && shared.contains(&parameter.path) =>
-                {
-                    return Err(Error::SharedPath(parameter.path.clone()));
-                }
+            match self.free_slot(parameter, self.keeps_ids, &shared)? {
                 Some(slot) => self.assign(slot, parameter),
                 None => new.push((parameter, group_of(parameter))),
             }
@@ -132,11 +137,28 @@ impl Roster {
         Ok(parameters.iter().map(|parameter| self.by_id[&parameter.id]).collect())
     }
 
-    /// The slot that `parameter` may claim, if any.
-    fn free_slot(&self, parameter: &Parameter) -> Option<usize> {
+    /// The slot that each of a model's `parameters` has, or that it would claim in a step.
+    pub fn find(&self, parameters: &[&Parameter]) -> Result<Vec<Option<&Slot>>> {
+        let is_saved = |parameter: &&Parameter| self.by_saved_id.contains_key(&parameter.id);
+        let (keeps_ids, shared) =
+            (self.keeps_ids || parameters.iter().any(is_saved), self.shared_paths());
+        let slots = parameters.iter().map(|parameter| match self.claimed_by(parameter.id) {
+            Some(slot) => Ok(Some(slot)),
+            None => self.free_slot(parameter, keeps_ids, &shared),
+        });
+        slots.map(|slot| Ok(slot?.map(|slot| &self.slots[slot]))).collect()
+    }
+
+    /// The slot that `parameter` may claim, if any. It is an error if only one of the `shared` paths leads there.
+    fn free_slot(
+        &self,
+        parameter: &Parameter,
+        keeps_ids: bool,
+        shared: &FxHashSet<String>,
+    ) -> Result<Option<usize>> {
         let is_free = |&slot: &usize| {
             let Slot { is_claimed, saved_id, .. } = self.slots[slot];
-            !is_claimed && (!self.keeps_ids || saved_id.is_none_or(|saved| saved == parameter.id))
+            !is_claimed && (!keeps_ids || saved_id.is_none_or(|saved| saved == parameter.id))
         };
         // State that was loaded is never given up for its shape or type: the step refuses those instead.
         let fits = |&slot: &usize| {
@@ -144,11 +166,13 @@ impl Roster {
             *is_loaded || (&old.shape, old.dtype) == (&parameter.shape, parameter.dtype)
         };
         let known = [&self.by_saved_id, &self.by_id].map(|slots| slots.get(&parameter.id).copied());
-        known
-            .into_iter()
-            .chain([self.named(&parameter.path)])
-            .flatten()
-            .find(|slot| is_free(slot) && fits(slot))
+        let mut slots = known.into_iter().chain([self.named(&parameter.path)]).flatten();
+        match slots.find(|slot| is_free(slot) && fits(slot)) {
+            Some(slot) if self.is_guess(slot, parameter) && shared.contains(&parameter.path) => {
+                Err(Error::SharedPath(parameter.path.clone()))
+            }
+            slot => Ok(slot),
+        }
     }
 
     /// Whether `slot` has loaded state that only its path gives to `parameter`.

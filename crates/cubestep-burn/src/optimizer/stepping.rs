@@ -106,7 +106,7 @@ impl Optimizer {
     }
 
     /// Finds the state of each of `parameters`. It waits for the fusion thread only if one of them is new.
-    pub(crate) fn job(&mut self, parameters: &[Parameter], rates: Vec<f64>) -> Result<Job> {
+    pub(crate) fn job(&mut self, parameters: &[Parameter], mut rates: Vec<f64>) -> Result<Job> {
         let tensors =
             match parameters.iter().map(|parameter| self.roster.claimed_by(parameter.id)).collect()
             {
@@ -118,6 +118,9 @@ impl Optimizer {
             if old.num_elements() != shape.num_elements() {
                 return Err(Error::Reshaped(path.clone(), old.to_vec(), shape.to_vec()));
             }
+        }
+        for (rate, &slot) in rates.iter_mut().zip(&tensors) {
+            *rate *= self.config.lr_factor_of(&self.roster.slots[slot].group);
         }
         Ok(Job { tensors, rates })
     }

@@ -7,6 +7,7 @@ mod survey;
 use burn::backend::{Shape, TensorMetadata};
 use burn::module::ParamId;
 use burn::tensor::{Device, Tensor};
+use cubestep::OutputAxis;
 
 use crate::error::{Error, Result};
 use crate::tensors::{Primitive, dtype_of, primitive_of};
@@ -16,7 +17,7 @@ pub(crate) use gather::{Gathered, take, visit_with_gradients};
 #[cfg(feature = "train")]
 pub(crate) use replace::retie;
 pub(crate) use replace::{Tracking, replace};
-pub(crate) use survey::{Devices, Identities, Survey, untrained};
+pub(crate) use survey::{Devices, Identities, Place, Survey, trained, untrained};
 
 /// One of a model's parameters, as a group's filter sees it.
 #[derive(Clone, Debug)]
@@ -25,7 +26,8 @@ pub struct Parameter {
     pub(crate) path: String,
     pub(crate) shape: Shape,
     pub(crate) dtype: cubestep::DType,
-    pub(crate) is_linear_weight: bool,
+    /// Known for the weights of a `Linear`, and of a convolution that is not transposed.
+    pub(crate) output_axis: Option<OutputAxis>,
 }
 
 impl Parameter {
@@ -41,7 +43,7 @@ impl Parameter {
 
     /// Whether this is the weight of a `Linear`, whose shape is [in, out].
     pub fn is_linear_weight(&self) -> bool {
-        self.is_linear_weight
+        self.output_axis == Some(OutputAxis::Last)
     }
 }
 
@@ -80,8 +82,8 @@ pub(crate) fn check_pair<const D: usize>(
 struct Trail {
     text: String,
     lengths: Vec<usize>,
-    /// Whether the last field that was entered is the weight of a `Linear`.
-    is_linear_weight: bool,
+    /// That of the last field that was entered.
+    output_axis: Option<OutputAxis>,
 }
 
 impl Trail {
@@ -91,7 +93,13 @@ impl Trail {
             self.text.push('.');
         }
         self.text.push_str(name);
-        self.is_linear_weight = name == "weight" && container == "Struct:Linear";
+        self.output_axis = match (name, container.strip_prefix("Struct:")) {
+            ("weight", Some("Linear")) => Some(OutputAxis::Last),
+            ("weight", Some("Conv1d" | "Conv2d" | "Conv3d" | "DeformConv2d")) => {
+                Some(OutputAxis::First)
+            }
+            _ => None,
+        };
     }
 
     fn exit(&mut self) {
@@ -106,7 +114,7 @@ impl Trail {
     ) -> Result<(Parameter, Primitive)> {
         let (weights, dtype) = primitive(tensor, &self.text)?;
         let (path, shape) = (self.text.clone(), weights.shape());
-        Ok((Parameter { id, path, shape, dtype, is_linear_weight: self.is_linear_weight }, weights))
+        Ok((Parameter { id, path, shape, dtype, output_axis: self.output_axis }, weights))
     }
 }
 

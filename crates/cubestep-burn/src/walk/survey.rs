@@ -117,19 +117,28 @@ impl Survey {
     }
 }
 
+/// The float tensors in `model` that require a gradient.
+pub(crate) fn trained(model: &impl Module) -> FxHashMap<ParamId, Primitive> {
+    floats(model, true)
+}
+
 /// The float tensors in `model` that require no gradient: frozen parameters and running statistics.
 pub(crate) fn untrained(model: &impl Module) -> FxHashMap<ParamId, Primitive> {
-    struct Untrained(FxHashMap<ParamId, Primitive>);
-    impl ModuleVisitor for Untrained {
+    floats(model, false)
+}
+
+fn floats(model: &impl Module, is_trained: bool) -> FxHashMap<ParamId, Primitive> {
+    struct Floats(FxHashMap<ParamId, Primitive>, bool);
+    impl ModuleVisitor for Floats {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            if !param.is_require_grad() {
-                self.0.extend(primitive(param.val(), "").map(|(tensor, _)| (param.id, tensor)));
+            if param.is_require_grad() == self.1 {
+                self.0.extend(primitive(param.base(), "").map(|(tensor, _)| (param.id, tensor)));
             }
         }
     }
-    let mut untrained = Untrained(FxHashMap::default());
-    model.visit(&mut untrained);
-    untrained.0
+    let mut floats = Floats(FxHashMap::default(), is_trained);
+    model.visit(&mut floats);
+    floats.0
 }
 
 /// Which tensor each place of a model has, if that can be told, and whether the place is trained or its flag is on.

@@ -1,0 +1,345 @@
+//! Muon, the other rules beside Adam and SGD, and the average of the weights.
+
+use anyhow::{Result, ensure};
+use burn::config::Config as _;
+use burn::module::{ModuleVisitor, Param};
+use burn::nn::conv::{Conv1d, Conv1dConfig, ConvTranspose1d, ConvTranspose1dConfig};
+use burn::nn::{Embedding, EmbeddingConfig, Linear};
+use burn::optim::{AdanConfig, GradientsParams, LambConfig, LionConfig};
+use burn::prelude::*;
+use cubestep_burn::{
+    Adafactor, Adan, Config, Lamb, Lion, Muon, Optimizer, Options, OutputAxis, Selector,
+    TorchImport,
+};
+use cubestep_tests::compare::{close, equal, same_bits};
+use cubestep_tests::data::uniform;
+use cubestep_tests::oracle::widen;
+
+use super::learner::training;
+use super::models::{Seed, Small};
+use super::{
+    BETAS, Case, all_close, fails, list, parameters, random, same_weights, settings, values,
+};
+
+pub const CASES: &[Case] = list![
+    the_rules_of_lion_adan_and_lamb_train_as_burns_do,
+    the_rules_of_the_muon_split_follow_their_formulas,
+    the_rules_of_the_muon_split_agree_in_place_in_a_graph_and_after_a_load,
+    rules_that_would_train_the_wrong_way_are_refused,
+    the_rule_of_adafactor_follows_its_formula,
+    the_rules_of_muon_and_adafactor_go_on_from_pytorchs_state,
+    an_averaged_model_is_a_copy_with_the_averages,
+    a_learners_result_can_be_averaged,
+];
+
+/// Gives each parameter its own stretch of a list of numbers as its gradient, whatever the weights are.
+struct Feed(Vec<f32>, GradientsParams);
+
+impl ModuleVisitor for Feed {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let own = self.0.drain(..param.shape().num_elements()).collect();
+        let device = param.device().without_autodiff();
+        self.1.register(
+            param.id,
+            Tensor::<D>::from_data(TensorData::new(own, param.dims()), &device),
+        );
+    }
+}
+
+fn grads(model: &impl Module, step: u64) -> GradientsParams {
+    let mut feed = Feed(uniform(100 + step, model.num_params()), GradientsParams::new());
+    model.visit(&mut feed);
+    feed.1
+}
+
+fn trained<M: Module>(optim: &mut Optimizer, model: M, steps: std::ops::Range<u64>) -> Result<M> {
+    let model = steps.fold(model, |model, step| {
+        let grads = grads(&model, step);
+        optim.step(LR, model, grads)
+    });
+    optim.report()?;
+    Ok(model)
+}
+
+const LR: f64 = 0.01;
+
+/// `config`, once it has been through JSON.
+fn stored(config: Config) -> Result<Config> {
+    Ok(Config::load_binary(config.to_string().as_bytes())?)
+}
+
+fn the_rules_of_lion_adan_and_lamb_train_as_burns_do(device: &Device) -> Result<()> {
+    let ((b1, b2), betas) = (BETAS, (BETAS.0.into(), BETAS.1.into()));
+    let pairs = [
+        (
+            Config::new(Lion::new().betas(betas).weight_decay(0.5)),
+            LionConfig::new().with_beta_1(b1).with_beta_2(b2).with_weight_decay(0.5).init(),
+        ),
+        (
+            Config::new(Adan::new().weight_decay(0.5)),
+            AdanConfig::new().with_weight_decay(0.5).init(),
+        ),
+        (
+            Config::new(Lamb::new().betas(betas).weight_decay(0.5)),
+            LambConfig::new().with_beta_1(b1).with_beta_2(b2).with_weight_decay(0.5).init(),
+        ),
+    ];
+    let new = || Param::from_tensor(random(1, [7, 13], device));
+    pairs.into_iter().try_for_each(|(config, mut burns)| {
+        let (ours, mut theirs) = (new(), new());
+        let ours = trained(&mut stored(config)?.init(&ours)?, ours, 0..5)?;
+        for step in 0..5 {
+            let grads = grads(&theirs, step);
+            theirs = burns.step(LR, theirs, grads);
+        }
+        all_close(&ours, &theirs, 1e-5)
+    })
+}
+
+/// A layer of each kind that the split tells apart. Only `wide`, `tall` and `conv` have hidden matrices.
+#[derive(Module, Debug)]
+struct Layers {
+    embedding: Embedding,
+    wide: Linear,
+    tall: Linear,
+    conv: Conv1d,
+    up: ConvTranspose1d,
+    head: Linear,
+}
+
+impl Layers {
+    fn new(device: &Device) -> Self {
+        Self {
+            embedding: EmbeddingConfig::new(11, 7).init(device),
+            wide: Small::layer(0, [5, 13], device),
+            tall: Small::layer(0, [13, 5], device),
+            conv: Conv1dConfig::new(2, 13, 3).with_bias(false).init(device),
+            up: ConvTranspose1dConfig::new([3, 2], 2).with_bias(false).init(device),
+            head: Small::layer(0, [2, 3], device),
+        }
+        .map(&mut Seed(0))
+    }
+}
+
+/// The loss whose gradients are `numbers`, as in [`grads`].
+fn loss(model: &impl Module, numbers: Tensor<1>) -> Tensor<1> {
+    struct Flat(Vec<Tensor<1>>);
+    impl ModuleVisitor for Flat {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.push(param.val().reshape([-1]));
+        }
+    }
+    let mut flat = Flat(Vec::new());
+    model.visit(&mut flat);
+    (Tensor::cat(flat.0, 0) * numbers).sum()
+}
+
+fn muon() -> Muon {
+    Muon::new().matrix_instructions(false)
+}
+
+/// It clips each step, to a norm of 1.
+fn split() -> Config {
+    let config = Config::new(settings()).options(Options::new().max_grad_norm(1.0));
+    config.muon(muon(), "head.*").lr_factor("muon", 10.0)
+}
+
+fn norm(values: &[f64]) -> f64 {
+    values.iter().map(|value| value * value).sum::<f64>().sqrt()
+}
+
+/// Muon's five steps on a matrix with `rows` rows.
+fn orthogonalized(update: &[f64], rows: usize) -> Vec<f64> {
+    let columns = update.len() / rows;
+    let start = update.iter().map(|value| value / norm(update)).collect();
+    (0..5).fold(start, |x: Vec<f64>, _| {
+        let gram =
+            |i, j| (0..columns).map(|k| x[i * columns + k] * x[j * columns + k]).sum::<f64>();
+        let times_gram = |y: &[f64]| -> Vec<f64> {
+            let element =
+                |at| (0..rows).map(|j| gram(at / columns, j) * y[j * columns + at % columns]).sum();
+            (0..y.len()).map(element).collect()
+        };
+        let once = times_gram(&x);
+        let twice = times_gram(&once);
+        (0..x.len()).map(|at| 3.4445 * x[at] - 4.775 * once[at] + 2.0315 * twice[at]).collect()
+    })
+}
+
+fn the_rules_of_the_muon_split_follow_their_formulas(device: &Device) -> Result<()> {
+    let model = Layers::new(device);
+    let (start, count) = (parameters(&model), model.num_params());
+    let mut optim = stored(split())?.init(&model)?;
+    optim.set_group("muon", muon().momentum(0.75))?;
+    let got = parameters(&trained(&mut optim, model, 0..3)?);
+
+    let mut first = 0;
+    for (index, (start, got)) in start.iter().zip(got).enumerate() {
+        // The rows of each hidden matrix, and its outputs over its inputs.
+        let hidden = [(1, 5, 13.0f64 / 5.0), (3, 13, 5.0 / 13.0), (5, 13, 13.0 / 6.0)];
+        let hidden = hidden.into_iter().find(|matrix| matrix.0 == index);
+        let (mut want, len) = (widen(start), start.len());
+        let (mut m, mut v, b1, b2) =
+            (vec![0.0; len], vec![0.0; len], f64::from(BETAS.0), f64::from(BETAS.1));
+        for step in 1..=3 {
+            let all = widen(&uniform(99 + step as u64, count));
+            let g: Vec<_> = all[first..][..len].iter().map(|g| g / norm(&all)).collect();
+            if let Some((_, rows, aspect)) = hidden {
+                (0..len).for_each(|at| m[at] = 0.75 * m[at] + 0.25 * g[at]);
+                let update: Vec<_> = (0..len).map(|at| 0.75 * m[at] + 0.25 * g[at]).collect();
+                for (w, x) in want.iter_mut().zip(orthogonalized(&update, rows)) {
+                    *w -= 10.0 * LR * (0.1 * *w + aspect.max(1.0).sqrt() * x);
+                }
+                continue;
+            }
+            for at in 0..len {
+                m[at] = b1 * m[at] + (1.0 - b1) * g[at];
+                v[at] = b2 * v[at] + (1.0 - b2) * g[at] * g[at];
+                let root = (v[at] / (1.0 - b2.powi(step))).sqrt() + 1e-5;
+                want[at] -= LR * (0.125 * want[at] + m[at] / (1.0 - b1.powi(step)) / root);
+            }
+        }
+        close(&format!("parameter {index}"), &got, &want, 2e-5)?;
+        first += len;
+    }
+    Ok(())
+}
+
+fn the_rules_of_the_muon_split_agree_in_place_in_a_graph_and_after_a_load(
+    device: &Device,
+) -> Result<()> {
+    let (plain, mut model) = (Layers::new(device), Layers::new(device));
+    let plain = trained(&mut split().init(&plain)?, plain, 0..4)?;
+    let numbers = |step: u64| random(100 + step, [plain.num_params()], device);
+
+    let (file, mut optim) = (tempfile::NamedTempFile::new()?, split().init(&model)?);
+    for step in 0..2 {
+        let grads = loss(&model, numbers(step)).backward();
+        optim.step_in_place(LR, &mut model, grads)?;
+    }
+    optim.save(&file)?;
+    let mut optim = split().muon(muon().momentum(0.5), "head.*").init(&model)?;
+    optim.load(&file)?;
+    let recording = optim.record(&mut model, numbers(9), loss)?;
+    ensure!(recording.is_graph(), "no hardware graph was made");
+    (2..4)
+        .try_for_each(|step| optim.replay(&recording, LR, &mut model, numbers(step)).map(drop))?;
+    all_close(&model, &plain, 1e-6)
+}
+
+fn rules_that_would_train_the_wrong_way_are_refused(device: &Device) -> Result<()> {
+    let (model, config) = (Layers::new(device), || Config::new(settings()));
+    let two = Selector::Any(vec!["head.*".into(), "cnov.*".into()]);
+    for output_layer in ["head".into(), "head.bias".into(), two] {
+        fails(
+            config().muon(muon(), output_layer).init(&model),
+            "takes none of the model's matrices",
+        )?;
+    }
+    fails(config().muon(muon(), "*").init(&model), "\"muon\" takes none")?;
+    config().muon(muon(), Selector::Any(Vec::new())).init(&model)?;
+
+    let last = muon().output_axis(OutputAxis::Last);
+    fails(config().group_by("own", muon(), "wide.weight").init(&model), "OutputAxis::Last")?;
+    fails(config().group_by("own", last.clone(), "conv.*").init(&model), "OutputAxis::First")?;
+    split().group_by("own", last, "wide.weight").init(&model)?;
+
+    fails(split().lr_factor("moun", 2.0).init(&model), "\"moun\"")?;
+    fails(split().lr_factor("muon", f64::NAN).init(&model), "lr_factor")?;
+    fails(split().init(&model)?.averaged(&model), "no average")
+}
+
+fn the_rule_of_adafactor_follows_its_formula(device: &Device) -> Result<()> {
+    const SHAPE: [usize; 2] = [5, 13];
+    let ([rows, columns], model) = (SHAPE, Param::from_tensor(random(1, SHAPE, device)));
+    let (mut want, mut row, mut column) =
+        (widen(&values(&model)), vec![0.0; rows], vec![0.0; columns]);
+    let mut optim = stored(Config::new(Adafactor::new().weight_decay(0.5)))?.init(&model)?;
+    let rms = |values: &[f64]| norm(values) / (values.len() as f64).sqrt();
+    for step in 0..3 {
+        let (g, share) = (widen(&uniform(100 + step, want.len())), (1.0 + step as f64).powf(-0.8));
+        row.iter_mut().chain(&mut column).for_each(|line| *line *= 1.0 - share);
+        for (at, g) in g.iter().enumerate() {
+            row[at / columns] += share * g * g / columns as f64;
+            column[at % columns] += share * g * g / rows as f64;
+        }
+        let mean = row.iter().sum::<f64>() / rows as f64;
+        let root = |at: usize| (row[at / columns] * column[at % columns] / mean).sqrt();
+        let update: Vec<_> = (0..g.len()).map(|at| g[at] / root(at)).collect();
+        let size = rms(&want) / rms(&update).max(1.0);
+        want.iter_mut().zip(update).for_each(|(w, u)| *w -= LR * (0.5 * *w + size * u));
+    }
+    let model = trained(&mut optim, model, 0..3)?;
+    close("the weights", &values(&model), &want, 1e-5)
+}
+
+fn the_rules_of_muon_and_adafactor_go_on_from_pytorchs_state(device: &Device) -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    // PyTorch's two matrices, which are [out, in]. The second is the output layer.
+    let theirs = Vec::from([1, 2].map(|seed| Param::from_tensor(random(seed, [13, 5], device))));
+    let mut torch = Config::new(Adafactor::new()).group_by("hidden", muon(), "0").init(&theirs)?;
+    let theirs = trained(&mut torch, theirs, 0..2)?;
+    torch.save(&file)?;
+
+    let layers = |theirs: &[Param<Tensor<2>>]| -> Vec<_> {
+        let weights = theirs.iter().map(|own| Param::from_tensor(own.val().transpose().detach()));
+        weights.map(|weight| Linear { weight, bias: None }).collect()
+    };
+    let ours = layers(&theirs);
+    let mut optim = Config::new(Adafactor::new()).muon(muon(), "1.*").init(&ours)?;
+    let import = TorchImport::new().rename(|name| format!("{name}.weight"));
+    fails(optim.import_torch(&file, &import.clone().transpose(|_| false)), "unlike its group")?;
+    optim.import_torch(&file, &import)?;
+
+    let (given, mut turned) = (grads(&theirs, 2), GradientsParams::new());
+    for (own, layer) in theirs.iter().zip(&ours) {
+        given
+            .get::<2>(own.id)
+            .into_iter()
+            .for_each(|grad| turned.register(layer.weight.id, grad.transpose()));
+    }
+    all_close(&optim.step(LR, ours, turned), &layers(&torch.step(LR, theirs, given)), 1e-5)
+}
+
+fn an_averaged_model_is_a_copy_with_the_averages(device: &Device) -> Result<()> {
+    // The second matrix keeps no average.
+    let config =
+        Config::new(settings()).group_by("plain", settings(), "1").average("default", 0.75);
+    let new = || [1, 2].map(|seed| Param::from_tensor(random(seed, [5, 13], device)));
+    let mut model = new();
+    let mut optim = stored(config.clone())?.init(&model)?;
+    same_weights(&optim.averaged(&model)?, &new())?;
+
+    let step = |optim: &mut Optimizer, model: &mut [_; 2], step| {
+        let grads = loss(model, random(step, [130], device)).backward();
+        optim.step_in_place(0.1, model, grads).map(|()| parameters(model))
+    };
+    let (first, second) = (step(&mut optim, &mut model, 0)?, step(&mut optim, &mut model, 1)?);
+    let (averaged, file) = (optim.averaged(&model)?, tempfile::NamedTempFile::new()?);
+    same_bits("the model", &parameters(&model).concat(), &second.concat())?;
+    optim.save(&file)?;
+    // It has other ids, as a model that was loaded has.
+    let loaded = model.each_ref().map(|own| Param::from_tensor(own.val().detach()));
+    let mut resumed = config.init(&model)?;
+    resumed.load(&file)?;
+    same_weights(&resumed.averaged(&loaded)?, &averaged)?;
+
+    step(&mut optim, &mut model, 2)?;
+    let want =
+        widen(&first[0]).into_iter().zip(widen(&second[0])).map(|(a, b)| 0.75 * a + 0.25 * b);
+    close("the average", &values(&averaged[0]), &want.collect::<Vec<_>>(), 1e-6)?;
+    same_bits("the weights with no average", &values(&averaged[1]), &second[1])?;
+    equal("whether it trains", averaged[0].is_require_grad(), false)
+}
+
+fn a_learners_result_can_be_averaged(device: &Device) -> Result<()> {
+    let config = Config::new(settings()).average("default", 0.75).lr_factor("default", 2.0);
+    let (folder, plain, model) = (tempfile::tempdir()?, Small::new(device), Small::new(device));
+    let mut optim = config.clone().init(&plain)?;
+    let plain = plain.trained(0..4, |model, grads| optim.step(LR, model, grads));
+    let learner = config.init(&model)?.into_learner(model, LR);
+    let result = training(device, folder.path(), 1).launch(learner);
+    let averaged = result.model.optimizer().averaged(&result.model)?.into_model();
+    ensure!(all_close(&averaged, &plain, 1e-3).is_err(), "the average is the last weights");
+    all_close(&averaged, &optim.averaged(&plain)?, 1e-6)
+}
