@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use cubestep::Report;
 
+use super::model::number::{MAX, Number};
 use super::model::{Changes, Held, Snapshot, Verdict, Wanted, exactly, norm};
-use super::number::{MAX, Number};
 use super::program::name;
 use crate::compare::equal;
 use crate::halves::rounded;
@@ -45,6 +45,20 @@ fn tensor(held: &Held, wanted: &Wanted) -> Result<()> {
         array(name, got, want)?;
     }
     array("weights", &held.weights, &wanted.weights)?;
+    if let Some((want, slack)) = &wanted.norm_wise {
+        let each = want.iter().zip(&held.weights).map(|(want, &got)| want.distance(got.into()));
+        let error = each.map(|distance| distance * distance).sum::<f64>().sqrt();
+        number("the error of the weights", error, Number::exactly(0).including(*slack))?;
+    }
+    equal("the length of the average", held.average.len(), wanted.average.len())?;
+    for (i, (got, want)) in held.average.iter().zip(&wanted.average).enumerate() {
+        match (*got, *want) {
+            (None, None) => {}
+            (Some(got), Some(want)) if want.admits(got.into()) => {}
+            (_, None) => bail!("the average[{i}] is {got:?}, though it has not started"),
+            (_, Some(want)) => bail!("the average[{i}] is {got:?}, not {want}"),
+        }
+    }
     array(
         "the buffer of weights",
         &held.buffer,

@@ -9,8 +9,8 @@ use super::palette::{Palette, Twist, chance, pick};
 use super::program::{
     Call, Form, Format, Gradients, Lending, Numbers, Offset, Program, Route, Spike, Tensor,
 };
-use super::refusals::Refusal;
-use super::rules::{self, FAMILIES, Family};
+use super::rules::{self, Family, Needs, Rule, per_element};
+use super::run::Refusal;
 
 /// Draws calls that belong together.
 type Move = fn(&mut Drawer) -> Vec<Call>;
@@ -25,7 +25,9 @@ const MOVES: &[(usize, Move)] = &[
     (1, Drawer::set_group),
     (1, |d| vec![Call::SetLr(d.below(d.families.len()), rules::lr(&mut d.rng))]),
     (2, |d| vec![Call::SetGradScale(d.pick(&[0.25, 0.3, -1.0, 0.0, 1e-10, 1e10, 1e20]))]),
-    (1, |d| vec![Call::SetStepCount(d.tensor().id, d.pick(&[7, 1000, 1 << 24, u32::MAX]))]),
+    (2, |d| vec![Call::SetStepCount(d.tensor().id, d.pick(&[4, 5, 7, 1000, 1 << 24, u32::MAX]))]),
+    (1, |d| vec![Call::SetAverage(d.below(d.families.len()), d.pick(DECAYS))]),
+    (2, |_| vec![Call::Evaluate]),
     (3, |d| vec![d.write(Call::Overwrite)]),
     (1, |d| vec![d.write(Call::Write)]),
     (1, |_| vec![Call::Save]),
@@ -34,12 +36,27 @@ const MOVES: &[(usize, Move)] = &[
     (3, |d| vec![Call::Refused(Refusal::draw(&mut d.rng))]),
 ];
 
-/// The program of `seed`. It shares its palette with `per_palette` consecutive seeds.
-pub fn program(seed: u64, per_palette: u64) -> Program {
-    let (palette, mut rng) = (Palette::draw(seed / per_palette), Rng::with_seed(seed));
+/// The decays of an average of the weights.
+const DECAYS: &[f64] = &[0.999, 0.9, 0.9, 0.25, 0.0, 1.0];
+
+/// Shapes with two or more axes. A panel of Adafactor's sums has 128 rows and 256 columns, and Muon's matrix
+/// instructions need sides that are multiples of 8.
+#[rustfmt::skip]
+const MATRICES: &[&[usize]] = &[
+    &[3, 5], &[5, 3], &[17, 33], &[66, 65], &[1, 1], &[1, 37], &[37, 1], &[3, 0], &[0, 8],
+    &[8, 16], &[24, 8], &[16, 16], &[40, 72], &[8, 13], &[130, 9], &[136, 8], &[7, 260], &[16, 264],
+    &[2, 3, 4], &[4, 1, 6], &[8, 3, 8], &[2, 129, 5], &[3, 2, 257], &[2, 3, 2, 3],
+];
+
+/// A shape that a small buffer cannot hold. It is rare, since Muon's model is slow on it.
+const LARGE_MATRIX: &[usize] = &[136, 264];
+
+/// The program of `seed`.
+pub fn program(seed: u64, palette: Palette) -> Program {
+    let mut rng = Rng::with_seed(seed);
     let mut families = vec![None];
     for _ in 0..pick(&mut rng, &[0, 0, 1, 1, 2]) {
-        families.push(chance(&mut rng, 0.4).then(|| pick(&mut rng, FAMILIES)));
+        families.push(chance(&mut rng, 0.4).then(|| pick(&mut rng, palette.others)));
     }
     let mut drawer = Drawer { rng, palette, families, tensors: Vec::new() };
     let rules: Vec<_> = (0..drawer.families.len()).map(|group| drawer.rule(group)).collect();
@@ -53,8 +70,11 @@ pub fn program(seed: u64, per_palette: u64) -> Program {
     // Settings cannot be read back from the device, so only a step shows what earlier calls did to them.
     calls.push(Call::Step(drawer.route(), Gradients::plain(seed % 1000)));
 
-    // An update binds its state, a master copy, weights, gradients and two tables.
-    let bindings = rules.iter().map(|rule| rule.arrays().len() + 5).fold(7, usize::max);
+    // An update binds its state, a master copy, weights, gradients and two tables, and perhaps an average and the
+    // scratch memory of a rule that looks at whole tensors.
+    let average = usize::from(drawer.palette.formats.iter().any(|format| format.average.is_some()));
+    let own = |rule: &Rule| per_element(rule.arrays()) + usize::from(rule.needs() >= Needs::Whole);
+    let bindings = rules.iter().map(|rule| own(rule) + average + 5).fold(7, usize::max);
     Program { max_bindings: drawer.palette.restricted.then_some(bindings), rules, form, calls }
 }
 
@@ -83,17 +103,19 @@ impl Drawer {
         self.palette.twist == twist && self.chance(0.5)
     }
 
-    fn rule(&mut self, group: usize) -> rules::Rule {
+    fn rule(&mut self, group: usize) -> Rule {
         self.families[group].unwrap_or(self.palette.family)(&mut self.rng)
     }
 
     fn form(&mut self) -> Form {
-        let [first, second] = self.palette.formats;
         let formats = self.families.iter().map(|family| match family {
             Some(_) => Format::PLAIN,
-            None => pick(&mut self.rng, &[first, first, second, second, Format::PLAIN]),
+            None => pick(&mut self.rng, &self.palette.formats),
         });
-        let formats = formats.collect();
+        let mut formats: Vec<_> = formats.collect();
+        for decay in formats.iter_mut().filter_map(|format| format.average.as_mut()) {
+            *decay = self.pick(DECAYS);
+        }
         let lending = self.pick(&[Lending::None, Lending::None, Lending::Odd, Lending::All]);
         // Lent weights have no step in two halves, so shards can do little with them.
         let sharded = self.chance(if lending == Lending::None { 0.5 } else { 0.1 });
@@ -112,13 +134,20 @@ impl Drawer {
     }
 
     /// A length round a vector, a row, a burst or a tile, or one that a small buffer cannot hold.
-    fn length(&mut self, owned: bool) -> usize {
-        if owned && self.palette.restricted && self.chance(0.1) {
+    fn length(&mut self, may_be_cut: bool) -> usize {
+        if may_be_cut && self.palette.restricted && self.chance(0.1) {
             return 4 * TILE + self.below(20);
         }
         let edges = [4, 4, 4, 16, 16, 16, 16, 64, 64, 256, 256, 1024, 1024, TILE, TILE, 2 * TILE];
         let edge = self.pick(&edges);
         if self.chance(0.3) { edge } else { edge - 4 + self.below(9) }
+    }
+
+    fn matrix(&mut self, needs: Needs) -> Option<&'static [usize]> {
+        let is_matrix =
+            needs == Needs::Matrix || self.chance(if needs == Needs::Shape { 0.7 } else { 0.1 });
+        let is_large = !self.palette.restricted && self.chance(0.01);
+        is_matrix.then(|| if is_large { LARGE_MATRIX } else { self.pick(MATRICES) })
     }
 
     fn offset(&mut self) -> Offset {
@@ -130,10 +159,14 @@ impl Drawer {
         let (first, mostly_owned) = (self.tensors.len(), self.chance(0.35));
         for id in first..=first + self.below(if first == 0 { 4 } else { 2 }) {
             let owned = mostly_owned != self.twisted(Twist::MixedHolders);
+            let group = self.below(self.families.len());
+            let needs = self.rule(group).needs();
+            let (matrix, len) = (self.matrix(needs), self.length(owned && needs < Needs::Shape));
             let tensor = Tensor {
                 id,
-                group: self.below(self.families.len()),
-                len: self.length(owned),
+                group,
+                len: matrix.map_or(len, |shape| shape.iter().product()),
+                matrix,
                 owned,
                 offset: self.offset(),
                 in_f32: self.twisted(Twist::MixedWeights),

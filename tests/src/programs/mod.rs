@@ -7,15 +7,11 @@ mod arena;
 mod check;
 mod draw;
 mod model;
-mod number;
 mod palette;
 mod program;
-mod refusals;
 mod rules;
 mod run;
 mod shrink;
-mod steps;
-mod storage;
 mod subject;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -26,6 +22,7 @@ use cubestep::Device;
 
 use crate::backend::TestBackend;
 use crate::suite::{Case, list};
+use palette::Palette;
 use program::Program;
 
 /// The consecutive seeds that share a palette, and so their kernels.
@@ -34,12 +31,13 @@ const PER_PALETTE: u64 = 100;
 /// These are not among the cases that are compiled for absent devices, since they need true results.
 pub(crate) const CASES: &[Case] = list![a_fixed_sample_matches_the_model];
 
-/// The first seeds of two palettes for each rule.
+/// The first seeds of one lean palette for each family of settings.
 fn a_fixed_sample_matches_the_model(device: &Device) -> Result<()> {
-    let palettes = (0..2 * rules::FAMILIES.len() as u64).map(|palette| palette * PER_PALETTE);
-    palettes.flat_map(|first| first..first + 40).try_for_each(|seed| {
-        let program = draw::program(seed, PER_PALETTE);
-        attempt(device, &program).map_err(|error| anyhow!(explain(device, seed, program, error)))
+    let palettes = (0..rules::FAMILIES.len() as u64).map(|palette| palette * PER_PALETTE);
+    palettes.flat_map(|first| first..first + 12).try_for_each(|seed| {
+        let program = draw::program(seed, Palette::lean(seed / PER_PALETTE));
+        attempt(device, &program)
+            .map_err(|error| anyhow!("with --lean, {}", explain(device, seed, program, error)))
     })
 }
 
@@ -61,6 +59,9 @@ pub struct Args {
     /// How many consecutive seeds share their kernels. A seed's program depends on this
     #[arg(long, default_value_t = PER_PALETTE, value_parser = clap::value_parser!(u64).range(1..))]
     per_palette: u64,
+    /// Use the palettes of the fixed sample, which need few kernels
+    #[arg(long)]
+    lean: bool,
     /// Print one line for each failure and go on, without shrinking it
     #[arg(long)]
     keep_going: bool,
@@ -78,7 +79,8 @@ pub fn run(args: &Args) -> Result<bool> {
         if args.seconds.is_some_and(|limit| seconds() > limit) {
             break;
         }
-        let program = draw::program(seed, args.per_palette);
+        let palette = if args.lean { Palette::lean } else { Palette::draw };
+        let program = draw::program(seed, palette(seed / args.per_palette));
         if args.print {
             println!("The program of seed {seed}:\n{program}");
         }

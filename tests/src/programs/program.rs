@@ -3,10 +3,10 @@
 use std::fmt;
 use std::ops::Range;
 
-use cubestep::{DType, LossScale, MomentType, Rounding, TILE};
+use cubestep::{DType, LossScale, MomentType, Rounding};
 
-use super::refusals::Refusal;
 use super::rules::Rule;
+use super::run::Refusal;
 use crate::data::uniform;
 use crate::halves::rounded;
 
@@ -43,6 +43,8 @@ pub struct Format {
     pub grad: DType,
     pub moments: MomentType,
     pub f32_below: usize,
+    /// The decay of the average of the weights, if the group keeps one.
+    pub average: Option<f64>,
 }
 
 /// Which of the caller's tensors are lent. The others are adopted.
@@ -59,6 +61,8 @@ pub struct Tensor {
     pub id: usize,
     pub group: usize,
     pub len: usize,
+    /// Its shape, if that has two or more axes.
+    pub matrix: Option<&'static [usize]>,
     pub owned: bool,
     /// Where the caller's weights lie in the buffer that they share.
     pub offset: Offset,
@@ -125,6 +129,9 @@ pub enum Call {
     SetLr(usize, f64),
     SetGradScale(f64),
     SetStepCount(usize, u32),
+    SetAverage(usize, f64),
+    /// Puts the averages in the place of the weights, and puts the weights back.
+    Evaluate,
     /// The caller writes to a range of the buffer that holds a tensor's weights.
     Overwrite(usize, Range<usize>, Numbers),
     /// The same through `Optimizer::write`.
@@ -159,15 +166,13 @@ impl Format {
         grad: DType::F32,
         moments: MomentType::F32,
         f32_below: 0,
+        average: None,
     };
 }
 
 impl Tensor {
-    /// The elements of shard `shard` of `count`. Which shards are empty differs between tensors.
-    pub fn shard(&self, shard: usize, count: usize) -> Range<usize> {
-        let tiles = self.len.div_ceil(TILE);
-        let edge = |shard| self.len.min((tiles * shard + self.id % count) / count * TILE);
-        edge(shard)..edge(shard + 1)
+    pub fn shape(&self) -> Vec<usize> {
+        self.matrix.map_or(vec![self.len], <[_]>::to_vec)
     }
 }
 

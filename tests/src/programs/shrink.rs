@@ -61,7 +61,11 @@ fn without_last_group(program: &Program) -> Option<Program> {
     for call in &mut program.calls {
         match call {
             Call::Add(tensors) if tensors.iter().any(|tensor| tensor.group == last) => return None,
-            Call::SetGroup(group, _) | Call::SetLr(group, _) if *group == last => return None,
+            Call::SetGroup(group, _) | Call::SetLr(group, _) | Call::SetAverage(group, _)
+                if *group == last =>
+            {
+                return None;
+            }
             Call::Restart { form, .. } => form.formats.truncate(last),
             _ => {}
         }
@@ -104,8 +108,13 @@ fn simpler_tensors(tensor: &Tensor) -> Vec<Tensor> {
     edited(
         tensor,
         &[
-            &|tensor| tensor.len = tensor.len.min(1),
-            &|tensor| tensor.len /= 2,
+            &|tensor| (tensor.len, tensor.matrix) = (tensor.len.min(1), None),
+            &|tensor| (tensor.len, tensor.matrix) = (tensor.len / 2, None),
+            &|tensor| {
+                if tensor.matrix.is_some() {
+                    (tensor.len, tensor.matrix) = (6, Some(&[2, 3][..]));
+                }
+            },
             &|tensor| tensor.group = 0,
             &|tensor| tensor.owned = true,
             &|tensor| tensor.offset = Some(0),
@@ -141,6 +150,7 @@ fn simpler_formats(format: &Format) -> Vec<Format> {
             &|format| format.weights = DType::F32,
             &|format| format.grad = DType::F32,
             &|format| format.f32_below = 0,
+            &|format| format.average = None,
         ],
     )
 }

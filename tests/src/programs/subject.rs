@@ -10,6 +10,7 @@ use cubestep::{Buffer, Device, Optimizer, Options, Parameter, Part, Precision, S
 use super::arena::{Arena, Item};
 use super::model::{Group, Held, Holder, Member, Snapshot, Values};
 use super::program::{Form, name};
+use super::rules::{Moment, Needs};
 use crate::compare::equal;
 
 /// The name of group number `group`.
@@ -55,6 +56,9 @@ impl Subject {
                 let precision = Precision::new().moments(format.moments).rounding(format.rounding);
                 optimizer
                     .set_precision(&group_name(index), precision.f32_below(format.f32_below))?;
+                if let Some(decay) = format.average {
+                    optimizer.set_average(&group_name(index), decay)?;
+                }
             }
             Ok(optimizer)
         });
@@ -91,15 +95,19 @@ impl Subject {
         }
         let groups: Vec<_> = (0..self.form.formats.len()).map(group_name).collect();
         for (shard, optimizer) in self.shards.iter_mut().enumerate() {
-            let parameters = batch.iter().map(|Member { tensor, holder, dtype, .. }| {
-                let (name, range) = (name(tensor.id), tensor.shard(shard, self.form.shards));
-                let parameter = match holder {
+            let parameters = batch.iter().map(|member| {
+                let Member { tensor, holder, dtype, needs, .. } = member;
+                let (name, range) = (name(tensor.id), member.shard(shard, self.form.shards));
+                let mut parameter = match holder {
                     Holder::Owned => Parameter::owned(&name, &values[&tensor.id][range.clone()]),
                     Holder::Adopted => {
                         Parameter::adopted(&name, &self.views[&tensor.id].slice(range.clone())?)
                     }
                     Holder::Lent => Parameter::lent(&name, range.len()),
                 };
+                if tensor.matrix.is_some() || *needs >= Needs::Shape {
+                    parameter = parameter.shape(&tensor.shape());
+                }
                 Ok(parameter
                     .dtype(*dtype)
                     .group(&groups[tensor.group])
@@ -158,7 +166,7 @@ impl Subject {
         let (tensor, name) = (member.tensor, name(member.tensor.id));
         // The count of a shard that has none of the elements does not matter.
         let shards = self.shards.iter().enumerate().filter_map(|(shard, optimizer)| {
-            (tensor.len == 0 || !tensor.shard(shard, self.form.shards).is_empty())
+            (tensor.len == 0 || !member.shard(shard, self.form.shards).is_empty())
                 .then_some(optimizer)
         });
         let array = |array: &str| joined(shards.clone().map(|shard| shard.read(&name, array, ..)));
@@ -177,10 +185,17 @@ impl Subject {
                 (weights.clone(), has_master.then_some(weights))
             }
         };
-        let state = member.arrays.iter().map(|(name, _)| array(name)).collect::<Result<_>>()?;
+        let state = member.arrays.iter().map(|&(own, moment)| {
+            let copies = shards.clone().map(|shard| Ok(shard.read(&name, own, ..)?[0]));
+            let is_copied = moment == Moment::OfTensor && tensor.len > 0;
+            if is_copied { Ok(vec![agreed(own, copies)?]) } else { array(own) }
+        });
+        let state = state.collect::<Result<_>>()?;
+        let average = if member.has_average { array("average_weights")? } else { Vec::new() };
+        let average = average.into_iter().map(|x| (x.to_bits() != 0).then_some(x)).collect();
         let counts = shards.clone().map(|shard| Ok(shard.step_count(&name)?));
         let steps = agreed("the step count", counts)?;
-        Ok(Held { member: *member, buffer, weights, master, state, steps })
+        Ok(Held { member: *member, buffer, weights, master, state, average, steps })
     }
 }
 

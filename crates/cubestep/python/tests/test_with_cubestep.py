@@ -71,6 +71,34 @@ def test_steps_in_cubestep_continue_a_run(kind: str, path: Path) -> None:
     torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-6)
 
 
+FURTHER: dict[str, Make] = {
+    "rmsprop": lambda m: torch.optim.RMSprop(m.parameters(), momentum=0.5, centered=True),
+    "adagrad": lambda m: torch.optim.Adagrad(m.parameters(), initial_accumulator_value=0.5),
+    "adadelta": lambda m: torch.optim.Adadelta(m.parameters()),
+    "adamax": lambda m: torch.optim.Adamax(m.parameters()),
+    "nadam": lambda m: torch.optim.NAdam(m.parameters()),
+    "radam": lambda m: torch.optim.RAdam(m.parameters()),
+    "adafactor": lambda m: torch.optim.Adafactor(m.parameters()),
+    "muon": lambda m: torch.optim.Muon(m.parameters(), lr=0.02),
+}
+
+
+@pytest.mark.parametrize("kind", FURTHER)
+def test_a_step_in_cubestep_continues_each_further_rule(kind: str, path: Path) -> None:
+    shapes = {"wide": (4, 9), "tall": (7, 3)}
+    model, optimizer = trained(FURTHER[kind], holding(shapes))
+    save(model, optimizer, path)
+    train(model, optimizer, [3])
+    assert step_in_cubestep(model, path) == ""
+
+    load(other := holding(shapes), resumed := FURTHER[kind](other), path)
+    # PyTorch's Muon iterates in bf16.
+    tolerance = 1e-3 if kind == "muon" else 1e-6
+    torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=1e-5, atol=tolerance)
+    got, want = resumed.state_dict()["state"], optimizer.state_dict()["state"]
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-6)
+
+
 def test_cubestep_takes_the_loss_scale(path: Path) -> None:
     model, optimizer = trained()
     scaler = torch.amp.GradScaler("cpu", init_scale=512.0)

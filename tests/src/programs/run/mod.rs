@@ -1,20 +1,25 @@
 //! Makes a program's calls, and checks the whole optimizer after each.
 
+mod average;
+mod refusals;
+mod steps;
+
 use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use cubestep::{DType, Device, GradientSlab, LossScale};
+use cubestep::{Checkpoint, DType, Device, GradientSlab, LoadOptions, LossScale};
 use tempfile::TempDir;
 
 use super::check;
+use super::model::number::Number;
+use super::model::storage::rounding_to;
 use super::model::{Changes, Group, Holder, Member, Snapshot, Values, Wanted, first_loss_scale};
-use super::number::Number;
 use super::program::{Call, Form, Numbers, Program, Tensor, name};
-use super::steps::Recorded;
-use super::storage::rounding_to;
 use super::subject::{Subject, group_name};
 use crate::compare::{equal, refused};
+pub use refusals::Refusal;
+use steps::Recorded;
 
 /// A program that is running.
 pub struct Run<'a> {
@@ -106,6 +111,8 @@ impl Run<'_> {
                 changes.tensors.insert(*id, Wanted { steps: *count, ..held.unchanged() });
                 self.subject.each(|shard| shard.set_step_count(&name(*id), *count))
             }
+            Call::SetAverage(group, decay) => self.set_average(*group, *decay),
+            Call::Evaluate => self.evaluate(),
             Call::Overwrite(id, range, numbers) => self.overwrite(*id, range, numbers, changes),
             Call::Write(id, range, numbers) => self.write(*id, range, numbers, changes),
             Call::Save => self.save(),
@@ -125,7 +132,9 @@ impl Run<'_> {
             let member = Member::new(*tensor, &self.subject.form, &self.groups);
             let new = || Numbers::plain(1000).values(tensor, DType::F32);
             let weights = kept.get(&tensor.id).cloned().unwrap_or_else(new);
-            changes.tensors.insert(tensor.id, member.fresh(&weights));
+            changes
+                .tensors
+                .insert(tensor.id, member.fresh(&self.groups[tensor.group].rule, &weights));
             values.insert(tensor.id, weights);
             batch.push(member);
         }
@@ -173,7 +182,7 @@ impl Run<'_> {
         let (values, count) =
             (numbers.values(&member.tensor, DType::F32), self.subject.form.shards);
         for (shard, optimizer) in self.subject.shards.iter_mut().enumerate() {
-            let Some(both) = overlap(range, &member.tensor.shard(shard, count)) else { continue };
+            let Some(both) = overlap(range, &member.shard(shard, count)) else { continue };
             let outcome = optimizer.write(&name(id), "weights", both.start, &values[both.clone()]);
             if member.holder == Holder::Lent {
                 refused(outcome, "weights")?;
@@ -221,8 +230,18 @@ impl Run<'_> {
             let mut shards = self.subject.shards.iter_mut();
             return shards.try_for_each(|shard| refused(shard.load(&saved.path), "missing"));
         }
+        let drops_average = self.subject.members().any(|member| {
+            !member.has_average && saved.snapshot.tensors[&member.tensor.id].member.has_average
+        });
         for shard in &mut self.subject.shards {
-            let metadata = shard.load(&saved.path)?;
+            let metadata = if drops_average {
+                refused(shard.load(&saved.path), "average_weights")?;
+                let mut checkpoint = Checkpoint::open(&saved.path)?;
+                shard.restore(&mut checkpoint, &LoadOptions::new().allow_extra())?;
+                checkpoint.metadata().clone()
+            } else {
+                shard.load(&saved.path)?
+            };
             equal("the metadata", metadata.get("id"), Some(&saved.id.to_string()))?;
         }
         for (id, held) in &self.before.tensors {

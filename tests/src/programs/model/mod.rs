@@ -3,18 +3,19 @@
 //! Each call is modelled from the state that was read before it. So the noise of stochastic rounding does
 //! not add up, and a failure names the call that caused it.
 
+pub mod number;
+pub mod storage;
+
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use cubestep::{DType, LossScale, MomentType, Rounding};
+use cubestep::{DType, LossScale, MomentType, Rounding, TILE};
 
-use super::number::{MAX, Number};
 use super::program::{Form, Lending, Tensor};
-use super::rules::{Moment, Rule, Step};
-use super::storage::{blocks, round_state, round_weights};
+use super::rules::{Arrays, Moment, Needs, Operands, Rule, Step, per_element};
 use crate::halves::rounded;
-
-/// The relative error of a norm, whose squares are summed in f32.
-pub const NORM_ERROR: f64 = 3e-6;
+use number::{MAX, NORM_ERROR, Number};
+use storage::{blocks, round_state, round_weights};
 
 /// The values of some tensors, by their ids.
 pub type Values = BTreeMap<usize, Vec<f32>>;
@@ -34,8 +35,10 @@ pub struct Member {
     pub holder: Holder,
     pub dtype: DType,
     pub has_master: bool,
+    pub has_average: bool,
     pub moments: MomentType,
-    pub arrays: &'static [(&'static str, Moment)],
+    pub arrays: Arrays,
+    pub needs: Needs,
 }
 
 /// All that can be read of one tensor.
@@ -49,6 +52,8 @@ pub struct Held {
     /// The master copy as a checkpoint has it.
     pub master: Option<Vec<f32>>,
     pub state: Vec<Vec<f32>>,
+    /// The average of the weights, where it has started. It is empty if the tensor has none.
+    pub average: Vec<Option<f32>>,
     pub steps: u32,
 }
 
@@ -62,7 +67,10 @@ pub struct Snapshot {
 /// What one tensor must hold after a call.
 pub struct Wanted {
     pub weights: Vec<Number>,
+    /// Narrower intervals for the weights, and how far all of them together may lie from those, as a 2-norm.
+    pub norm_wise: Option<(Vec<Number>, f64)>,
     pub state: Vec<Vec<Number>>,
+    pub average: Vec<Option<Number>>,
     pub steps: u32,
 }
 
@@ -94,7 +102,7 @@ pub struct Verdict {
 
 impl Member {
     pub fn new(tensor: Tensor, form: &Form, groups: &[Group]) -> Self {
-        let format = form.formats[tensor.group];
+        let (format, rule) = (form.formats[tensor.group], &groups[tensor.group].rule);
         let dtype = if tensor.in_f32 { DType::F32 } else { format.weights };
         let holder = match form.lending {
             _ if tensor.owned => Holder::Owned,
@@ -107,9 +115,25 @@ impl Member {
             holder,
             dtype,
             has_master: dtype != DType::F32 && format.rounding == Rounding::MasterWeights,
+            has_average: format.average.is_some(),
             moments: if tensor.len < format.f32_below { MomentType::F32 } else { format.moments },
-            arrays: groups[tensor.group].rule.arrays(),
+            arrays: if tensor.matrix.is_some() { rule.matrix_arrays() } else { rule.arrays() },
+            needs: rule.needs(),
         }
+    }
+
+    /// The elements of shard `shard` of `count`. Which shards are empty differs between tensors.
+    pub fn shard(&self, shard: usize, count: usize) -> Range<usize> {
+        let Tensor { id, len, .. } = self.tensor;
+        let piece = if self.needs >= Needs::Whole { len.max(1) } else { TILE };
+        let edge = |shard| len.min((len.div_ceil(piece) * shard + id % count) / count * piece);
+        edge(shard)..edge(shard + 1)
+    }
+
+    /// Widens the arrays of `state` that have a number for each element to what this tensor may hold of them.
+    fn round(&self, state: &mut [Vec<Number>], together: bool) {
+        let count = per_element(self.arrays);
+        round_state(self.moments, &self.arrays[..count], &mut state[..count], together);
     }
 
     /// The weights after the optimizer is given `values` for them.
@@ -126,13 +150,25 @@ impl Member {
     }
 
     /// The tensor when it has just been added with `values`.
-    pub fn fresh(&self, values: &[f32]) -> Wanted {
+    pub fn fresh(&self, rule: &Rule, values: &[f32]) -> Wanted {
         let weights = match self.holder {
             Holder::Owned => self.taking(values),
             _ => exactly(&rounded(self.dtype, values)),
         };
-        let state = vec![vec![Number::exactly(0.0); values.len()]; self.arrays.len()];
-        Wanted { weights, state, steps: 0 }
+        let (len, shape) = (values.len(), self.tensor.shape());
+        let state = self.arrays.iter().map(|(name, moment)| {
+            let len = match moment {
+                Moment::OfRows => len / shape[shape.len() - 1].max(1),
+                Moment::OfColumns => len / shape[shape.len() - 2].max(1),
+                Moment::OfTensor => len.min(1),
+                _ => len,
+            };
+            let first = [rule.first_value(name)];
+            let is_bf16 = self.moments == MomentType::Bf16 && *moment != Moment::OfTensor;
+            exactly(&rounded(if is_bf16 { DType::Bf16 } else { DType::F32 }, &first)).repeat(len)
+        });
+        let average = vec![None; if self.has_average { len } else { 0 }];
+        Wanted { weights, norm_wise: None, state: state.collect(), average, steps: 0 }
     }
 }
 
@@ -156,23 +192,59 @@ impl Held {
     /// The tensor as it is.
     pub fn unchanged(&self) -> Wanted {
         let state = self.state.iter().map(|array| exactly(array)).collect();
-        Wanted { weights: exactly(&self.weights), state, steps: self.steps }
+        let average = self.average.iter().map(|average| average.map(Number::exactly)).collect();
+        Wanted {
+            weights: exactly(&self.weights),
+            norm_wise: None,
+            state,
+            average,
+            steps: self.steps,
+        }
     }
 
-    /// The tensor after a step on `grad` times `factor`.
-    pub fn stepped(&self, group: &Group, grad: &[f32], factor: Number) -> Wanted {
-        let Member { dtype, has_master, moments, arrays, .. } = self.member;
+    /// The buffer of weights while the average stands in for them.
+    pub fn evaluated(&self) -> Vec<f32> {
+        let chosen = |(i, &own)| self.average.get(i).copied().flatten().unwrap_or(own);
+        rounded(self.member.dtype, &self.buffer.iter().enumerate().map(chosen).collect::<Vec<_>>())
+    }
+
+    /// The tensor after a step on `grad` times `factor`. `decay` is that of its average.
+    pub fn stepped(
+        &self,
+        group: &Group,
+        decay: Option<f64>,
+        grad: &[f32],
+        factor: Number,
+    ) -> Wanted {
+        let Member { tensor, dtype, has_master, moments, arrays, .. } = self.member;
         let count = self.steps.saturating_add(1);
         let step = Step { count, lr: Number::near(group.lr), narrow: moments != MomentType::F32 };
-        let grad: Vec<_> = grad.iter().map(|&g| Number::input(g) * factor).collect();
-        let mut weights = inputs(&self.weights);
         let mut state: Vec<_> = self.state.iter().map(|array| inputs(array)).collect();
-        group.rule.step(step, &mut weights, &grad, &mut state);
-        if !has_master {
+        let mut operands = Operands {
+            shape: tensor.shape(),
+            weights: inputs(&self.weights),
+            grad: grad.iter().map(|&g| Number::input(g) * factor).collect(),
+            summaries: state.split_off(per_element(arrays)),
+            state,
+            slack: 0.0,
+        };
+        group.rule.step(step, &mut operands);
+        let Operands { weights: narrower, mut state, summaries, slack, .. } = operands;
+        state.extend(summaries);
+        self.member.round(&mut state, true);
+
+        let mut weights: Vec<_> = narrower.iter().map(|weight| weight.widened(slack)).collect();
+        let rate = Number::near(1.0 - decay.unwrap_or(1.0));
+        let average = self.average.iter().zip(&weights).map(|(old, &new)| {
+            Some(old.map(Number::input).map_or(new, |old| old + rate * (new - old)))
+        });
+        let average = average.collect();
+        let is_rounded = dtype != DType::F32 && !has_master;
+        if is_rounded {
             round_weights(dtype, &mut weights);
         }
-        round_state(moments, arrays, &mut state, true);
-        Wanted { weights, state, steps: count }
+        let norm_wise = (slack > 0.0 && !is_rounded).then_some((narrower, slack));
+        Wanted { weights, norm_wise, state, average, steps: count }
     }
 
     /// The tensor after it has loaded a checkpoint of `saved`.
@@ -186,20 +258,24 @@ impl Held {
             }
             _ => exactly(&self.buffer),
         };
-        let mut state: Vec<_> = saved.state.iter().map(|array| exactly(array)).collect();
+        let Wanted { mut state, mut average, steps, .. } = saved.unchanged();
+        // An average that the checkpoint lacks starts again.
+        average.resize(self.average.len(), None);
         if member.moments != saved.member.moments {
-            round_state(member.moments, member.arrays, &mut state, false);
+            member.round(&mut state, false);
         } else if member.moments == MomentType::Block8 {
             // The same codes come back, but for those of a block that was spoiled.
+            let count = per_element(member.arrays);
             for block in blocks(member.tensor.len) {
-                if saved.state.iter().any(|array| block.iter().any(|&i| array[i].is_nan())) {
-                    for array in &mut state {
+                if saved.state[..count].iter().any(|array| block.iter().any(|&i| array[i].is_nan()))
+                {
+                    for array in &mut state[..count] {
                         block.iter().for_each(|&i| array[i] = Number::ANY);
                     }
                 }
             }
         }
-        Wanted { weights, state, steps: saved.steps }
+        Wanted { weights, norm_wise: None, state, average, steps }
     }
 }
 

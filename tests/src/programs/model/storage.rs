@@ -3,7 +3,7 @@
 use cubestep::{DType, MomentType};
 
 use super::number::{MAX, Number, TINY};
-use super::rules::Moment;
+use crate::programs::rules::Moment;
 
 /// The numbers of a small float type.
 #[derive(Clone, Copy)]

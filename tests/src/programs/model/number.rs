@@ -15,6 +15,9 @@ const LEAST: f64 = f32::from_bits(1) as f64;
 /// The relative error of one operation. Vulkan allows a quotient 2.5 spacings.
 const ROUNDING: f64 = 2.5 * f32::EPSILON as f64;
 
+/// The relative error of a norm, whose squares are summed in f32.
+pub const NORM_ERROR: f64 = 3e-6;
+
 /// A finite interval, one number that is not finite, or [`ANY`](Self::ANY).
 #[derive(Clone, Copy, PartialEq)]
 pub struct Number {
@@ -25,6 +28,8 @@ pub struct Number {
 impl Number {
     /// Nothing is promised, as for a result that may or may not have overflowed.
     pub const ANY: Self = Self { low: f64::NEG_INFINITY, high: f64::INFINITY };
+
+    pub const ONE: Self = Self { low: 1.0, high: 1.0 };
 
     /// This value alone.
     pub fn exactly(value: impl Into<f64>) -> Self {
@@ -57,6 +62,11 @@ impl Number {
             return self;
         }
         Self { low: self.low - self.low.abs() * error, high: self.high + self.high.abs() * error }
+    }
+
+    /// The interval with a further absolute error.
+    pub fn widened(self, error: f64) -> Self {
+        Self { low: self.low - error, high: self.high + error }
     }
 
     /// The interval after one rounding, which may flush or overflow.
@@ -97,6 +107,45 @@ impl Number {
             true => self.low <= got && got <= self.high,
             false => self == Self::ANY || !got.is_finite(),
         }
+    }
+
+    /// How far `got` lies outside the interval. It is 0 if either is not finite.
+    pub fn distance(self, got: f64) -> f64 {
+        let both = self.is_finite() && got.is_finite();
+        if both { (self.low - got).max(got - self.high).max(0.0) } else { 0.0 }
+    }
+
+    pub fn abs(self) -> Self {
+        match self.is_finite() {
+            true => Self { low: self.least(), high: self.most() },
+            false if self == Self::ANY => self,
+            false => Self::exactly(self.low.abs()),
+        }
+    }
+
+    /// -1, 0 or 1. A number that is not finite stays as it is.
+    pub fn sign(self) -> Self {
+        let sign = |x: f64| if x == 0.0 { 0.0 } else { x.signum() };
+        if self.is_finite() { Self { low: sign(self.low), high: sign(self.high) } } else { self }
+    }
+
+    /// The sum of terms that are not negative, in any order.
+    pub fn sum(terms: impl Iterator<Item = Self> + Clone) -> Self {
+        if !terms.clone().all(Self::is_finite) {
+            return terms.fold(Self::exactly(0), Add::add);
+        }
+        let (low, high) = terms.fold((0.0, 0.0), |(low, high), x| (low + x.low, high + x.high));
+        Self { low, high }.within(2.0 * NORM_ERROR).in_f32()
+    }
+
+    /// The 2-norm, whose squares need not fit f32. Nothing is promised if one of `values` is not finite.
+    pub fn norm(values: &[Self]) -> Self {
+        if !values.iter().all(|x| x.is_finite()) {
+            return Self::ANY;
+        }
+        let of =
+            |size: fn(Self) -> f64| values.iter().map(|&x| size(x).powi(2)).sum::<f64>().sqrt();
+        Self { low: of(Self::least), high: of(Self::most) }.within(NORM_ERROR).in_f32()
     }
 
     /// The root of a number that only rounding can have made negative.

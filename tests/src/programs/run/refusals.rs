@@ -3,15 +3,16 @@
 use std::fmt;
 
 use anyhow::{Result, ensure};
-use cubestep::{Buffer, Measurement, Optimizer, Parameter};
+use cubestep::{Buffer, Measurement, Optimizer, Parameter, TILE};
 use fastrand::Rng;
 
-use super::model::Holder;
-use super::palette::pick;
-use super::program::{Gradients, Route, name};
-use super::run::Run;
-use super::subject::{group_name, id_of};
+use super::Run;
 use crate::compare::equal;
+use crate::programs::model::Holder;
+use crate::programs::palette::pick;
+use crate::programs::program::{Gradients, Route, name};
+use crate::programs::rules::Needs;
+use crate::programs::subject::{group_name, id_of};
 
 /// Makes a wrong call on the first shard, and says whether it was accepted. Where this optimizer gives no
 /// occasion for the call, it makes none.
@@ -31,6 +32,8 @@ const REFUSALS: &[Refusal] = &[
     Refusal("a name that is taken", taken_name),
     Refusal("weights that are adopted twice", adopted_twice),
     Refusal("a group that is not there", |run| add(run, Parameter::zeros("lost", 3).group("none"))),
+    Refusal("a tensor that its rule cannot take", unfit_tensor),
+    Refusal("no average to swap out", |run| Ok(first(run).swap_out_average().is_ok())),
     Refusal("a negative rate", |run| Ok(first(run).set_lr(&group_name(0), -1.0).is_ok())),
     Refusal("a grad_scale of NaN", |run| Ok(first(run).set_grad_scale(f64::NAN).is_ok())),
     Refusal("wrong settings", wrong_settings),
@@ -120,6 +123,22 @@ fn adopted_twice(run: &mut Run) -> Result<bool> {
         first(run).parts().iter().map(|part| part.weights()).find(|view| !view.is_empty());
     let Some(weights) = weights.cloned() else { return Ok(false) };
     add(run, Parameter::adopted("again", &weights.slice(weights.len() - 1..)?))
+}
+
+fn unfit_tensor(run: &mut Run) -> Result<bool> {
+    let mut accepted = false;
+    for group in 0..run.groups.len() {
+        let (needs, group) = (run.groups[group].rule.needs(), group_name(group));
+        let unfit = || Parameter::zeros("unfit", TILE).group(&group);
+        for (need, parameter) in [
+            (Needs::Whole, unfit().range_of(0, 2 * TILE).shape(&[2, TILE])),
+            (Needs::Shape, unfit()),
+            (Needs::Matrix, unfit().shape(&[TILE])),
+        ] {
+            accepted |= needs >= need && add(run, parameter)?;
+        }
+    }
+    Ok(accepted)
 }
 
 fn wrong_settings(run: &mut Run) -> Result<bool> {

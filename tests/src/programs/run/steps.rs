@@ -5,14 +5,16 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use cubestep::{Buffer, DType, Measurement, Optimizer, Recording};
 
-use super::arena::{Arena, Item};
-use super::check;
-use super::model::{Changes, Holder, Member, Values, inputs, judge, loss_scale_after_skip, norm};
-use super::number::Number;
-use super::program::{Gradients, Numbers, Route};
-use super::run::Run;
-use super::subject::{agreed, id_of};
+use super::Run;
 use crate::compare::{equal, refused};
+use crate::programs::arena::{Arena, Item};
+use crate::programs::check;
+use crate::programs::model::number::Number;
+use crate::programs::model::{
+    Changes, Holder, Member, Values, inputs, judge, loss_scale_after_skip, norm,
+};
+use crate::programs::program::{Gradients, Numbers, Route};
+use crate::programs::subject::{agreed, id_of};
 
 /// A gradient, or none, for each part of each shard.
 type Views = Vec<Vec<Option<Buffer>>>;
@@ -222,7 +224,7 @@ impl Run<'_> {
                     let given = shard.parts().iter().zip(views).filter(|(_, view)| view.is_some());
                     let mut ids: Vec<_> = given.map(|(part, _)| id_of(part)).collect();
                     ids.dedup();
-                    let own = |id| self.before.tensors[&id].member.tensor.shard(index, form.shards);
+                    let own = |id| self.before.tensors[&id].member.shard(index, form.shards);
                     let grads: Vec<_> =
                         ids.into_iter().map(|id| (id, &values[&id][own(id)])).collect();
                     check::report(&report, &verdict, &grads)?;
@@ -239,8 +241,9 @@ impl Run<'_> {
         }
         for (id, grad) in values {
             let held = &self.before.tensors[id];
-            let group = &self.groups[held.member.tensor.group];
-            changes.tensors.insert(*id, held.stepped(group, grad, verdict.factor));
+            let group = held.member.tensor.group;
+            let (group, decay) = (&self.groups[group], form.formats[group].average);
+            changes.tensors.insert(*id, held.stepped(group, decay, grad, verdict.factor));
         }
         Ok(())
     }
