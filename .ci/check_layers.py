@@ -16,7 +16,10 @@ LAYERS = {
     "crates/cubestep/src": (
         "backend dtype error check plan runtime rules checkpoint ops optimizer packed custom"
     ),
-    "crates/cubestep-burn/src": "error tensors walk config optimizer learner packed",
+    "crates/cubestep-burn/src": "error tensors walk config optimizer learner packed sharded",
+    "crates/cubestep-candle/src": "error memory config optimizer",
+    "crates/cubestep-foreign/src": "error regions server cpu cuda",
+    "crates/cubestep-mpi/src": "error shares ranks exchange optimizer config",
 }
 
 Module = tuple[str, ...]

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use anyhow::Result;
 use cubestep::{Backend, Device};
 
+use crate::foreign::{self, FOREIGN_CPU, FOREIGN_CUDA};
 use crate::offline::{self, METAL_ON_CPU};
 
 /// The value of a `--backend` option.
@@ -15,7 +16,14 @@ pub enum TestBackend {
     Library(Backend),
     /// Metal's source, compiled by clang for the host.
     MetalOnCpu,
+    /// The `CpuDevice` of `cubestep-foreign`.
+    ForeignCpu,
+    /// Its `CudaDevice`, on a stream of the tests' own.
+    ForeignCuda,
 }
+
+const OWN: [TestBackend; 3] =
+    [TestBackend::MetalOnCpu, TestBackend::ForeignCpu, TestBackend::ForeignCuda];
 
 impl TestBackend {
     /// Opens the default device.
@@ -23,6 +31,8 @@ impl TestBackend {
         match self {
             Self::Library(backend) => Ok(Device::open(backend)?),
             Self::MetalOnCpu => offline::metal_on_cpu(),
+            Self::ForeignCpu => foreign::cpu(),
+            Self::ForeignCuda => foreign::cuda(),
         }
     }
 }
@@ -31,12 +41,14 @@ impl FromStr for TestBackend {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        match name.eq_ignore_ascii_case(METAL_ON_CPU) {
-            true => Ok(Self::MetalOnCpu),
-            false => name
-                .parse()
-                .map(Self::Library)
-                .map_err(|error| format!("{error}; the tests also have {METAL_ON_CPU}")),
+        match OWN.into_iter().find(|own| own.to_string().eq_ignore_ascii_case(name)) {
+            Some(own) => Ok(own),
+            None => name.parse().map(Self::Library).map_err(|error| {
+                format!(
+                    "{error}; the tests also have {}",
+                    OWN.map(|own| own.to_string()).join(", ")
+                )
+            }),
         }
     }
 }
@@ -46,6 +58,8 @@ impl fmt::Display for TestBackend {
         match self {
             Self::Library(backend) => backend.fmt(f),
             Self::MetalOnCpu => f.pad(METAL_ON_CPU),
+            Self::ForeignCpu => f.pad(FOREIGN_CPU),
+            Self::ForeignCuda => f.pad(FOREIGN_CUDA),
         }
     }
 }

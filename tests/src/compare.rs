@@ -49,9 +49,6 @@ pub fn close_in_norm(name: &str, got: &[f32], want: &[f64], tolerance: f64) -> R
     equal(&format!("the length of {name}"), got.len(), want.len())?;
     let error: f64 = got.iter().zip(want).map(|(&got, want)| (f64::from(got) - want).powi(2)).sum();
     let (error, norm) = (error.sqrt(), want.iter().map(|want| want * want).sum::<f64>().sqrt());
-    if std::env::var_os("SHOW").is_some() {
-        println!("{name}: {:.2e}", error / norm)
-    } // TUNE
     expect(error <= tolerance * norm, || format!("{name} is off by {:e} of its norm", error / norm))
 }
 
@@ -65,7 +62,7 @@ pub fn same_bits(name: &str, got: &[f32], want: &[f32]) -> Result<()> {
 }
 
 /// `result` is an error whose message contains `message`.
-pub fn refused<T>(result: cubestep::Result<T>, message: &str) -> Result<()> {
+pub fn refused<T, E: ToString>(result: Result<T, E>, message: &str) -> Result<()> {
     match result {
         Ok(_) => expect(false, || format!("no error, where {message:?} was due")),
         Err(error) if error.to_string().contains(message) => Ok(()),

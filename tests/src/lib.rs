@@ -9,10 +9,12 @@ pub mod browser;
 mod cases;
 pub mod compare;
 pub mod data;
+mod foreign;
 pub mod halves;
 pub mod offline;
 pub mod oracle;
 pub mod programs;
+pub mod ranks;
 pub mod suite;
 pub mod vectors;
 
@@ -49,3 +51,7 @@ struct OwnKernelsPage;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/precision.md")]
 struct PrecisionPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rules.md")]
+struct RulesPage;

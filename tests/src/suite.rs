@@ -7,7 +7,7 @@ use cubestep::Device;
 use libtest_mimic::{Arguments, Failed, Trial};
 
 use crate::backend::TestBackend;
-use crate::{cases, offline, programs, vectors};
+use crate::{cases, foreign, offline, programs, vectors};
 
 /// A named function that checks one promise. In this crate it does so on any device.
 pub struct Case<Run = fn(&Device) -> Result<()>> {
@@ -64,7 +64,7 @@ fn trials(backend: TestBackend, large: bool) -> Vec<Trial> {
             run(&(**device).clone().map_err(anyhow::Error::msg)?)
         })
     };
-    let cases = cases::all().chain(programs::CASES);
+    let cases = cases::all().chain(programs::CASES).chain(foreign::cases_of(&backend.to_string()));
     #[cfg(target_pointer_width = "64")]
     let cases = cases.chain(cases::large::CASES.iter().filter(|_| large));
     let cases = cases.map(|case| on_device(case.name(), Box::new(case.run)));

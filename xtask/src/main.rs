@@ -21,7 +21,7 @@ const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
   demo [--backend B] [--weights f32|bf16|f16] [--moments f32|bf16|8bit]
-       [--rounding master|stochastic] [--seed N] [--ranks N]
+       [--rounding master|stochastic] [--seed N] [--ranks N [--nccl]]
                                  Train a network on handwritten digits; with --ranks, under mpirun
   test [--backend B]...          Run all tests; by default on cpu and wgpu
   vectors --backend B PATH...    Run conformance vectors
@@ -33,19 +33,24 @@ Usage: cargo xtask COMMAND
   chart OURS TORCH OUT --hardware NAME
                                  Draw the benchmark's chart
   example NAME [--backend B]     Run an example: resume, splat, lion, gated_delta, continue_torch,
-                                 precisions, burn_digits, burn_mixed or burn_transformer
+                                 precisions, candle_digits, burn_digits, burn_mixed, burn_sharded
+                                 or burn_transformer
   burn suite|bench [--backend B] Run the Burn adapter's tests or benchmark, on wgpu or cuda
-  mpi suite [--backend B]        Run the sharded optimizer's tests
+  candle suite|bench [--backend B]
+                                 Run the candle adapter's tests or benchmark, on cpu or cuda
+  mpi suite|bench [--backend B] [--nccl]
+                                 Run the sharded optimizer's tests or benchmark
   web [--port N]                 Serve a page on 127.0.0.1 that fits Gaussians to a picture
   cross                          Type-check the library for macOS and Windows, and lint what runs in a browser
   bundle [--out FILE]            Pack all that runs into an archive for a host with no Rust
 
 Backends: cpu, cuda, rocm, metal, vulkan, wgpu. On Linux, test, vectors, suite and programs
 also take metal-on-cpu, which runs Metal's source on the CPU. test, vectors and suite also take
-browser, which is headless Chromium.
+browser, which is headless Chromium. vectors, suite, programs and mpi also take foreign-cpu and
+foreign-cuda, which are the devices of cubestep-foreign.
 With CUBESTEP_NO_INSTALL=1, missing packages are named and not installed.";
 
-const BURN_EXAMPLES: [&str; 3] = ["burn_digits", "burn_mixed", "burn_transformer"];
+const BURN_EXAMPLES: [&str; 4] = ["burn_digits", "burn_mixed", "burn_sharded", "burn_transformer"];
 
 /// The workspace.
 fn root() -> &'static Path {
@@ -68,6 +73,10 @@ fn run(args: &[OsString]) -> Result<()> {
         Some("web") => cross::run_in_browser(&shell, args)?,
         Some("vectors" | "suite") if names_browser(args) => cross::run_in_browser(&shell, args)?,
         Some("burn") => Runner::burn(&shell, args)?.run(&args[1..])?,
+        Some("candle") => Runner::candle(&shell, args)?.run(&args[1..])?,
+        Some("example") if mentions(args, "candle_digits") => {
+            Runner::candle(&shell, args)?.run(args)?
+        }
         Some("mpi") => Runner::mpi(&shell)?.run(&args[1..])?,
         Some("demo") if args.iter().any(|arg| arg.to_string_lossy().starts_with("--ranks")) => {
             Runner::mpi(&shell)?.run(args)?;

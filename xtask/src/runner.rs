@@ -29,14 +29,18 @@ pub struct Runner<'a> {
 }
 
 /// What selects the runner with every backend of this system. Each other selection would build
-/// CubeCL again.
+/// CubeCL again. candle turns on features of crates that CubeCL uses, so its runner is always selected, if seldom built.
 pub const CORE: [&str; 5] = [
     "--release",
-    "--package",
-    "cubestep-runner",
+    "--package=cubestep-runner",
+    "--package=cubestep-candle-runner",
     "--features",
     if cfg!(target_os = "macos") { "cubestep-runner/macos" } else { "cubestep-runner/linux" },
 ];
+
+/// What turns NCCL on in the sharded optimizer's runner, where the system has it.
+pub const NCCL: Option<&str> =
+    if cfg!(target_os = "linux") { Some("--features=cubestep-mpi-runner/nccl") } else { None };
 
 /// Cargo's target folder, in which this program lies too.
 pub fn target_dir() -> Result<PathBuf> {
@@ -79,8 +83,23 @@ impl<'a> Runner<'a> {
     pub fn mpi(shell: &'a Shell) -> Result<Self> {
         setup::llvm(shell)?;
         setup::mpi(shell)?;
-        cmd!(shell, "cargo build {CORE...} --package cubestep-mpi-runner").quiet().run()?;
-        Ok(Self { shell, path: target_dir()?.join("release/cubestep-mpi-runner") })
+        let (program, nccl) = ("cubestep-mpi-runner", NCCL);
+        cmd!(shell, "cargo build {CORE...} --package {program} {nccl...} --bin {program}")
+            .quiet()
+            .run()?;
+        Ok(Self { shell, path: target_dir()?.join("release").join(program) })
+    }
+
+    /// The candle adapter's runner, for `args`. On CUDA, candle needs a CUDA toolkit to build.
+    pub fn candle(shell: &'a Shell, args: &[impl AsRef<OsStr>]) -> Result<Self> {
+        let program = "cubestep-candle-runner";
+        if !mentions(args, "cuda") {
+            return Self::with_every_backend(shell, program);
+        }
+        setup::llvm(shell)?;
+        // Without CubeCL's own CUDA backend, which beside candle's would need NCCL to link.
+        cmd!(shell, "cargo build --release --package {program} --features cuda").quiet().run()?;
+        Ok(Self { shell, path: target_dir()?.join("release").join(program) })
     }
 
     /// The host's side of what runs in a browser.
@@ -102,6 +121,7 @@ impl<'a> Runner<'a> {
             (true, true) => ("burn", "fusion,cuda"),
         };
         if cuda { setup::llvm(shell) } else { setup::vulkan_driver(shell) }?;
+        setup::mpi(shell)?;
         let path = target_dir()?.join(profile).join("cubestep-burn-runner");
         if !path.exists() {
             eprintln!("The first build compiles Burn, which takes 5 to 30 minutes on two cores.");

@@ -20,6 +20,14 @@ xflags::xflags! {
 /// The examples that need no file.
 const EXAMPLES: [&str; 3] = ["resume", "lion", "gated_delta"];
 
+/// The packages with unit tests or documentation tests, apart from Burn's.
+const LIBRARIES: [&str; 5] =
+    ["-pcubestep", "-pcubestep-candle", "-pcubestep-foreign", "-pcubestep-mpi", "-pcubestep-tests"];
+
+/// The tests of a foreign device's own code. Its kernels are those of the other backends.
+const FOREIGN_SAMPLE: [&str; 5] =
+    ["::foreign::", "::buffers::", "::failures::", "::custom::", "::programs::"];
+
 /// The tests that depend most on the order of arithmetic.
 const METAL_SAMPLE: [&str; 6] =
     ["::vectors::", "::sumsq::", "::divide::", "::adam::", "::extremes::", "::programs::"];
@@ -51,11 +59,9 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
     }
     let Some(first) = backends.first().map(String::as_str) else { return Ok(()) };
     let mpi = Runner::mpi(shell)?;
+    let nccl = cfg!(target_os = "linux").then_some("--features=cubestep-mpi/nccl");
     // One at a time, since the CPU runtime's workers spin.
-    let unit_and_doc = cmd!(
-        shell,
-        "cargo test {CORE...} --package cubestep --package cubestep-mpi --package cubestep-tests"
-    );
+    let unit_and_doc = cmd!(shell, "cargo test {CORE...} {LIBRARIES...} {nccl...}");
     unit_and_doc.env("RUST_TEST_THREADS", "1").run()?;
     for backend in &backends {
         runner.run(&["demo", "--backend", backend])?;
@@ -81,6 +87,12 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
     }
     mpi.run(&["demo", "--ranks", "2", "--backend", first])?;
     mpi.run(&["suite", "--backend", first])?;
+    if backends.iter().any(|backend| backend == "cpu") {
+        runner.run(&[&["suite", "--backend", "foreign-cpu"][..], &FOREIGN_SAMPLE].concat())?;
+        let candle = Runner::candle(shell, &["cpu"])?;
+        candle.run(&["example", "candle_digits"])?;
+        candle.run(&["suite"])?;
+    }
     // A process for each, since CubeCL's thread for a device keeps polling after the device's last use.
     let suites = |backends: &[String]| {
         backends.iter().try_for_each(|backend| {
@@ -108,6 +120,7 @@ fn burn(shell: &Shell, backend: &str) -> Result<()> {
     let (text, plot) = (text.to_string_lossy(), plot.to_string_lossy());
     runner.run(&["--backend", backend, "example", "burn_digits"])?;
     runner.run(&["--backend", backend, "example", "burn_mixed"])?;
+    runner.run(&["--backend", backend, "example", "burn_sharded", "--steps=40"])?;
     runner.run(&[
         "--backend",
         backend,

@@ -51,6 +51,9 @@ pub fn each(device: &Device, table: &mut Table) -> Result<()> {
     ];
     let shapes = gpt2_shapes();
     for (name, groups, bytes) in rules {
+        if std::env::var("ONLY").is_ok_and(|only| !only.contains(name)) {
+            continue;
+        } // TUNE
         let (mut optimizer, grads) = stepped(device, &groups, &shapes, true)?;
         let (before, after) =
             (input::values(0, 0..10_000), optimizer.read("0", "weights", 0..10_000)?);
@@ -114,28 +117,6 @@ pub fn muon(device: &Device, table: &mut Table) -> Result<()> {
             || device.sync(),
         )?);
         println!("{workload}: {} MiB of scratch memory", optimizer.footprint().other >> 20);
-        // TUNE
-        for choice in std::env::var("TILINGS").unwrap_or_default().split_whitespace() {
-            let (key, value) = choice.split_once('=').unwrap();
-            if matches!(key, "S" | "M") != (workload == "lora_matrices") {
-                continue;
-            }
-            // SAFETY: tuning
-            unsafe { std::env::set_var(format!("TILING_{key}"), value) };
-            match optimizer.record(&grads) {
-                Ok(recording) => table.push(Row::time(
-                    device,
-                    (workload, choice),
-                    bytes,
-                    || optimizer.replay(&recording),
-                    || device.sync(),
-                )?),
-                Err(error) => println!("{choice}: {:.300}", error.to_string()),
-            }
-            // SAFETY: tuning
-            unsafe { std::env::remove_var(format!("TILING_{key}")) };
-        }
-        // END TUNE
         optimizer.sync()?;
     }
     Ok(())

@@ -5,6 +5,7 @@ mod bench;
 mod cast;
 mod digits;
 mod mixed;
+mod sharded;
 mod suite;
 mod transformer;
 
@@ -71,6 +72,8 @@ enum Example {
     BurnDigits,
     /// Train that network in f16 with a dynamic loss scale, in a loop and under a Learner
     BurnMixed,
+    /// Train that network on several MPI ranks, each with its share of the digits and of the state
+    BurnSharded(sharded::Args),
     /// Train a small language model on a text file
     BurnTransformer(transformer::Args),
 }
@@ -85,6 +88,7 @@ fn run(args: Args) -> Result<()> {
     match args.command {
         Command::Example(Example::BurnDigits) => digits::run(&device),
         Command::Example(Example::BurnMixed) => mixed::run(&device),
+        Command::Example(Example::BurnSharded(args)) => sharded::run(&device, &args),
         Command::Example(Example::BurnTransformer(args)) => transformer::run(&device, &args),
         Command::Suite { filter } => suite::run(&device, filter),
         Command::Bench { workload, way, json } => {

@@ -58,6 +58,15 @@ pub enum Error {
         "the optimizer has no average of this model's parameters; see `OptimizerConfig::average`"
     )]
     NoAverage,
+    /// The parameter at this path is not one of those that the sharded optimizer was made with.
+    #[error(
+        "{0:?} is new or has been replaced; a sharded model changes only through its optimizer"
+    )]
+    Replaced(String),
+    /// A call of the sharded optimizer failed, on this rank or on another.
+    #[cfg(feature = "mpi")]
+    #[error(transparent)]
+    Sharded(#[from] cubestep_mpi::Error),
     /// The checkpoint was converted from PyTorch, whose `Linear` is the transpose of Burn's.
     #[error("the checkpoint has PyTorch's layout of `Linear`; call `import_torch`")]
     TorchLayout,

@@ -34,11 +34,17 @@ mod learner;
 
 mod packed;
 
+#[cfg(feature = "mpi")]
+mod sharded;
+
 pub use cubestep::{
     self, Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, DynamicScale, Lamb,
     Lion, LoadOptions, LossScale, MomentType, Muon, NAdam, Options, OutputAxis, Precision, RAdam,
     Report, RmsProp, Rounding, Sgd, Summary,
 };
+
+#[cfg(feature = "mpi")]
+pub use cubestep_mpi;
 
 pub use config::{OptimizerConfig, Selector};
 pub use error::Error;
@@ -46,6 +52,8 @@ pub use error::Error;
 pub use learner::{OptimizerMetric, WithOptimizer};
 pub use optimizer::{Batch, LossScaler, Optimizer, PendingSummary, Recording, TorchImport};
 pub use packed::PackedAdam;
+#[cfg(feature = "mpi")]
+pub use sharded::ShardedOptimizer;
 pub use walk::Parameter;
 
 /// Another name for [`OptimizerConfig`]. Importing it hides Burn's `Config` trait.

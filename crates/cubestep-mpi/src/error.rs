@@ -26,6 +26,13 @@ pub enum Error {
         /// The first thing that differs, as each of the two ranks has it.
         difference: String,
     },
+    /// Some rank did not take part within this [timeout](crate::Config::timeout). Each later collective call returns
+    /// this error too, and the weights mean nothing any more. Dropping MPI's `Universe` now aborts the job.
+    #[error("some rank did not answer within {0:?}; start the job again from its last checkpoint")]
+    Timeout(std::time::Duration),
+    /// NCCL is missing, or has failed.
+    #[error("NCCL: {0}")]
+    Nccl(String),
 }
 
 pub(crate) type Result<T = (), E = Error> = std::result::Result<T, E>;

@@ -21,15 +21,21 @@
 //! # Ok(()) }
 //! ```
 
-mod config;
+// The modules are layers. Each imports only from those above it.
 mod error;
-mod exchange;
-mod optimizer;
-mod ranks;
+
 mod shares;
+
+mod ranks;
+
+mod exchange;
+
+mod optimizer;
+
+mod config;
 
 pub use {cubestep, mpi};
 
-pub use config::{Config, Tensor};
+pub use config::{Config, Tensor, Transport};
 pub use error::Error;
 pub use optimizer::Optimizer;

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use cubestep::{DType, Device, LoadOptions, SaveOptions};
-use cubestep_tests::compare::{close, equal};
+use cubestep::{DType, LoadOptions, SaveOptions};
+use cubestep_mpi::{Error, Transport};
+use cubestep_tests::compare::{close, equal, refused};
 use cubestep_tests::oracle::widen;
 
 use crate::Rank;
-use crate::model::{Pair, TENSORS, grads, options, plain, refused, step_plain};
+use crate::model::{Pair, TENSORS, config, grads, options, plain, step_plain, upload};
 use crate::suite::{Case, Job, Launcher};
 use cubestep_tests::suite::list;
 
@@ -19,9 +21,13 @@ pub const CASES: &[Case] = list![
     a_missing_or_stale_share_is_refused_by_name,
     a_killed_save_leaves_the_previous_set,
     ranks_load_one_compact_save_or_none,
+    a_rank_that_never_calls_ends_the_job_and_leaves_the_last_save,
 ];
 
-pub const JOBS: &[Job] = list![carry_on, load_damaged, save_until_killed, load_one_save];
+pub const NCCL_CASES: &[Case] = list![a_run_moves_between_the_transports];
+
+pub const JOBS: &[Job] =
+    list![carry_on, load_damaged, save_until_killed, load_one_save, wait_for_the_last];
 
 /// The metadata: for each step so far, the number of ranks that took it.
 fn history(ranks: &str) -> BTreeMap<String, String> {
@@ -52,7 +58,7 @@ fn carry_on(rank: &Rank, folder: &Path) -> Result<()> {
 
 /// The folder's set loads in a plain optimizer, as one that took the steps of its history.
 fn load_plainly(launcher: &Launcher) -> Result<(cubestep::Optimizer, String)> {
-    let device = Device::open(launcher.backend)?;
+    let device = launcher.backend.open()?;
     let (mut got, mut want) =
         (plain(&device, options(), DType::F32)?, plain(&device, options(), DType::F32)?);
     let past = got.load(launcher.folder.path().join("set"))?["ranks"].clone();
@@ -156,4 +162,40 @@ fn a_killed_save_leaves_the_previous_set(launcher: &Launcher) -> Result<()> {
     equal("the history", &*load_plainly(launcher)?.1, "22")?;
     launcher.run(1, "carry_on")?;
     equal("the shares after the next save", files(folder, "share-")?.len(), 1)
+}
+
+fn a_run_moves_between_the_transports(launcher: &Launcher) -> Result<()> {
+    for (ranks, nccl) in [(2, true), (3, false), (3, true)] {
+        launcher.start(ranks, ranks, nccl, "carry_on")?;
+    }
+    equal("the history", &*load_plainly(launcher)?.1, "223333")
+}
+
+/// The last rank stops after a save. The others end as a program does that returns the error from `main`.
+fn wait_for_the_last(rank: &Rank, folder: &Path) -> Result<()> {
+    const TIMEOUT: Duration = Duration::from_secs(4);
+    carry_on(rank, folder)?;
+    let mut pair =
+        Pair::with(rank, config(rank, options()).timeout(TIMEOUT), options(), DType::F32)?;
+    if rank.own + 1 == rank.count {
+        std::thread::sleep(100 * TIMEOUT);
+    }
+    let given = upload(&rank.device, &grads(0, rank.own))?;
+    pair.sharded.hand_over(TENSORS.iter().map(|tensor| tensor.0).zip(given.iter().flatten()))?;
+    // NCCL's kernels, which wait for the last rank, must end by themselves.
+    if rank.transport != Transport::Host {
+        let _ = cubestep_foreign::cudarc::driver::CudaContext::new(0)?.synchronize();
+    }
+    for outcome in [pair.sharded.queue_step(), pair.sharded.save(folder.join("set"), &history("0"))]
+    {
+        ensure!(matches!(outcome, Err(Error::Timeout(TIMEOUT))), "the outcome is {outcome:?}");
+    }
+    Ok(())
+}
+
+fn a_rank_that_never_calls_ends_the_job_and_leaves_the_last_save(
+    launcher: &Launcher,
+) -> Result<()> {
+    refused(launcher.run(2, "wait_for_the_last"), "within the timeout, so the job is aborted")?;
+    equal("the history", &*load_plainly(launcher)?.1, "22")
 }

@@ -10,7 +10,7 @@ use cubestep_mpi::{Config, Tensor};
 
 use crate::Rank;
 
-pub fn run(&Rank { ref world, own, count, ref device }: &Rank, run: Run) -> Result<()> {
+pub fn run(&Rank { ref world, own, count, ref device, transport }: &Rank, run: Run) -> Result<()> {
     let (train, test) = demo::digits()?;
     let ours = &train[train.len() * own / count..train.len() * (own + 1) / count];
     // The optimizer takes the mean over the ranks, whose numbers of digits may differ by one.
@@ -25,7 +25,8 @@ pub fn run(&Rank { ref world, own, count, ref device }: &Rank, run: Run) -> Resu
         .iter()
         .zip(&weights)
         .map(|(name, weights)| Tensor::new(name, weights).group(demo::group_of(name)));
-    let config = Config::new(rule).options(run.options()).group(GROUPS[1], for_biases);
+    let config =
+        Config::new(rule).options(run.options()).group(GROUPS[1], for_biases).transport(transport);
     let mut optimizer = config.init(world, device, tensors)?;
     println!(
         "rank {own}: {} digits, and {} bytes of state on {device}",

@@ -32,8 +32,12 @@ pub fn options() -> Options {
 }
 
 /// Its buckets are so small that a step takes several, whose edges fall within tensors.
-pub fn config(options: Options) -> Config {
-    Config::new(RULE).options(options).group("vectors", RULE.weight_decay(0.0)).bucket_len(17_001)
+pub fn config(rank: &Rank, options: Options) -> Config {
+    Config::new(RULE)
+        .transport(rank.transport)
+        .options(options)
+        .group("vectors", RULE.weight_decay(0.0))
+        .bucket_len(17_001)
 }
 
 pub fn tensors(weights: &[Buffer]) -> Vec<Tensor> {
@@ -105,8 +109,13 @@ pub struct Pair<'a> {
 
 impl<'a> Pair<'a> {
     pub fn new(rank: &'a Rank, options: Options, dtype: DType) -> Result<Self> {
+        Self::with(rank, config(rank, options), options, dtype)
+    }
+
+    /// `config` must have `options`.
+    pub fn with(rank: &'a Rank, config: Config, options: Options, dtype: DType) -> Result<Self> {
         let weights = first_weights(rank, dtype)?;
-        let sharded = config(options).init(&rank.world, &rank.device, tensors(&weights))?;
+        let sharded = config.init(&rank.world, &rank.device, tensors(&weights))?;
         Ok(Self {
             rank,
             weights,
@@ -154,14 +163,4 @@ impl<'a> Pair<'a> {
         }
         same_bits("the loss scale", &local.loss_scale().read()?, &self.plain.loss_scale().read()?)
     }
-}
-
-/// `result` is an error whose message contains `message`.
-pub fn refused<T, E: ToString>(result: Result<T, E>, message: &str) -> Result<()> {
-    let error = result.err().map(|error| error.to_string());
-    anyhow::ensure!(
-        error.as_ref().is_some_and(|error| error.contains(message)),
-        "the error is {error:?}, without {message:?}"
-    );
-    Ok(())
 }

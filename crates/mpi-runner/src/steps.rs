@@ -7,13 +7,13 @@ use cubestep::{
     AdamW, Backend, Buffer, DType, Device, Groups, Lamb, MomentType, Muon, NAdam, Options,
     Parameter, Precision, Rounding,
 };
-use cubestep_mpi::{Config, Tensor};
-use cubestep_tests::compare::{close, equal, relatively_close};
+use cubestep_mpi::{Config, Tensor, Transport};
+use cubestep_tests::compare::{close, equal, refused, relatively_close};
 use cubestep_tests::data::uniform;
 use cubestep_tests::oracle::widen;
 
 use crate::Rank;
-use crate::model::{Pair, RULE, config, first_weights, grads, options, refused, tensors, upload};
+use crate::model::{Pair, RULE, config, first_weights, grads, options, tensors, upload};
 use crate::suite::Job;
 use cubestep_tests::suite::list;
 
@@ -24,7 +24,7 @@ pub const JOBS: &[Job] = list![
     narrow_weights_and_moments_round_as_in_a_plain_optimizer,
     other_rules_and_the_average_match_a_plain_optimizer,
     one_ranks_mistake_is_an_error_on_all,
-    each_rank_holds_its_share_of_gpt2s_state,
+    each_rank_holds_its_share_of_gpt2s_state_and_no_weights,
 ];
 
 fn twenty_clipped_steps_match_a_plain_optimizer(rank: &Rank, _: &Path) -> Result<()> {
@@ -119,7 +119,11 @@ fn other_rules_and_the_average_match_a_plain_optimizer(rank: &Rank, folder: &Pat
         .iter()
         .zip(&weights)
         .map(|((name, shape), weights)| Tensor::new(name, weights).shape(shape).group(name));
-    let mut sharded = Config::from(groups.clone()).init(&rank.world, &rank.device, whole)?;
+    let mut sharded = Config::from(groups.clone()).transport(rank.transport).init(
+        &rank.world,
+        &rank.device,
+        whole,
+    )?;
     let mut plain = cubestep::Optimizer::with_groups(&rank.device, &groups, Options::new())?;
     plain.add(tensors.iter().zip(&wanted).map(|((name, shape), weights)| {
         Parameter::adopted(name, weights).shape(shape).group(name)
@@ -148,7 +152,7 @@ fn other_rules_and_the_average_match_a_plain_optimizer(rank: &Rank, folder: &Pat
 fn one_ranks_mistake_is_an_error_on_all(rank: &Rank, folder: &Path) -> Result<()> {
     let (last, weights) = (rank.own + 1 == rank.count, first_weights(rank, DType::F32)?);
     let before = weights[1].read::<f32>()?;
-    let (usual, same) = (|| config(options()), tensors(&weights));
+    let (usual, same) = (|| config(rank, options()), tensors(&weights));
     let attempt = |config: Config, tensors: Vec<Tensor>, message: &str| {
         let (config, tensors) = if last { (config, tensors) } else { (usual(), same.clone()) };
         refused(config.init(&rank.world, &rank.device, tensors), message)
@@ -161,12 +165,20 @@ fn one_ranks_mistake_is_an_error_on_all(rank: &Rank, folder: &Path) -> Result<()
         with_head(Tensor::new("head", &weights[1])),
         "\"head\" overlaps \"embedding\"",
     )?;
+    if rank.device.backend() == Some(Backend::Cpu) {
+        let nccl = usual().transport(Transport::Nccl(DType::F32));
+        refused(nccl.init(&rank.world, &rank.device, same.clone()), "NCCL: ")?;
+    }
     if rank.count > 1 {
         let shorter = with_head(Tensor::new("head", &weights[4].slice(1..)?));
         attempt(usual(), shorter, "disagrees with rank 0: it has tensor \"head\" of 8999 f32")?;
         attempt(usual(), same[..5].into(), "it has nothing, where rank 0 has tensor \"norm\"")?;
         attempt(usual(), same.iter().rev().cloned().collect(), "it has tensor \"norm\"")?;
-        attempt(config(options().max_grad_norm(2.0)), same.clone(), "max_grad_norm: Some(2.0)")?;
+        attempt(
+            config(rank, options().max_grad_norm(2.0)),
+            same.clone(),
+            "max_grad_norm: Some(2.0)",
+        )?;
         attempt(usual().group("more", RULE), same.clone(), "it has group \"more\"")?;
         attempt(usual().bucket_len(5), same.clone(), "it has bucket_len 5")?;
     }
@@ -199,7 +211,7 @@ fn one_ranks_mistake_is_an_error_on_all(rank: &Rank, folder: &Path) -> Result<()
 }
 
 /// On the CPU whatever the backend, since a software GPU has no buffer for the embedding.
-fn each_rank_holds_its_share_of_gpt2s_state(rank: &Rank, _: &Path) -> Result<()> {
+fn each_rank_holds_its_share_of_gpt2s_state_and_no_weights(rank: &Rank, _: &Path) -> Result<()> {
     let (device, lengths) = (Device::open(Backend::Cpu)?, cubestep_bench::gpt2());
     let tensors = lengths
         .iter()
@@ -213,10 +225,5 @@ fn each_rank_holds_its_share_of_gpt2s_state(rank: &Rank, _: &Path) -> Result<()>
     let (held, share) =
         (optimizer.local().footprint(), lengths.iter().sum::<usize>() as f64 / rank.count as f64);
     let got = [held.state as f32, held.total() as f32];
-    relatively_close(
-        "the bytes of the state, and of all",
-        &got,
-        &[8.0 * share, 12.0 * share],
-        0.001,
-    )
+    relatively_close("the bytes of the state, and of all", &got, &[8.0 * share; 2], 0.001)
 }

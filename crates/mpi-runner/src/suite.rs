@@ -3,18 +3,27 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use cubestep::Backend;
+use cubestep_tests::backend::TestBackend;
+use cubestep_tests::compare::refused;
+use cubestep_tests::ranks::mpirun;
 use cubestep_tests::suite::{self, list, run_trials, trial};
 
-use crate::model::refused;
-use crate::{Rank, checkpoints, mpirun, steps};
+use crate::{Rank, checkpoints, handing_over, steps};
 
 /// What each rank does, with a folder that all of them see.
 pub type Job = suite::Case<fn(&Rank, &Path) -> Result<()>>;
 pub type Case = suite::Case<fn(&Launcher) -> Result<()>>;
 
 pub fn job(name: &str) -> Result<fn(&Rank, &Path) -> Result<()>> {
-    let mut jobs = steps::JOBS.iter().chain(checkpoints::JOBS);
+    let mut jobs = [
+        steps::JOBS,
+        checkpoints::JOBS,
+        handing_over::JOBS,
+        handing_over::NCCL_JOBS,
+        handing_over::FOREIGN_JOBS,
+    ]
+    .into_iter()
+    .flatten();
     Ok(jobs
         .find(|job| job.function() == name)
         .with_context(|| format!("there is no job {name:?}"))?
@@ -22,26 +31,26 @@ pub fn job(name: &str) -> Result<fn(&Rank, &Path) -> Result<()>> {
 }
 
 pub struct Launcher {
-    pub backend: Backend,
+    pub backend: TestBackend,
+    nccl: bool,
     pub folder: tempfile::TempDir,
 }
 
 impl Launcher {
     /// Runs `job` on `ranks` ranks. Ranks that hang are ended after five minutes, and that is a failure.
     pub fn run(&self, ranks: u32, job: &str) -> Result<()> {
-        self.start(ranks, ranks, job)
+        self.start(ranks, ranks, self.nccl, job)
     }
 
-    /// The same, with ranks that expect a world of `expected`.
-    fn start(&self, ranks: u32, expected: u32, job: &str) -> Result<()> {
-        let mut command = mpirun(ranks, expected)?;
-        command.env("MPIEXEC_TIMEOUT", "300").args([
-            "--backend",
-            &self.backend.to_string(),
-            "job",
-            job,
-        ]);
-        let output = command.arg(self.folder.path()).output().context("mpirun did not start")?;
+    /// The same, with ranks that expect a world of `expected`, and with NCCL or without.
+    pub fn start(&self, ranks: u32, expected: u32, nccl: bool, job: &str) -> Result<()> {
+        let mut args = vec![format!("--as-rank={expected}"), format!("--backend={}", self.backend)];
+        args.extend(nccl.then(|| "--nccl".into()));
+        args.extend(["job".into(), job.into(), self.folder.path().display().to_string()]);
+        let output = mpirun(ranks, &args)?
+            .env("MPIEXEC_TIMEOUT", "300")
+            .output()
+            .context("mpirun did not start")?;
         let said = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "{ranks} ranks ended with {}: {said}", output.status);
         Ok(())
@@ -51,20 +60,36 @@ impl Launcher {
 const CASES: &[Case] = list![a_world_of_another_size_is_refused];
 
 fn a_world_of_another_size_is_refused(launcher: &Launcher) -> Result<()> {
-    refused(launcher.start(1, 2, "carry_on"), "the world's size is 1, not 2")?;
-    refused(launcher.start(3, 2, "carry_on"), "the world's size is 3, not 2")?;
+    refused(launcher.start(1, 2, false, "carry_on"), "the world's size is 1, not 2")?;
+    refused(launcher.start(3, 2, false, "carry_on"), "the world's size is 3, not 2")?;
     // The job would have saved a checkpoint.
     ensure!(launcher.folder.path().read_dir()?.next().is_none(), "the job ran");
     Ok(())
 }
 
-pub fn run(backend: Backend, filter: Option<String>) -> Result<()> {
-    let launcher = move || anyhow::Ok(Launcher { backend, folder: tempfile::tempdir()? });
-    let jobs = steps::JOBS.iter().map(Job::function).flat_map(|name| {
-        [1, 2, 3]
-            .map(|ranks| trial(format!("{name}::{ranks}"), move || launcher()?.run(ranks, name)))
-    });
-    let cases = CASES.iter().chain(checkpoints::CASES);
+pub fn run(backend: TestBackend, nccl: bool, filter: Option<String>) -> Result<()> {
+    let launcher = move || anyhow::Ok(Launcher { backend, nccl, folder: tempfile::tempdir()? });
+    let is_foreign = nccl && matches!(backend, TestBackend::ForeignCuda);
+    let lists = [
+        (steps::JOBS, true),
+        (handing_over::JOBS, true),
+        (handing_over::NCCL_JOBS, nccl),
+        (handing_over::FOREIGN_JOBS, is_foreign),
+    ];
+    let jobs = lists
+        .into_iter()
+        .filter(|list| list.1)
+        .flat_map(|list| list.0)
+        .map(Job::function)
+        .flat_map(|name| {
+            [1, 2, 3].map(|ranks| {
+                trial(format!("{name}::{ranks}"), move || launcher()?.run(ranks, name))
+            })
+        });
+    let cases = CASES
+        .iter()
+        .chain(checkpoints::CASES)
+        .chain(checkpoints::NCCL_CASES.iter().filter(|_| nccl));
     let cases = cases.map(|case| trial(case.function().into(), move || (case.run)(&launcher()?)));
     ensure!(run_trials(jobs.chain(cases).collect(), filter, Vec::new()), "not all tests passed");
     Ok(())

@@ -71,6 +71,12 @@ pub trait Survey: Update {
 pub trait Factored: Survey {
     /// A line's new state, from its `old` state and the mean square of its gradient. It runs before the survey.
     fn line(old: f32, mean_square: f32, k: &Sequence<f32>) -> f32;
+
+    /// What each element of a row gets of the row's new `state`. `mean` is that of all rows in the matrix.
+    fn row_term(state: f32, mean: f32, k: &Sequence<f32>) -> f32;
+
+    /// What each element of a column gets of the column's new `state`.
+    fn column_term(state: f32, k: &Sequence<f32>) -> f32;
 }
 
 /// `term + decay * weights`. With no decay, an infinite weight does not reach the sum as `0 * inf`.

@@ -1,5 +1,5 @@
-//! Moves on the state of each tensor's [lines](crate::tile::lines), in three launches: sums over panels, the new
-//! state, and each matrix's mean. An element moves the size of its gradient. Every sum has a fixed order.
+//! Moves on the state of each tensor's [lines](crate::tile::lines), in four launches: sums over panels, the new
+//! state, each matrix's mean, and the rows' terms. An element moves the size of its gradient. Every sum has a fixed order.
 
 use cubecl::prelude::*;
 
@@ -109,9 +109,13 @@ impl Panel {
             of_columns[own] = 0.0;
         }
         // Two rows at a time keep 64 bytes in flight for each unit.
-        for first in range_stepped(unit / ACROSS, self.rows, comptime!(2 * down)) {
+        for first in range_stepped(
+            unit / ACROSS,
+            self.rows,
+            comptime!(crate::tile::walk::tune("PROWS", 2) * down),
+        ) {
             #[unroll]
-            for half in 0..2usize {
+            for half in 0..comptime!(crate::tile::walk::tune("PROWS", 2)) {
                 let (row, mut of_row) = (first + half * down, 0.0f32);
                 let squares = self.squares(grads, row, unit % ACROSS, format);
                 #[unroll]
@@ -213,8 +217,8 @@ fn sum_of_terms(scratch: &[f32], first: usize, count: usize, pitch: usize) -> f3
     sum
 }
 
-/// Gives each line its new state, and copies that to the scratch memory. `state` binds the array for rows, and any
-/// array for columns. Each segment has `each` jobs.
+/// Gives each line its new state. The scratch memory gets a copy of each row's state, and each column's term.
+/// `state` binds the array for rows, and any array for columns. Each segment has `each` jobs.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn advance_lines<U: Factored>(
     scratch: &mut [f32],
@@ -251,7 +255,7 @@ pub fn advance_lines<U: Factored>(
                     &factors.k,
                 );
                 state.set_word(array, origin + line, u32::reinterpret(new));
-                scratch[copy + line] = new;
+                scratch[copy + line] = select(is_row, new, U::column_term(new, &factors.k));
             }
         }
     }
@@ -292,6 +296,32 @@ pub fn mean_of_rows(
             if comptime!(!team.solo()) {
                 sync_cube();
             }
+        }
+    }
+}
+
+/// Turns the copy of each row's state into the row's term. Each segment has `each` jobs.
+#[cube(launch_unchecked, address_type = "dynamic")]
+pub fn terms_of_rows<U: Factored>(
+    scratch: &mut [f32],
+    all_factors: &[u32],
+    words: &[u32],
+    records: &Records,
+    each: usize,
+    #[comptime] coefficients: usize,
+    #[comptime] team: Team,
+) {
+    let (first_job, end_job) = team_jobs(records.count * each, team);
+    for job in first_job..end_job {
+        let record = records.index(job / each);
+        let lines = Lines::of(words, record);
+        let (_step, factors) =
+            factors_of(all_factors, word(words, record + field::PART), coefficients);
+        let first = job % each * team.units + member(team);
+        for row in range_stepped(first, lines.all_rows(), each * team.units) {
+            let (state, mean) =
+                (scratch[lines.first + row], scratch[lines.first_mean() + row / lines.rows]);
+            scratch[lines.first + row] = U::row_term(state, mean, &factors.k);
         }
     }
 }

@@ -75,7 +75,7 @@ pub fn survey_many<U: Survey, N: Size>(
     // With few arrays to read, one row would keep too few bytes in flight.
     let burst = comptime!(match team.narrow || team.solo() {
         true => Burst::of_update(team, lanes),
-        false => Burst::new(team, 2),
+        false => Burst::new(team, crate::tile::walk::tune("SROWS", 2)),
     });
     let width = comptime!(burst.positions(lanes));
     let (first_job, end_job) = team_jobs(tiles.count, team);

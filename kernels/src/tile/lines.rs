@@ -2,7 +2,7 @@
 //!
 //! A tensor with state for its lines has these numbers in scratch memory, in this order:
 //!
-//! 1. A copy of each row's state, and then of each column's.
+//! 1. The *term* of each row, and then of each column, which is what the rule makes of the line's state.
 //! 2. The mean of the rows' state in each matrix.
 //! 3. Each row's sum of squares in the first *panel* across, then in the second, and so on.
 //! 4. The same for the columns, and the panels down.
@@ -25,7 +25,7 @@ pub fn scratch_words(matrices: usize, rows: usize, columns: usize) -> usize {
 
 #[derive(CubeType, CubeLaunch, Clone, Copy)]
 pub struct Lines {
-    /// The index of the first row's state in the scratch memory.
+    /// The index of the first row's term in the scratch memory.
     pub first: usize,
     pub matrices: usize,
     pub rows: usize,
@@ -77,8 +77,20 @@ impl Lines {
         self.row_sums(self.panels_across()) + down * self.all_columns()
     }
 
-    /// Appends three vectors for row number `row` of a burst: the state of each element's row, that of its column,
-    /// and the mean of the rows in its matrix. The scratch memory is the last of `extras`.
+    /// The indices of the terms of `element`'s row and of its column, and the elements from it to the end of its row.
+    fn terms_of(&self, element: usize) -> (usize, usize, usize) {
+        let line = element / self.columns;
+        let column = element - line * self.columns;
+        let mut of_column = self.first + self.all_rows() + column;
+        // A division costs more than the rule does.
+        if self.matrices != 1 {
+            of_column += line / self.rows * self.columns;
+        }
+        (self.first + line, of_column, self.columns - column)
+    }
+
+    /// Appends two vectors for row number `row` of a burst: the term of each element's row, and that of its column.
+    /// The scratch memory is the last of `extras`.
     pub fn push_values<N: Size>(
         &self,
         values: &mut Sequence<Vector<f32, N>>,
@@ -90,19 +102,28 @@ impl Lines {
         let scratch = comptime!(slots - 1);
         let mut of_rows = Vector::<u32, N>::zeroed();
         let mut of_columns = Vector::<u32, N>::zeroed();
-        let mut means = Vector::<u32, N>::zeroed();
-        #[unroll]
-        for lane in 0..lanes {
-            let element = rows.element(lanes, row * lanes + lane);
-            let line = element / self.columns;
-            let matrix = line / self.rows;
-            let column = element - (line - matrix) * self.columns;
-            of_rows.insert(lane, extras.word(scratch, self.first + line));
-            of_columns.insert(lane, extras.word(scratch, self.first + self.all_rows() + column));
-            means.insert(lane, extras.word(scratch, self.first_mean() + matrix));
+        let mut is_in_one_row = false;
+        if comptime!(rows.whole && rows.burst.team.adjacent_lanes()) {
+            let (of_row, of_column, rest) = self.terms_of(rows.element(lanes, row * lanes));
+            is_in_one_row = rest >= lanes;
+            if is_in_one_row {
+                of_rows = Vector::new(extras.word(scratch, of_row));
+                #[unroll]
+                for lane in 0..lanes {
+                    of_columns.insert(lane, extras.word(scratch, of_column + lane));
+                }
+            }
+        }
+        if !is_in_one_row {
+            #[unroll]
+            for lane in 0..lanes {
+                let (of_row, of_column, _rest) =
+                    self.terms_of(rows.element(lanes, row * lanes + lane));
+                of_rows.insert(lane, extras.word(scratch, of_row));
+                of_columns.insert(lane, extras.word(scratch, of_column));
+            }
         }
         values.push(Vector::<f32, N>::reinterpret(of_rows));
         values.push(Vector::<f32, N>::reinterpret(of_columns));
-        values.push(Vector::<f32, N>::reinterpret(means));
     }
 }

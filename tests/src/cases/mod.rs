@@ -85,11 +85,12 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
     topics.into_iter().flatten()
 }
 
-/// The CPU has no graphs, whichever source it runs.
+/// The CPU has no graphs, whichever source it runs. Nor has a foreign device.
 fn has_graphs(device: &Device) -> bool {
     let properties = device.client().properties();
     properties.hardware.num_cpu_cores.is_none()
         && properties.identity.name != crate::offline::METAL_ON_CPU
+        && !crate::foreign::is_foreign(device)
 }
 
 /// The device with the smallest limits that cubestep accepts: buffers of 16,384 f32, and 7 bindings.

@@ -14,6 +14,7 @@ use crate::suite::{Case, list};
 pub const CASES: &[Case] = list![
     muon_in_f32_and_adamw_make_one_clipped_step,
     muon_on_matrix_instructions_is_closer_than_pytorchs_bf16,
+    a_long_iteration_on_a_gradient_of_low_rank_stays_bounded,
     matrices_that_take_turns_in_small_memory_get_the_same_bits,
     any_size_of_gradient_gives_the_same_direction_and_zero_gives_none,
     muon_refuses_what_is_not_a_whole_matrix,
@@ -134,6 +135,22 @@ fn muon_on_matrix_instructions_is_closer_than_pytorchs_bf16(device: &Device) -> 
         close_in_norm(&format!("matrix {index}"), &got[index], &want, tolerance)?;
     }
     Ok(())
+}
+
+/// The default polynomial keeps each singular value below 1.21, and no row is longer than the largest singular value.
+fn a_long_iteration_on_a_gradient_of_low_rank_stays_bounded(device: &Device) -> Result<()> {
+    let dot = |x: &[f32], y: &[f32]| x.iter().zip(y).map(|(x, y)| x * y).sum::<f32>();
+    let of_rank = |seed: u64| {
+        let rank = 1 + seed as usize % 4;
+        let (left, right) = (uniform(2 * seed, 16 * rank), uniform(2 * seed + 1, 768 * rank));
+        left.chunks(rank).flat_map(|x| right.chunks(rank).map(move |y| dot(x, y))).collect()
+    };
+    let (muon, grads) = (Muon::new().lr(1.0).ns_steps(8), (0..16).map(of_rank).collect::<Vec<_>>());
+    let steps = stepped(&mut with_matrices(device, &muon, &[[16, 768]; 16])?, &grads)?.concat();
+    steps
+        .chunks(768)
+        .map(|row| dot(row, row).sqrt())
+        .try_for_each(|len| expect(len <= 1.25, || format!("a row has the length {len}")))
 }
 
 fn matrices_that_take_turns_in_small_memory_get_the_same_bits(device: &Device) -> Result<()> {

@@ -197,9 +197,10 @@ fn a_mask_is_split_with_its_scene(device: &Device) -> Result<()> {
 
 fn a_client_is_refused_wherever_its_backend_is(device: &Device) -> Result<()> {
     let own = Device::from_client(device.client().clone())?;
-    expect(own.backend().is_some_and(|backend| backend.is_compiled()), || {
-        format!("{own} is {:?}", own.backend())
-    })?;
+    expect(
+        own.backend().map_or(crate::foreign::is_foreign(&own), |backend| backend.is_compiled()),
+        || format!("{own} is {:?}", own.backend()),
+    )?;
     refused(offline::software_spirv_device(), "from_client: no device: vulkan: there is no GPU")?;
     Ok(())
 }

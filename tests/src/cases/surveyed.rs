@@ -173,7 +173,7 @@ impl Update for RowNorm {
         _lr: f32,
         k: &Sequence<f32>,
     ) -> Vector<f32, N> {
-        weights - Vector::new(k[0]) * grad / state[0].sqrt()
+        weights - Vector::new(k[0]) * grad / state[0]
     }
 
     fn prepare(_k: &mut Sequence<f32>, _step: u32) {}
@@ -187,7 +187,7 @@ impl Survey for RowNorm {
         state: &Sequence<Vector<f32, N>>,
         _k: &Sequence<f32>,
     ) -> (Vector<f32, N>, Vector<f32, N>) {
-        (grad / state[0].sqrt(), weights)
+        (grad / state[0], weights)
     }
 
     fn conclude(k: &mut Sequence<f32>, lr: f32, tensor: &Surveyed) {
@@ -199,6 +199,14 @@ impl Survey for RowNorm {
 impl Factored for RowNorm {
     fn line(_old: f32, mean_square: f32, _k: &Sequence<f32>) -> f32 {
         mean_square
+    }
+
+    fn row_term(state: f32, _mean: f32, _k: &Sequence<f32>) -> f32 {
+        state.sqrt()
+    }
+
+    fn column_term(state: f32, _k: &Sequence<f32>) -> f32 {
+        state
     }
 }
 

@@ -77,10 +77,11 @@ impl Arena {
         Ok(Self { images, buffers, places })
     }
 
-    /// The view of array number `item`.
+    /// The view of array number `item`. On a foreign device it comes from a raw pointer, so keep the arena while it is used.
     pub fn view(&self, item: usize) -> Result<Buffer> {
         let (buffer, range) = self.places[item].clone();
-        Ok(self.buffers[buffer].slice(range)?)
+        // SAFETY: a program keeps each arena until its last use of the arena's views.
+        unsafe { crate::foreign::by_pointer(self.buffers[buffer].slice(range)?) }
     }
 
     /// Replaces an array with `values`, which its type holds exactly.

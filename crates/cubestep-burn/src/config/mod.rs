@@ -185,7 +185,7 @@ impl OptimizerConfig {
         Ok(optimizer)
     }
 
-    fn groups(&self) -> Groups {
+    pub(crate) fn groups(&self) -> Groups {
         let mut all = self.rule.as_default();
         for (name, rule) in self.muon.iter().flat_map(|muon| split::groups(&muon.rule)) {
             all = all.group(name, rule);

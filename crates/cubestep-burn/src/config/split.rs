@@ -39,7 +39,13 @@ impl Split {
             return Err(Error::OutputLayer(format!("{selector:?}")));
         }
         let hidden = survey.parameters().find_map(|parameter| self.group_of(parameter));
-        hidden.map(drop).ok_or_else(|| Error::EmptyGroup(MUON.into()))
+        hidden.ok_or_else(|| Error::EmptyGroup(MUON.into()))?;
+        if survey.trained.iter().all(|parameter| self.group_of(parameter).is_none()) {
+            eprintln!(
+                "cubestep: warning: all of group {MUON:?} is frozen; give Muon to adapters with `group_by`"
+            );
+        }
+        Ok(())
     }
 }
 

@@ -4,7 +4,7 @@
 //! it other ids. So until a state's first step, a parameter with an unknown id may claim it by its path.
 
 use burn::module::ParamId;
-use cubestep::{Buffer, Muon};
+use cubestep::Buffer;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::error::{Error, Result};
@@ -59,14 +59,7 @@ impl Roster {
         if new.is_empty() {
             return Ok(());
         }
-        for &(Parameter { path, output_axis, .. }, group) in new {
-            let is_other = |axis: &_| {
-                optimizer.group(group).is_ok_and(|rule: &Muon| rule.output_axis != *axis)
-            };
-            if let Some(axis) = output_axis.filter(is_other) {
-                return Err(Error::OutputAxis(path.clone(), axis));
-            }
-        }
+        new.iter().try_for_each(|&(parameter, group)| parameter.check_axis(optimizer, group))?;
         optimizer.add(new.iter().map(|&(Parameter { path, shape, dtype, .. }, group)| {
             cubestep::Parameter::lent(path, shape.num_elements())
                 .shape(shape)

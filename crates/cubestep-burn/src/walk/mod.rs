@@ -7,7 +7,7 @@ mod survey;
 use burn::backend::{Shape, TensorMetadata};
 use burn::module::ParamId;
 use burn::tensor::{Device, Tensor};
-use cubestep::OutputAxis;
+use cubestep::{Muon, OutputAxis};
 
 use crate::error::{Error, Result};
 use crate::tensors::{Primitive, dtype_of, primitive_of};
@@ -44,6 +44,15 @@ impl Parameter {
     /// Whether this is the weight of a `Linear`, whose shape is [in, out].
     pub fn is_linear_weight(&self) -> bool {
         self.output_axis == Some(OutputAxis::Last)
+    }
+
+    /// Refuses a group of Muon that would read the parameter's outputs from the wrong axis.
+    pub(crate) fn check_axis(&self, optimizer: &cubestep::Optimizer, group: &str) -> Result {
+        let is_other =
+            |axis: &_| optimizer.group(group).is_ok_and(|rule: &Muon| rule.output_axis != *axis);
+        self.output_axis
+            .filter(is_other)
+            .map_or(Ok(()), |axis| Err(Error::OutputAxis(self.path.clone(), axis)))
     }
 }
 

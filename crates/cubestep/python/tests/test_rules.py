@@ -303,6 +303,7 @@ def test_muons_own_settings_are_put_into_pytorchs_terms(path: Path) -> None:
         ({"ns_schedule": [[3, -4, 2], [2, -1.5, 0.5]]}, "ns_schedule of group 'default' changes"),
         ({"output_axis": "last"}, "output_axis 'last'"),
         ({"adjust_lr_fn": "other"}, "adjust_lr_fn is 'other'"),
+        ({"maximize": True}, "has maximize"),
         ({"ns_steps": 2.5}, "ns_steps is 2.5"),
         ({"ns_step": 2}, "unknown .'ns_step'."),
     ],

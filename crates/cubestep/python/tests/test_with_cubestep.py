@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from support import Make, holding, manifest_of, set_gradients, snapshot, train, trained
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
@@ -120,3 +120,27 @@ def test_cubestep_checks_the_converters_checksums(path: Path) -> None:
     assert 'tensor "2.bias" is damaged' in step_in_cubestep(model, path)
     path.write_bytes(whole.replace(b'"torch"', b'"other"'))
     assert "metadata is damaged" in step_in_cubestep(model, path)
+
+
+def test_a_run_goes_to_candle_and_back(tmp_path: Path) -> None:
+    def train_on(model: nn.Module, optimizer: AdamW, steps: int) -> None:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(torch.eye(5)).square().sum().backward()
+            optimizer.step()
+
+    model = nn.Linear(5, 3)
+    optimizer = AdamW(model.parameters(), lr=0.01, betas=(0.8, 0.9))
+    train_on(model, optimizer, 2)
+    save_file(model.state_dict(), tmp_path / "weights")
+    save(model, optimizer, tmp_path / "state", owned=False)
+    runner = Path(RUNNER[-1]).with_name("cubestep-candle-runner")
+    subprocess.run([runner, "continue-torch", tmp_path], check=True)
+
+    back = nn.Linear(5, 3)
+    resumed = AdamW(back.parameters())
+    back.load_state_dict(load_file(tmp_path / "weights"))
+    load(back, resumed, tmp_path / "state")
+    train_on(back, resumed, 2)
+    train_on(model, optimizer, 5)
+    torch.testing.assert_close(back.state_dict(), model.state_dict(), rtol=0, atol=1e-6)

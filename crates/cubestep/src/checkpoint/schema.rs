@@ -19,6 +19,7 @@ pub(crate) struct TensorSchema {
     pub range: Range<usize>,
     pub total: usize,
     pub shape: Option<Arc<[usize]>>,
+    /// Who holds the weights, as checkpoints see it.
     pub holder: Holder,
     pub specs: Arc<[StateSpec]>,
 }

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use super::step::{PlanCache, StepPlan};
+use super::step::{IntoGradients, PlanCache, StepPlan};
 use super::{LastStep, Optimizer, next_generation};
 use crate::check;
+use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
+use crate::runtime::{Buffer, operand};
 
 /// What the steps in a framework's graph need of their optimizer.
 #[doc(hidden)]
@@ -78,6 +80,31 @@ impl Optimizer {
             self.store.tensors[index].name = name;
             self.outdate_plans();
             Ok(())
+        })
+    }
+
+    /// [`measure`](Self::measure), with no wait. The measurement goes to the four f32 of `out`.
+    pub fn measure_into<'a>(&mut self, grads: impl IntoGradients<'a>, out: &Buffer) -> Result<()> {
+        named("measure", || {
+            operand::typed("out", out, self.device(), DType::F32)?;
+            check::length("out", out.len(), "a measurement", 4)?;
+            self.store.parts.written.avoid("out", out)?;
+            self.queue_measure(grads, out)
+        })
+    }
+
+    /// [`apply`](Self::apply), with each shard's measurement in `measurements`, which begins its allocation.
+    pub fn apply_from<'a>(
+        &mut self,
+        grads: impl IntoGradients<'a>,
+        measurements: &Buffer,
+    ) -> Result<()> {
+        named("apply", || {
+            let (name, offset) = ("the measurements", measurements.offset());
+            operand::typed(name, measurements, self.device(), DType::F32)?;
+            check::setting("their offset", offset as f64, offset == 0, "0")?;
+            self.store.parts.written.avoid(name, measurements)?;
+            self.queue_apply(grads, measurements)
         })
     }
 

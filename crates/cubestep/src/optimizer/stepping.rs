@@ -80,14 +80,8 @@ impl Optimizer {
         grads: impl IntoGradients<'a>,
     ) -> Result<Measurement> {
         let sum = named("measure", || {
-            let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
             let sum = Buffer::allocate(self.device(), DType::F32, 4, Placement::Temporary)?;
-            let mut launches = self.step_of(&planned).launches(&[Phase::Measure]);
-            launches.push(ops::finish(&planned.plan.partials, &sum, Sum::Lanes));
-            launch::run(self.device(), &launches)?;
-            drop(launches);
-            self.last = LastStep::Measured(planned.plan);
-            Ok(sum)
+            self.queue_measure(grads, &sum).map(|()| sum)
         })?;
         Ok(Measurement(ops::sum_of_lanes(&named_async("measure", sum.to_vec()).await?)))
     }
@@ -105,22 +99,45 @@ impl Optimizer {
                 total.0 >= 0.0 || total.0.is_nan(),
                 "at least 0",
             )?;
-            let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
             let sum = Buffer::upload(self.device(), &total.lanes(), Placement::Temporary)?;
-            self.controls.upload(&self.options, &self.groups)?;
-            let (skips, phases) =
-                (self.options.skips_nonfinite(), [Phase::Decide(&sum), Phase::Rules]);
-            launch::run(
-                self.device(),
-                &self.step_of(&planned).launches(&phases[usize::from(!skips)..]),
-            )?;
-            self.last = match &self.last {
-                _ if !skips => LastStep::Unmeasured,
-                LastStep::Measured(plan) => LastStep::Decided(Some(plan.clone())),
-                _ => LastStep::Decided(None),
-            };
-            Ok(())
+            self.queue_apply(grads, &sum)
         })
+    }
+
+    /// Writes the four lanes of the gradients' sum of squares to `sum`, which is four f32 of this device.
+    pub(super) fn queue_measure<'a>(
+        &mut self,
+        grads: impl IntoGradients<'a>,
+        sum: &Buffer,
+    ) -> Checked {
+        let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
+        let mut launches = self.step_of(&planned).launches(&[Phase::Measure]);
+        launches.push(ops::finish(&planned.plan.partials, sum, Sum::Lanes));
+        launch::run(self.device(), &launches)?;
+        drop(launches);
+        self.last = LastStep::Measured(planned.plan);
+        Ok(())
+    }
+
+    /// A step that is decided by `sums`, which are f32 from the start of an allocation of this device.
+    pub(super) fn queue_apply<'a>(
+        &mut self,
+        grads: impl IntoGradients<'a>,
+        sums: &Buffer,
+    ) -> Checked {
+        let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
+        self.controls.upload(&self.options, &self.groups)?;
+        let (skips, phases) = (self.options.skips_nonfinite(), [Phase::Decide(sums), Phase::Rules]);
+        launch::run(
+            self.device(),
+            &self.step_of(&planned).launches(&phases[usize::from(!skips)..]),
+        )?;
+        self.last = match &self.last {
+            _ if !skips => LastStep::Unmeasured,
+            LastStep::Measured(plan) => LastStep::Decided(Some(plan.clone())),
+            _ => LastStep::Decided(None),
+        };
+        Ok(())
     }
 
     fn plan(&mut self, given: &Given) -> Checked<PlannedStep> {

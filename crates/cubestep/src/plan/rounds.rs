@@ -7,6 +7,7 @@ use cubestep_kernels::matrix::cores::{LANES, Tiling};
 use cubestep_kernels::matrix::product::stride;
 
 use super::limits::Limits;
+use super::span::pieces;
 
 /// The most bytes in each buffer of matrices, and in each buffer of squares, unless one matrix needs more. Less would
 /// leave an H100 with too few tiles of a large model to fill it evenly.
@@ -94,46 +95,28 @@ impl MatrixKind {
         self.room_for(self.in_each_round(count, room))
     }
 
-    /// The length of each *run* of `steps` steps. A run iterates on the small squares alone, and multiplies the matrix
-    /// only at its end. In a longer run, an eigenvalue that rounding has made negative would grow without bound.
+    /// The steps of each *run*. A run iterates on the small squares alone, and multiplies the matrix only at its end.
+    /// Each step of a run enlarges any eigenvalue that rounding has made negative. In f16, three steps would overshoot
+    /// on a matrix of low rank, and could end in NaN.
     pub fn runs(&self, steps: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
         // For a square matrix, runs save no arithmetic.
         let is_oblong = self.rows.max(self.columns) - self.short_side() > self.short_side() / 4;
-        let run = move |start: usize| match (is_oblong, start) {
-            (false, _) => start..steps.min(start + 1),
-            (true, 0) => start..steps.min(2),
-            (true, _) => start..steps.min(start + 3),
-        };
-        std::iter::successors(Some(run(0)), move |last| Some(run(last.end)))
-            .take_while(|run| !run.is_empty())
+        pieces(steps, if is_oblong { 2 } else { 1 })
     }
 }
 
 /// The tiles for results of `rows` by `columns`.
 pub(crate) fn tiling(rows: usize, columns: usize, limits: &Limits) -> Tiling {
     let tiling = |size, down, across, depth| Tiling { size, down, across, depth };
-    // TUNE
-    let tuned: Option<Vec<usize>> = std::env::var(if rows.max(columns) <= 32 {
-        "TILING_S"
-    } else if rows.min(columns) <= 64 {
-        "TILING_M"
-    } else if rows == columns {
-        "TILING_Q"
-    } else {
-        "TILING_L"
-    })
-    .ok()
-    .map(|text| text.split(',').flat_map(str::parse).collect());
-    if let Some(t) = tuned {
-        return tiling(t[0], t[1], t[2], t[3]);
-    }
-    // A tiny result has only one tile, which must keep many loads in flight.
-    let best = match (rows.min(columns), rows.max(columns)) {
-        (_, ..=32) => tiling(32, 2, 2, 128),
-        (..=64, _) => tiling(64, 2, 2, 32),
-        _ => tiling(128, 2, 4, 32),
+    // Measured on an H200. A tiny result has only one tile, which must keep many loads in flight.
+    let best: &[_] = match (rows.min(columns), rows.max(columns)) {
+        (_, ..=32) => &[tiling(32, 2, 2, 128)],
+        (..=32, _) => &[tiling(32, 1, 1, 32)],
+        (..=64, _) => &[],
+        _ => &[tiling(128, 2, 4, 64), tiling(128, 2, 4, 32)],
     };
-    if best.shared_bytes() <= limits.shared_bytes { best } else { tiling(64, 2, 2, 32) }
+    let fitting = best.iter().find(|tiling| tiling.shared_bytes() <= limits.shared_bytes);
+    fitting.copied().unwrap_or(tiling(64, 2, 2, 32))
 }
 
 #[cfg(test)]
@@ -153,7 +136,7 @@ mod tests {
 
     #[test]
     fn runs_cover_the_steps() {
-        assert!(WIDE.runs(7).eq([0..2, 2..5, 5..7]));
+        assert!(WIDE.runs(7).eq([0..2, 2..4, 4..6, 6..7]));
         assert!(MatrixKind { rows: 8192, ..WIDE }.runs(2).eq([0..1, 1..2]));
         assert_eq!(WIDE.runs(0).count(), 0);
     }

@@ -39,8 +39,8 @@ impl<U: Factored> Passes<U> {
     ///
     /// A tensor with two or more axes has the arrays `rows` and `columns` in place of the last of the rule's
     /// [arrays](crate::Rule::state), and holds all its state in f32. In that array's place, the rule's functions get
-    /// three vectors, which they can only read: the state of each element's row, that of its column or 0, and the
-    /// mean of the state of all rows in its matrix.
+    /// two vectors, which they can only read: the [term](Factored::row_term) of each element's row, and that of its
+    /// column. With no state for columns, the second vector means nothing.
     pub fn with_lines(rows: &'static str, columns: Option<&'static str>) -> Self {
         Self { lines: Some((rows, columns)), ..Self::of(RuleKernels::with_lines::<U>()) }
     }

@@ -31,6 +31,7 @@ pub struct Buffer {
 pub(crate) struct Allocation {
     handle: Handle,
     id: usize,
+    address: Option<usize>,
     /// The bytes that hold elements. The handle may have a few more.
     len: usize,
     device: Device,
@@ -66,7 +67,9 @@ impl Buffer {
     pub(super) fn new(device: &Device, mut handle: Handle, dtype: DType, len: usize) -> Self {
         (handle.offset_start, handle.offset_end) = (None, None);
         let id = id_of(&handle);
-        let allocation = Allocation { handle, id, len: len * dtype.size(), device: device.clone() };
+        let address = device.address_of(id);
+        let allocation =
+            Allocation { handle, id, address, len: len * dtype.size(), device: device.clone() };
         Self { allocation: Arc::new(allocation), dtype, offset: 0, len }
     }
 
@@ -142,9 +145,19 @@ impl Buffer {
         self.offset * self.dtype.size()..(self.offset + self.len) * self.dtype.size()
     }
 
+    /// A space of memory, and the bytes that the buffer covers in it. Each allocation is a space of its own, but
+    /// for those that have an address.
+    pub(crate) fn place(&self) -> (usize, Range<usize>) {
+        let bytes = self.bytes();
+        match self.allocation.address {
+            Some(address) => (usize::MAX, address + bytes.start..address + bytes.end),
+            None => (self.allocation.id, bytes),
+        }
+    }
+
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        self.allocation.id == other.allocation.id
-            && !overlap(&self.bytes(), &other.bytes()).is_empty()
+        let ((space, bytes), (other_space, other_bytes)) = (self.place(), other.place());
+        space == other_space && !overlap(&bytes, &other_bytes).is_empty()
     }
 
     /// Whether the buffer covers all the elements of its allocation.

@@ -12,6 +12,7 @@ use rustc_hash::FxHashSet;
 use super::capture::{CaptureLog, locked};
 use super::client::browser::block;
 use super::client::faults;
+use super::client::foreign::{self, Locator};
 use super::client::{WGSL, check_cache, check_driver, has_pointers, wgpu};
 use crate::backend::Backend;
 use crate::check;
@@ -34,6 +35,7 @@ struct Stream {
     client: Client,
     /// Any handle of the client: it carries the identity of the device and of the stream.
     witness: Handle,
+    locator: Option<Locator>,
     launches: Mutex<LaunchCache>,
     captures: CaptureLog,
     scratch: Mutex<Option<Handle>>,
@@ -112,6 +114,23 @@ impl Device {
         named("from_client", || Self::pin(client))
     }
 
+    /// For `cubestep-foreign` alone. `locator` gives the address of the allocation that has an id.
+    #[doc(hidden)]
+    pub fn from_foreign_client(
+        client: Client,
+        locator: &'static (dyn Fn(usize) -> Option<usize> + Send + Sync),
+    ) -> Result<Self> {
+        foreign::register(&client, locator);
+        Self::from_client(client)
+    }
+
+    /// The address of the allocation with `id`, if the device's allocations can overlap.
+    pub(super) fn address_of(&self, id: usize) -> Option<usize> {
+        let locate = self.stream.locator?;
+        // The allocation may still wait in CubeCL's queue.
+        locate(id).or_else(|| self.client().flush().ok().and_then(|()| locate(id)))
+    }
+
     async fn of_backend(backend: Backend) -> Checked<Self> {
         backend.request().await?;
         match caught(|| backend.client()) {
@@ -131,6 +150,7 @@ impl Device {
         let limits =
             Limits::new(client.properties(), wgpu::runs_wgsl(&client), has_pointers(&client));
         let stream = Stream {
+            locator: foreign::locator_of(&client),
             client,
             witness,
             launches: Mutex::default(),

@@ -11,7 +11,7 @@ use crate::error::{Checked, ErrorKind};
 
 /// Named ranges of memory, none of which overlaps another.
 ///
-/// For each allocation, it maps a range's first byte to its end and its name.
+/// For each [space](Buffer::place), it maps a range's first byte to its end and its name.
 #[derive(Debug)]
 pub(crate) struct DisjointRanges<Name = String>(FxHashMap<usize, BTreeMap<usize, (usize, Name)>>);
 
@@ -33,12 +33,9 @@ impl<Name> Default for DisjointRanges<Name> {
 impl<Name: Display> DisjointRanges<Name> {
     /// Inserts `buffer`, which is known to overlap none of the ranges.
     pub fn insert(&mut self, name: Name, buffer: &Buffer) {
-        let bytes = buffer.bytes();
+        let (space, bytes) = buffer.place();
         if !bytes.is_empty() {
-            self.0
-                .entry(buffer.allocation().id())
-                .or_default()
-                .insert(bytes.start, (bytes.end, name));
+            self.0.entry(space).or_default().insert(bytes.start, (bytes.end, name));
         }
     }
 
@@ -51,8 +48,8 @@ impl<Name: Display> DisjointRanges<Name> {
 
     /// Checks that `buffer` overlaps none of the ranges.
     pub fn avoid(&self, name: impl Display, buffer: &Buffer) -> Checked {
-        let (bytes, ranges) = (buffer.bytes(), self.0.get(&buffer.allocation().id()));
-        match ranges.and_then(|ranges| ranges.range(..bytes.end).next_back()) {
+        let (space, bytes) = buffer.place();
+        match self.0.get(&space).and_then(|ranges| ranges.range(..bytes.end).next_back()) {
             Some((_, (end, other))) if *end > bytes.start && !bytes.is_empty() => {
                 Err(ErrorKind::Overlap { name: name.to_string(), other: other.to_string() })
             }

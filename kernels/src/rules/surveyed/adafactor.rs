@@ -33,28 +33,30 @@ pub mod k {
     pub const COUNT: usize = 8;
 }
 
-/// `v`. For a matrix, `state` has the element's row, its column and the mean of the rows.
+/// `v`, for a tensor with fewer than two axes.
 #[cube]
 fn variance<N: Size>(
+    old: Vector<f32, N>,
+    grad: Vector<f32, N>,
+    k: &Sequence<f32>,
+) -> Vector<f32, N> {
+    mean_square(old, grad, 1.0 - k[k::TAKE], k[k::TAKE])
+}
+
+/// `u`, without its sign. For a matrix, `state` has the terms of the element's row and column, whose product is `sqrt(v)`.
+#[cube]
+fn direction<N: Size>(
     grad: Vector<f32, N>,
     state: &Sequence<Vector<f32, N>>,
     k: &Sequence<f32>,
 ) -> Vector<f32, N> {
-    if comptime!(state.len() == 1) {
-        mean_square(state[0], grad, 1.0 - k[k::TAKE], k[k::TAKE])
+    let root = if comptime!(state.len() == 1) {
+        variance(state[0], grad, k).sqrt()
     } else {
-        settled(state[0] / max(state[2], Vector::new(k[k::EPS1]))) * state[1]
-    }
-}
-
-#[cube]
-fn direction<N: Size>(
-    grad: Vector<f32, N>,
-    variance: Vector<f32, N>,
-    k: &Sequence<f32>,
-) -> Vector<f32, N> {
+        state[0] * state[1]
+    };
     // The limit follows the root, since the square of a small `eps1` is 0 in f32.
-    let (root, least) = (variance.sqrt(), Vector::new(k[k::EPS1]));
+    let least = Vector::new(k[k::EPS1]);
     settled(grad / select_many(root.less_than(&least), least, root))
 }
 
@@ -70,11 +72,10 @@ impl Update for AdafactorUpdate {
         lr: f32,
         k: &Sequence<f32>,
     ) -> Vector<f32, N> {
-        let v = variance(grad, &*state, k);
+        let descent = Vector::new(k[k::SIGN] * k[k::RATE]) * direction(grad, &*state, k);
         if comptime!(state.len() == 1) {
-            state[0] = v;
+            state[0] = variance(state[0], grad, k);
         }
-        let descent = Vector::new(k[k::SIGN] * k[k::RATE]) * direction(grad, v, k);
         descend(weights, descent, lr * k[k::DECAY])
     }
 
@@ -93,7 +94,7 @@ impl Survey for AdafactorUpdate {
         state: &Sequence<Vector<f32, N>>,
         k: &Sequence<f32>,
     ) -> (Vector<f32, N>, Vector<f32, N>) {
-        (weights, direction(grad, variance(grad, state, k), k))
+        (weights, direction(grad, state, k))
     }
 
     fn conclude(k: &mut Sequence<f32>, lr: f32, tensor: &Surveyed) {
@@ -107,5 +108,13 @@ impl Survey for AdafactorUpdate {
 impl Factored for AdafactorUpdate {
     fn line(old: f32, mean_square: f32, k: &Sequence<f32>) -> f32 {
         (1.0 - k[k::TAKE]) * old + k[k::TAKE] * mean_square
+    }
+
+    fn row_term(state: f32, mean: f32, k: &Sequence<f32>) -> f32 {
+        (state / max(mean, k[k::EPS1])).sqrt()
+    }
+
+    fn column_term(state: f32, _k: &Sequence<f32>) -> f32 {
+        state.sqrt()
     }
 }

@@ -69,7 +69,7 @@ impl NewTensor<'_> {
         PartSize {
             elements,
             shape: self.schema.shape.as_deref(),
-            owns_weights: self.schema.holder == Holder::Owned,
+            owns_weights: self.parameter.holder() == Holder::Owned,
             shift: offset % LINE,
         }
     }
@@ -113,7 +113,7 @@ impl NewTensor<'_> {
             name: schema.name.clone(),
             range: schema.range.start + elements.start..schema.range.start + elements.end,
             weights,
-            holder: schema.holder,
+            holder: self.parameter.holder(),
             slab: index,
             offsets,
             noise_key: options.noise_key(&schema.name),
@@ -256,7 +256,7 @@ impl Store {
                 range,
                 total,
                 shape: parameter.shape.clone(),
-                holder: parameter.holder(),
+                holder: if parameter.is_saved { Holder::Owned } else { parameter.holder() },
                 specs: Arc::clone(specs),
             };
             Ok(NewTensor { parameter, schema, group, group_offset: groups.offset(index), format })

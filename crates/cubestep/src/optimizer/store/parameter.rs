@@ -25,6 +25,8 @@ pub struct Parameter<'a> {
     pub(super) shape: Option<Arc<[usize]>>,
     /// The first element and the length of the whole tensor.
     range_of: Option<(usize, usize)>,
+    /// Whether checkpoints treat adopted weights as they treat owned weights.
+    pub(super) is_saved: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -52,6 +54,12 @@ impl<'a> Parameter<'a> {
         Self::new(name, InitialWeights::Adopted(weights.clone())).dtype(weights.dtype())
     }
 
+    /// For `cubestep-mpi` alone: adopted weights that checkpoints save and load, as if they were owned.
+    #[doc(hidden)]
+    pub fn adopted_and_saved(name: &str, weights: &Buffer) -> Self {
+        Self { is_saved: true, ..Self::adopted(name, weights) }
+    }
+
     /// Weights of `len` elements that the caller lends to each step, through
     /// [`Gradients::insert_lent`](crate::Gradients::insert_lent) or [`step_lent`](crate::Optimizer::step_lent).
     /// Lending suits a framework that moves its weights between steps, or that must be their only holder.
@@ -67,6 +75,7 @@ impl<'a> Parameter<'a> {
             dtype: DType::F32,
             shape: None,
             range_of: None,
+            is_saved: false,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::any::TypeId;
 
 use cubestep_kernels::rules::{Factored, Survey};
-use cubestep_kernels::step::lines::{advance_lines, mean_of_rows, sum_panels};
+use cubestep_kernels::step::lines::{advance_lines, mean_of_rows, sum_panels, terms_of_rows};
 use cubestep_kernels::step::survey::{conclude, survey_many};
 use cubestep_kernels::tile::table::{RecordsLaunch, TilesLaunch};
 
@@ -115,6 +115,35 @@ pub(super) fn lines_phase<'a, U: Factored>(step: &SlabStep<'a>, launches: &mut V
                 call.team,
             );
         })
+    });
+    let bindings = [
+        Binding::updates(step.scratch),
+        Binding::reads([step.factors]),
+        Binding::reads([step.table]),
+    ];
+    // SAFETY: as above.
+    launches.push(unsafe {
+        Launch::new(
+            shape,
+            bindings,
+            (TypeId::of::<U>(), step.coefficients),
+            move |call, [scratch, factors, table], (_, coefficients)| {
+                let records = records(segments, &call);
+                terms_of_rows::launch_unchecked::<U>(
+                    call.client,
+                    call.cubes,
+                    call.units,
+                    call.address,
+                    scratch.slice(),
+                    factors.slice(),
+                    table.slice(),
+                    records,
+                    each,
+                    coefficients,
+                    call.team,
+                );
+            },
+        )
     });
 }
 

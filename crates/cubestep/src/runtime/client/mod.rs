@@ -2,6 +2,7 @@
 
 pub(crate) mod browser;
 pub(crate) mod faults;
+pub(crate) mod foreign;
 
 use std::fmt;
 use std::str::FromStr;
@@ -80,7 +81,7 @@ pub(super) fn has_pointers(client: &Client) -> bool {
             use cubecl::cuda::compiler::CudaBackend;
             CudaBackend::default() == CudaBackend::Llvm
         }
-        _ => false,
+        _ => foreign::locator_of(client).is_some(),
     }
 }
 

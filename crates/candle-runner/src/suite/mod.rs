@@ -1,0 +1,78 @@
+//! The adapter's tests. A name is the promise that it checks.
+
+mod settings;
+mod tensors;
+mod training;
+
+use anyhow::{Result, anyhow, ensure};
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Device, Shape, Tensor, Var};
+use candle_nn::VarMap;
+use cubestep_tests::compare::refused;
+use cubestep_tests::data::uniform;
+use cubestep_tests::suite::{self, run_trials, trial};
+
+type Case = suite::Case<fn(&Device) -> Result<()>>;
+
+pub fn run(device: &Device, filter: Option<String>) -> Result<()> {
+    let cases = [training::CASES, tensors::CASES, settings::CASES].into_iter().flatten();
+    let trials = cases.map(|case| {
+        let device = device.clone();
+        trial(case.function().into(), move || (case.run)(&device))
+    });
+    ensure!(run_trials(trials.collect(), filter, Vec::new()), "not all tests passed");
+    Ok(())
+}
+
+/// Numbers from -1 to 1.
+fn random(seed: u64, shape: impl Into<Shape>, device: &Device) -> Result<Tensor> {
+    let shape = shape.into();
+    Ok(Tensor::from_vec(uniform(seed, shape.elem_count()), shape, device)?)
+}
+
+/// The variables, in the order of their names.
+fn sorted(vars: &VarMap) -> Result<Vec<(String, Var)>> {
+    let mut named: Vec<_> = vars
+        .data()
+        .lock()
+        .map_err(|_| anyhow!("the lock is poisoned"))?
+        .clone()
+        .into_iter()
+        .collect();
+    named.sort_by(|(a, _), (b, _)| a.cmp(b));
+    Ok(named)
+}
+
+/// Gives the variables the same numbers in each run, up to `scale`. candle's CPU device takes no seed.
+pub fn seed(vars: &VarMap, scale: f64) -> Result<()> {
+    (0..).zip(sorted(vars)?).try_for_each(|(seed, (_, var))| {
+        Ok(var.set(&(random(seed, var.shape(), var.device())? * scale)?.to_dtype(var.dtype())?)?)
+    })
+}
+
+/// Seeded variables with these names and shapes.
+fn variables(shapes: &[(&str, &[usize])], dtype: DType, device: &Device) -> Result<VarMap> {
+    let vars = VarMap::new();
+    for &(name, shape) in shapes {
+        vars.get(shape, name, candle_nn::init::ZERO, dtype, device)?;
+    }
+    seed(&vars, 1.0).map(|()| vars)
+}
+
+/// A gradient for each variable, in the variable's type.
+fn gradients(step: u64, vars: &VarMap) -> Result<GradStore> {
+    let mut grads = GradStore::default();
+    for (seed, (_, var)) in (100 * (step + 1)..).zip(sorted(vars)?) {
+        grads.insert(&var, random(seed, var.shape(), var.device())?.to_dtype(var.dtype())?);
+    }
+    Ok(grads)
+}
+
+fn values(tensor: &Tensor) -> Result<Vec<f32>> {
+    Ok(tensor.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?)
+}
+
+/// The numbers of all variables, one after another.
+fn all_values(vars: &VarMap) -> Result<Vec<f32>> {
+    Ok(sorted(vars)?.iter().map(|(_, var)| values(var)).collect::<Result<Vec<_>>>()?.concat())
+}

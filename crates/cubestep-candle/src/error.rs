@@ -1,0 +1,68 @@
+//! What the adapter refuses.
+
+use candle_core::{DType, DeviceLocation};
+
+/// Why an optimizer could not be made, or a step could not be taken. It converts to candle's own error.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The variable of this name is on candle's Metal device.
+    #[error(
+        "{0:?} is on candle's Metal device, which cubestep cannot step; use its CPU or CUDA device"
+    )]
+    Metal(String),
+    /// The variable of this name is on candle's CUDA device, and this crate's `cuda` feature is off.
+    #[error("{0:?} is on candle's CUDA device; turn on the `cuda` feature of cubestep-candle")]
+    CudaFeature(String),
+    /// The variable of this name, or its gradient, is on this device, and the optimizer is on another.
+    #[error("{0:?} or its gradient is on another device than the optimizer: {1:?}")]
+    Device(String, DeviceLocation),
+    /// The variable of this name, or its gradient, has this type.
+    #[error("{0:?} or its gradient is {1:?}, and not f32, f16 or bf16")]
+    ElementType(String, DType),
+    /// The variable of this name has the first shape, and its gradient the second.
+    #[error("{0:?} has shape {1:?}, and its gradient {2:?}")]
+    Shape(String, Vec<usize>, Vec<usize>),
+    /// The group of this name takes no variable.
+    #[error("group {0:?} takes none of the variables")]
+    EmptyGroup(String),
+    /// There is no float variable to train.
+    #[error("there is no float variable; build the model before the optimizer")]
+    NoVariables,
+    /// The optimizer was made from a list, whose order may differ in the next process.
+    #[error(
+        "a checkpoint needs the variables' names; make the optimizer with `OptimizerConfig::init`"
+    )]
+    Unnamed,
+    /// The optimizer has a loss scale, which has not been used since the last step.
+    #[error(
+        "the optimizer has a loss scale; call `backward_step`, or pass the loss through `scale_loss`"
+    )]
+    Unscaled,
+    /// The averages are in the place of the weights.
+    #[error("the averages are swapped in; call `swap_out_average` first")]
+    Swapped,
+    /// There is no average to swap in, or none to swap out.
+    #[error("there is no average to swap {0}")]
+    NoAverage(&'static str),
+    /// cubestep refused the call, or the device failed.
+    #[error(transparent)]
+    Cubestep(#[from] cubestep::Error),
+    /// candle's memory could not be reached.
+    #[error(transparent)]
+    Foreign(#[from] cubestep_foreign::Error),
+    /// One of candle's operations failed.
+    #[error(transparent)]
+    Candle(#[from] candle_core::Error),
+}
+
+impl From<Error> for candle_core::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Candle(own) => own,
+            other => Self::wrap(other),
+        }
+    }
+}
+
+pub(crate) type Result<T = (), E = Error> = std::result::Result<T, E>;

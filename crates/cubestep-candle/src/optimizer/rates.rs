@@ -1,0 +1,45 @@
+//! Learning rates. candle's trait has one rate, which is the default group's. The other groups keep their ratio to it.
+
+use cubestep::Rule;
+
+use super::Optimizer;
+use crate::error::Result;
+
+const DEFAULT: &str = cubestep::Optimizer::DEFAULT_GROUP;
+
+impl Optimizer {
+    /// Sets the learning rate of one group alone. `set_learning_rate` then keeps the groups' new ratios.
+    pub fn set_lr(&mut self, group: &str, lr: f64) -> Result {
+        self.inner.set_lr(group, lr)?;
+        self.note_ratios()
+    }
+
+    /// Replaces a group's settings, its learning rate included: see [`cubestep::Optimizer::set_group`].
+    pub fn set_group(&mut self, name: &str, rule: impl Rule) -> Result {
+        self.inner.set_group(name, rule)?;
+        self.note_ratios()
+    }
+
+    /// While the default group's rate is 0, the ratios stay as they were.
+    pub(super) fn note_ratios(&mut self) -> Result {
+        let rate = self.inner.lr(DEFAULT)?;
+        for (group, ratio) in self.ratios.iter_mut().filter(|_| rate > 0.0) {
+            *ratio = Some(self.inner.lr(group)? / rate);
+        }
+        Ok(())
+    }
+
+    pub(super) fn rate(&self) -> f64 {
+        self.refused_rate.or(self.inner.lr(DEFAULT).ok()).unwrap_or(f64::NAN)
+    }
+
+    /// Sets each group's rate. If that fails, each step returns the error until another rate is set.
+    pub(super) fn set_rate(&mut self, rate: f64) -> Result {
+        self.refused_rate = Some(rate);
+        for (group, ratio) in &self.ratios {
+            ratio.iter().try_for_each(|ratio| self.inner.set_lr(group, rate * ratio))?;
+        }
+        self.refused_rate = None;
+        Ok(())
+    }
+}

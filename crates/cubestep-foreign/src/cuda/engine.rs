@@ -1,0 +1,165 @@
+//! Compiles kernels to PTX with CubeCL's compiler, and launches them through cudarc.
+
+use std::ffi::{CString, c_void};
+use std::sync::Arc;
+
+use cubecl::Compiler;
+use cubecl::ir::settings::Dim3;
+use cubecl::prelude::KernelDefinition;
+use cubecl_llvm::{LlvmTarget, PlironArtifact, PlironCompiler, PlironOptions};
+use cubecl_server::kernel::BufferIOAttr;
+use cubecl_server::server::MetadataBindingInfo;
+use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+use cudarc::driver::sys::{CUfunction, CUstreamCaptureStatus};
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, result};
+
+use super::download::{Download, SMALL, Spare};
+use crate::error::Outcome;
+use crate::regions::Owner;
+use crate::server::{Engine, Later};
+
+/// Memory of our stream, which any thread can drop.
+pub(super) struct Owned(pub CudaSlice<u8>);
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        let context = self.0.context();
+        context.record_err(context.bind_to_thread());
+    }
+}
+
+/// A kernel whose module is never unloaded.
+pub(super) struct Kernel {
+    function: CUfunction,
+    shared_bytes: u32,
+}
+
+// SAFETY: the driver's handles are valid on any thread.
+unsafe impl Send for Kernel {}
+
+pub(super) struct Stream {
+    stream: Arc<CudaStream>,
+    options: PlironOptions,
+    spare: Spare,
+}
+
+impl Stream {
+    pub fn new(stream: Arc<CudaStream>, options: PlironOptions) -> Self {
+        Self { stream, options, spare: Spare::default() }
+    }
+
+    fn bind(&self) -> Outcome {
+        Ok(self.stream.context().bind_to_thread()?)
+    }
+}
+
+impl Engine for Stream {
+    const NAME: &'static str = "foreign-cuda";
+    const ALIGNMENT: u64 = 16;
+
+    type Kernel = Kernel;
+
+    /// A graph would freeze the settings, and point to tables that a later step overwrites.
+    fn check(&self) -> Outcome {
+        match self.stream.capture_status()? {
+            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
+            _ => Err("the stream is capturing a graph, which cannot hold cubestep's work".into()),
+        }
+    }
+
+    fn allocate(&self, bytes: usize) -> Outcome<(u64, Owner)> {
+        self.check()?;
+        // SAFETY: any bits are a valid element of a buffer.
+        let memory = Owned(unsafe { self.stream.alloc(bytes) }?);
+        let address = memory.0.device_ptr(&self.stream).0;
+        Ok((address, Box::new(memory)))
+    }
+
+    fn compile(&self, kernel: KernelDefinition) -> Outcome<(Kernel, Vec<BufferIOAttr>)> {
+        let compiled =
+            PlironCompiler { target: LlvmTarget::Nvptx }.compile(kernel, &self.options)?;
+        let PlironArtifact::NvptxCode(module) = compiled else {
+            return Err("no PTX came out".into());
+        };
+        let (name, shared_bytes) =
+            (CString::new(module.entrypoint)?, module.shared_memory_size.try_into()?);
+        self.bind()?;
+        // SAFETY: the PTX ends with a zero, and each handle comes from the call before it.
+        let function = unsafe {
+            let function = result::module::get_function(
+                result::module::load_data(module.ptx.as_ptr().cast())?,
+                name,
+            )?;
+            result::function::set_function_attribute(
+                function,
+                CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                shared_bytes,
+            )?;
+            function
+        };
+        Ok((Kernel { function, shared_bytes: shared_bytes as u32 }, module.io))
+    }
+
+    /// The arguments are the buffers, then the shapes and strides of any tensors, and then all scalars by value.
+    unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        [x, y, z]: [u32; 3],
+        units: Dim3,
+        mut addresses: Vec<u64>,
+        info: &MetadataBindingInfo,
+    ) -> Outcome {
+        self.bind()?;
+        let shapes =
+            info.data.get(info.dynamic_metadata_offset..).filter(|shapes| !shapes.is_empty());
+        let shapes = shapes.map(|shapes| self.stream.clone_htod(shapes)).transpose()?;
+        addresses.extend(shapes.as_ref().map(|shapes| shapes.device_ptr(&self.stream).0));
+        let buffers =
+            addresses.iter_mut().map(|address| std::ptr::from_mut(address).cast::<c_void>());
+        let mut arguments: Vec<_> = buffers.chain([info.data.as_ptr().cast_mut().cast()]).collect();
+        let (units, stream) = ((units.x, units.y, units.z), self.stream.cu_stream());
+        // SAFETY: the arguments are those that the compiler gave the kernel, and the caller has promised the rest.
+        Ok(unsafe {
+            result::launch_kernel(
+                kernel.function,
+                (x, y, z),
+                units,
+                kernel.shared_bytes,
+                stream,
+                &mut arguments,
+            )
+        }?)
+    }
+
+    unsafe fn write(&self, address: u64, bytes: &[u8]) -> Outcome {
+        self.check()?;
+        // A copy of this size travels in the stream itself. The driver may wait for the device before a larger copy.
+        const INLINE: usize = 1 << 16;
+        let size = if bytes.len() <= 16 * INLINE { INLINE } else { bytes.len() };
+        for (piece, address) in bytes.chunks(size).zip((address..).step_by(size)) {
+            // SAFETY: the driver has taken bytes that are not pinned by the time it returns. The caller has promised the room.
+            unsafe { result::memcpy_htod_async(address, piece, self.stream.cu_stream()) }?;
+        }
+        Ok(())
+    }
+
+    unsafe fn read(&self, address: u64, len: usize) -> Outcome<Later<Vec<u8>>> {
+        self.check()?;
+        if (1..=SMALL).contains(&len) {
+            // SAFETY: the caller makes the same promise.
+            let download = unsafe { Download::start(&self.stream, &self.spare, address, len) }?;
+            return Ok(Box::new(|| download.wait()));
+        }
+        let mut bytes = vec![0; len];
+        // SAFETY: the copy ends before `bytes` is used.
+        unsafe { result::memcpy_dtoh_async(&mut bytes, address, self.stream.cu_stream()) }?;
+        self.stream.synchronize()?;
+        Ok(Box::new(|| Ok(bytes)))
+    }
+
+    fn sync(&self) -> Outcome<Later<()>> {
+        self.check()?;
+        let end = self.stream.record_event(None)?;
+        Ok(Box::new(move || Ok(end.synchronize()?)))
+    }
+}

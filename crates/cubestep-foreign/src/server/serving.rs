@@ -1,0 +1,299 @@
+//! CubeCL's calls, as work for an [`Engine`]. As in CubeCL's own servers, a failure stays with the buffers that the work
+//! should have written.
+
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Mutex};
+
+use cubecl::CubeKernel;
+use cubecl::bytes::Bytes;
+use cubecl::future::DynFut;
+use cubecl::ir::DeviceProperties;
+use cubecl::profile::ProfileDuration;
+use cubecl_common::device::{DeviceId, DeviceService, ServerUtilitiesHandle};
+use cubecl_environment::backtrace::BackTrace;
+use cubecl_environment::stream::StreamId;
+use cubecl_runtime::id::KernelId;
+use cubecl_server::dry_run::LaunchMode;
+use cubecl_server::kernel::BufferIOAttr;
+use cubecl_server::logging::ServerLogger;
+use cubecl_server::memory_management::{
+    ManagedMemoryHandle, MemoryAllocationMode, MemoryPoolKind, MemoryPoolReport, MemoryPoolsReport,
+    MemoryUsage, StreamMemoryReport,
+};
+use cubecl_server::server::*;
+use cubecl_server::storage::{BytesResource, BytesStorage, ManagedResource};
+use cubecl_server::validation::{validate_cube_dim, validate_units};
+use rustc_hash::FxHashMap;
+
+use super::engine::{Engine, Later};
+use crate::error::Outcome;
+use crate::regions::{Region, Regions, locked};
+
+type Compiled<E> = (<E as Engine>::Kernel, Vec<BufferIOAttr>);
+
+pub(super) struct Serving<E: Engine> {
+    engine: E,
+    regions: &'static Mutex<Regions>,
+    kernels: FxHashMap<KernelId, Compiled<E>>,
+    /// Whether CubeCL would take the next allocation from its pool. Only the report of the memory depends on this.
+    is_pooled: bool,
+    properties: DeviceProperties,
+    utilities: Arc<ServerUtilities>,
+}
+
+fn failure(reason: impl ToString) -> ServerError {
+    ServerError::Generic { reason: reason.to_string(), backtrace: BackTrace::default() }
+}
+
+fn future<T: 'static>(later: Outcome<Later<T>>) -> DynFut<Result<T, ServerError>> {
+    Box::pin(async move { later.and_then(|wait| wait()).map_err(failure) })
+}
+
+/// The bytes that `copy` moves.
+fn dense_len(
+    CopyDescriptor { handle, shape, strides, elem_size }: &CopyDescriptor,
+) -> Outcome<usize> {
+    let mut axes = shape.iter().zip(strides.iter()).rev();
+    let len = axes.try_fold(1, |len, (&extent, &stride)| {
+        (extent == 1 || stride == len).then(|| len.checked_mul(extent))?
+    });
+    let bytes = len.and_then(|len: usize| len.checked_mul(*elem_size));
+    Ok(bytes
+        .filter(|&bytes| bytes as u64 <= handle.size_in_used())
+        .ok_or("a copy has gaps, or leaves its buffer")?)
+}
+
+impl<E: Engine> Serving<E> {
+    pub fn new(
+        engine: E,
+        regions: &'static Mutex<Regions>,
+        properties: DeviceProperties,
+        utilities: ServerUtilities,
+    ) -> Self {
+        Self {
+            engine,
+            regions,
+            kernels: FxHashMap::default(),
+            is_pooled: true,
+            properties,
+            utilities: Arc::new(utilities),
+        }
+    }
+
+    fn check_all<'a>(&self, mut buffers: impl Iterator<Item = &'a BufferBinding>) -> Outcome {
+        let regions = locked(self.regions);
+        buffers.try_for_each(|buffer| regions.check(buffer))
+    }
+
+    fn start_read(&self, buffer: &BufferBinding, len: usize) -> Outcome<Later<Vec<u8>>> {
+        self.check_all([buffer].into_iter())?;
+        let (range, address) = locked(self.regions).existing(buffer, len)?;
+        // SAFETY: these bytes exist.
+        let wait = unsafe { self.engine.read(address, range.len()) }?;
+        Ok(Box::new(move || {
+            let mut bytes = wait()?;
+            bytes.splice(..0, vec![0; range.start]);
+            bytes.resize(len, 0);
+            Ok(bytes)
+        }))
+    }
+
+    fn start_write(&self, copy: &CopyDescriptor, bytes: &[u8]) -> Outcome {
+        let (range, address) =
+            locked(self.regions).existing(&copy.handle, dense_len(copy)?.min(bytes.len()))?;
+        // SAFETY: there is room for these bytes.
+        unsafe { self.engine.write(address, &bytes[range]) }
+    }
+
+    fn compile(&mut self, id: &KernelId, kernel: &dyn CubeKernel) -> Outcome {
+        if let Entry::Vacant(place) = self.kernels.entry(id.clone()) {
+            validate_cube_dim(&self.properties, id).and(validate_units(&self.properties, id))?;
+            let compile = || self.engine.compile(cubecl::define_kernel(kernel)?);
+            // CubeCL would only log a panic, and the launch would seem to have run.
+            let compiled = std::panic::catch_unwind(std::panic::AssertUnwindSafe(compile));
+            place.insert(compiled.map_err(|_| "the compiler panicked")??);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The kernel must stay within its arguments.
+    unsafe fn start_launch(
+        &self,
+        id: &KernelId,
+        (kernel, io): &Compiled<E>,
+        cubes: CubeCount,
+        arguments: &KernelArguments,
+    ) -> Outcome {
+        let cubes = match cubes {
+            CubeCount::Static(x, y, z) => [x, y, z],
+            CubeCount::Dynamic(counts) => {
+                bytemuck::pod_read_unaligned(&self.start_read(&counts, 12)?()?)
+            }
+        };
+        self.check_all(arguments.buffers_read(Some(io)))?;
+        let regions = locked(self.regions);
+        let addresses =
+            arguments.buffers().map(|buffer| regions.address(buffer)).collect::<Outcome<_>>()?;
+        drop(regions);
+        if cubes.contains(&0) {
+            return Ok(());
+        }
+        // SAFETY: the caller makes the same promise, and `arguments` hold the memory until the launch is queued.
+        unsafe { self.engine.launch(kernel, cubes, id.cube_dim, addresses, &arguments.info) }
+    }
+}
+
+impl<E: Engine> Server for Serving<E> {
+    fn logger(&self) -> Arc<ServerLogger> {
+        self.utilities.logger.clone()
+    }
+
+    fn utilities(&self) -> Arc<ServerUtilities> {
+        self.utilities.clone()
+    }
+
+    fn initialize_memory(
+        &mut self,
+        memory: ManagedMemoryHandle,
+        size: u64,
+        _: StreamId,
+    ) -> Result<(), ServerError> {
+        let mut regions = locked(self.regions);
+        regions.make_room(size);
+        let allocated =
+            self.engine.allocate(size.max(1) as usize).map_err(|error| error.to_string());
+        let outcome = allocated.as_ref().map(drop).map_err(failure);
+        let is_pooled = self.is_pooled;
+        let region =
+            |(address, owner)| Region { address, bytes: 0..size, owner: Some(owner), is_pooled };
+        regions.insert(memory, allocated.map(region));
+        outcome
+    }
+
+    fn check(&mut self, handles: Vec<BufferBinding>, _: StreamId) -> Result<(), ServerError> {
+        self.engine.check().and_then(|()| self.check_all(handles.iter())).map_err(failure)
+    }
+
+    fn read(
+        &mut self,
+        copies: Vec<CopyDescriptor>,
+        _: StreamId,
+    ) -> DynFut<Result<Vec<Bytes>, ServerError>> {
+        let reads = copies.iter().map(|copy| self.start_read(&copy.handle, dense_len(copy)?));
+        future(reads.collect::<Outcome<Vec<_>>>().map(|reads| -> Later<_> {
+            Box::new(|| reads.into_iter().map(|wait| wait().map(Bytes::from_bytes_vec)).collect())
+        }))
+    }
+
+    fn write(&mut self, copies: Vec<(CopyDescriptor, Bytes)>, _: StreamId) {
+        for (copy, bytes) in &copies {
+            let outcome = self.start_write(copy, bytes);
+            locked(self.regions).note([&copy.handle].into_iter(), outcome);
+        }
+    }
+
+    fn sync(
+        &mut self,
+        handles: Vec<BufferBinding>,
+        _: StreamId,
+    ) -> DynFut<Result<(), ServerError>> {
+        locked(self.regions).sweep();
+        future(self.check_all(handles.iter()).and_then(|()| self.engine.sync()))
+    }
+
+    unsafe fn launch(
+        &mut self,
+        kernel: Box<dyn CubeKernel>,
+        cubes: CubeCount,
+        arguments: KernelArguments,
+        _: StreamId,
+        mode: LaunchMode,
+    ) {
+        let id = kernel.id();
+        let outcome = self.compile(&id, &*kernel);
+        if mode.is_skipped() {
+            return;
+        }
+        let compiled = self.kernels.get(&id);
+        // SAFETY: the caller makes the same promise.
+        let outcome = compiled.map_or(outcome, |compiled| unsafe {
+            self.start_launch(&id, compiled, cubes, &arguments)
+        });
+        locked(self.regions)
+            .note(arguments.buffers_written(compiled.map(|(_, io)| &**io)), outcome);
+    }
+
+    fn flush(&mut self, _: StreamId) -> Result<(), ServerError> {
+        Ok(())
+    }
+
+    fn memory_report(&mut self, stream: StreamId) -> Option<StreamMemoryReport> {
+        let mut regions = locked(self.regions);
+        regions.sweep();
+        let holding = |bytes| MemoryPoolReport {
+            kind: MemoryPoolKind::Direct,
+            usage: MemoryUsage { bytes_in_use: bytes, bytes_reserved: bytes, ..Default::default() },
+            pages: 0,
+            pages_peak: 0,
+            pages_unmapped: 0,
+            largest_alloc: 0,
+        };
+        let [pooled, dedicated] =
+            [true, false].map(|is_pooled| holding(regions.bytes_in_use(is_pooled)));
+        let pools = MemoryPoolsReport { dynamic: vec![pooled], persistent: holding(0), dedicated };
+        Some(StreamMemoryReport { stream, pools, auxiliary: Vec::new() })
+    }
+
+    fn memory_cleanup(&mut self, _: StreamId) -> Result<(), ServerError> {
+        locked(self.regions).sweep();
+        Ok(())
+    }
+
+    fn start_profile(&mut self, _: StreamId) -> Result<ProfilingToken, ServerError> {
+        Err(failure("this device has no profiler"))
+    }
+
+    fn end_profile(
+        &mut self,
+        _: StreamId,
+        _: ProfilingToken,
+    ) -> Result<ProfileDuration, ProfileError> {
+        Err(ProfileError::from(&failure("this device has no profiler")))
+    }
+
+    fn allocation_mode(&mut self, mode: MemoryAllocationMode, _: StreamId) {
+        self.is_pooled = matches!(mode, MemoryAllocationMode::Auto);
+    }
+}
+
+impl<E: Engine> ServerCommunication for Serving<E> {}
+
+impl<E: Engine> ServerStorage for Serving<E> {
+    type Storage = BytesStorage;
+
+    fn get_resource(
+        &mut self,
+        _: BufferBinding,
+        _: StreamId,
+    ) -> Result<ManagedResource<BytesResource>, ServerError> {
+        Err(failure("ask the device for a buffer's pointer"))
+    }
+}
+
+impl<E: Engine> DeviceService for Serving<E> {
+    fn init(_: DeviceId) -> Self {
+        unreachable!("`Foreign::open` registers each server")
+    }
+
+    fn utilities(&self) -> ServerUtilitiesHandle {
+        self.utilities.clone()
+    }
+}
+
+impl<E: Engine> std::fmt::Debug for Serving<E> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(E::NAME)
+    }
+}

@@ -1,0 +1,60 @@
+//! Moves gradients, measurements and weights between the ranks: through the host, or from GPU to GPU.
+
+mod host;
+#[cfg(feature = "nccl")]
+mod nccl;
+
+use cubestep::Buffer;
+
+use crate::error::Result;
+use crate::ranks::Ranks;
+pub(crate) use host::Host;
+#[cfg(feature = "nccl")]
+pub(crate) use nccl::Nccl;
+
+/// A gradient, or none, for each whole tensor.
+pub(crate) type Grads = [Option<Buffer>];
+
+/// A call that takes the ranks is collective. If its rank fails, the call goes on taking part, and returns the error
+/// on that rank alone.
+pub(crate) trait Exchange: Send + Sync {
+    /// For each tensor, the mean gradient of our piece.
+    fn means(&self) -> &[Buffer];
+
+    /// Gives all ranks the weights of rank 0.
+    fn broadcast(&self, ranks: &Ranks) -> Result;
+
+    /// Refuses a gradient that cannot be sent.
+    fn check_gradient(&self, _name: &str, _grad: &Buffer) -> Result {
+        Ok(())
+    }
+
+    /// May start to send the gradients that there are so far. [`reduce`](Self::reduce) returns any failure.
+    fn offer(&mut self, _grads: &Grads) {}
+
+    /// Writes the means, for which a missing gradient counts as zeros.
+    fn reduce(&mut self, ranks: &Ranks, grads: &Grads) -> Result;
+
+    /// Ends what [`offer`](Self::offer) has started on any rank, in place of `reduce`.
+    fn abandon(&mut self, _ranks: &Ranks) -> Result {
+        Ok(())
+    }
+
+    /// Steps `local` on `means`, by the norm over all ranks. `reduced` is the outcome of `reduce`. If any rank has
+    /// failed before the update, none updates.
+    fn update(
+        &self,
+        ranks: &Ranks,
+        local: &mut cubestep::Optimizer,
+        means: &[Option<&Buffer>],
+        reduced: Result,
+    ) -> Result;
+
+    /// Gives all ranks each rank's share of the weights.
+    fn gather(&self, ranks: &Ranks) -> Result;
+
+    /// Fails if some exchange has been given up, so that the device's numbers mean nothing.
+    fn check(&self) -> Result {
+        Ok(())
+    }
+}

@@ -1,0 +1,300 @@
+//! The exchange from GPU to GPU. MPI carries only NCCL's id, and the ranks' agreement.
+//!
+//! All ranks queue the same collectives in the same order, whatever has failed on one of them: a rank that left one out
+//! would make the others wait for ever.
+
+mod bridge;
+mod buckets;
+mod communicator;
+mod library;
+mod pack;
+
+use std::time::Duration;
+
+use cubestep::{Buffer, DType, Device, ErrorKind};
+use mpi::collective::SystemOperation;
+
+use super::{Exchange, Grads};
+use crate::error::Result;
+use crate::ranks::Ranks;
+use crate::shares::Shares;
+use bridge::{Bridge, Exported, driver};
+use buckets::{Buckets, Run};
+use communicator::{Collective, Communicator};
+use library::{Library, Operation, Type};
+use pack::{Packer, zeros};
+
+/// The f32 of one rank's measurement.
+const MEASUREMENT: usize = 4;
+
+struct Bucket {
+    packer: Packer,
+    reductions: Vec<Collective>,
+}
+
+/// All that a rank can make by itself.
+struct Memory {
+    buckets: Vec<Bucket>,
+    /// The type in which gradients travel, and our mean of each tensor.
+    dtype: DType,
+    means: Vec<Buffer>,
+    measurements: Buffer,
+    own_measurement: Buffer,
+    gather_measurements: Collective,
+    gather_weights: Vec<Collective>,
+    broadcast_weights: Vec<Collective>,
+    /// What the collectives point to.
+    _kept: (Vec<Exported>, Buffer),
+    /// The last field, so that it is dropped after the buffers of its device.
+    bridge: Bridge,
+}
+
+pub(crate) struct Nccl {
+    communicator: Communicator,
+    /// The gradients that the side stream may be reading, by tensor.
+    grads: Vec<Option<Exported>>,
+    /// The buckets of this step that have been sent, and the outcome of that.
+    sent: usize,
+    outcome: Result,
+    memory: Memory,
+}
+
+impl Memory {
+    fn new(
+        ranks: &Ranks,
+        device: &Device,
+        shares: &Shares,
+        weights: &[Buffer],
+        bucket_len: usize,
+        dtype: DType,
+    ) -> Result<Self> {
+        let (bridge, own) = (Bridge::new(device)?, ranks.own());
+        let plan = Buckets::new(shares, weights.len(), own, bucket_len);
+        let (means, staging) = (
+            zeros(device, dtype, plan.means_len)?,
+            zeros(bridge.side.device(), dtype, plan.staging_len)?,
+        );
+        let measurements = Buffer::zeros(device, MEASUREMENT * ranks.count())?;
+        // SAFETY: each use below is between the two calls, and a drop joins the side stream.
+        let exported = unsafe {
+            bridge.export(&[&means, &measurements].into_iter().chain(weights).collect::<Vec<_>>())
+        }?;
+
+        // A sum of f32 is divided first, so that it overflows no sooner than the mean. NCCL does that itself for a mean,
+        // which leaves 16 bits as they are until then.
+        let (of, by, divisor) = match dtype {
+            DType::F16 => (Type::F16, Operation::Mean, 1),
+            DType::Bf16 => (Type::Bf16, Operation::Mean, 1),
+            _ => (Type::F32, Operation::Sum, ranks.count()),
+        };
+        let buckets = plan.list.into_iter().map(|runs| {
+            let (mut pieces, mut reductions) = (Vec::new(), Vec::new());
+            for Run { rank, positions, pieces: placed } in runs {
+                let buffer = if rank == own { &exported[0].view } else { &staging };
+                let address =
+                    bridge.side.pointer(&buffer.slice(positions.clone())?).map_err(driver)?;
+                reductions.push(Collective::Reduce {
+                    address,
+                    len: positions.len(),
+                    of,
+                    by,
+                    root: rank,
+                });
+                for (piece, at) in placed {
+                    let place = buffer.slice(at..at + piece.elements.len())?;
+                    pieces.push((piece, place));
+                }
+            }
+            Ok(Bucket { packer: Packer::new(bridge.side.device(), pieces, divisor)?, reductions })
+        });
+        let from = |root: usize, tensor: usize, elements: &std::ops::Range<usize>| {
+            let size = weights[tensor].dtype().size();
+            let address = exported[2 + tensor].address + (elements.start * size) as u64;
+            Collective::Broadcast { address, bytes: elements.len() * size, root }
+        };
+        let pieces = (0..weights.len()).flat_map(|tensor| {
+            shares.of_tensor(tensor).iter().map(move |(rank, elements)| (*rank, tensor, elements))
+        });
+        let (address, bytes) = (exported[1].address, MEASUREMENT * size_of::<f32>());
+        Ok(Self {
+            buckets: buckets.collect::<Result<_>>()?,
+            dtype,
+            means: plan
+                .means
+                .into_iter()
+                .map(|range| means.slice(range))
+                .collect::<Result<_, _>>()?,
+            own_measurement: measurements.slice(MEASUREMENT * own..MEASUREMENT * (own + 1))?,
+            measurements,
+            gather_measurements: Collective::Gather {
+                address,
+                own: address + (own * bytes) as u64,
+                bytes,
+            },
+            gather_weights: pieces
+                .clone()
+                .map(|(rank, tensor, elements)| from(rank, tensor, elements))
+                .collect(),
+            broadcast_weights: pieces
+                .map(|(_, tensor, elements)| from(0, tensor, elements))
+                .collect(),
+            _kept: (exported, staging),
+            bridge,
+        })
+    }
+}
+
+impl Nccl {
+    /// It is collective, and succeeds on all ranks or on none.
+    pub fn new(
+        ranks: &Ranks,
+        device: &Device,
+        shares: &Shares,
+        weights: &[Buffer],
+        bucket_len: usize,
+        dtype: DType,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let made = Library::get().and_then(|library| {
+            Ok((library, Memory::new(ranks, device, shares, weights, bucket_len, dtype)?))
+        });
+        let (library, memory) = ranks.all_succeed(made)?;
+        let communicator =
+            ranks.all_succeed(Communicator::new(ranks, library, &memory.bridge.side, timeout))?;
+        Ok(Self {
+            communicator,
+            grads: weights.iter().map(|_| None).collect(),
+            sent: 0,
+            outcome: Ok(()),
+            memory,
+        })
+    }
+
+    /// Queues `collectives` of [`Memory`] between the earlier and the later work of the caller's device.
+    fn between(&self, collectives: &[Collective]) -> Result {
+        let started = self.memory.bridge.start_side(&[]);
+        // SAFETY: the memory is kept, and the caller's device does not use it until the join.
+        let queued = unsafe { self.communicator.queue(collectives) };
+        started.and(queued).and(self.memory.bridge.join_side()).and(self.check())
+    }
+
+    /// Sends the buckets up to number `end`.
+    fn send(&mut self, grads: &Grads, end: usize) {
+        let Memory { buckets, bridge, .. } = &mut self.memory;
+        let buckets = &mut buckets[self.sent..end];
+        if buckets.is_empty() {
+            return;
+        }
+        let mut tensors: Vec<_> = buckets
+            .iter()
+            .flat_map(|bucket| &bucket.packer.pieces)
+            .map(|(piece, _)| piece.tensor)
+            .collect();
+        tensors.dedup();
+        let new = tensors.into_iter().filter(|&tensor| self.grads[tensor].is_none());
+        let (tensors, new): (Vec<_>, Vec<_>) =
+            new.filter_map(|tensor| Some((tensor, grads.get(tensor)?.as_ref()?))).unzip();
+        // SAFETY: the views are used after the start, and `finish` keeps them until the join.
+        let exported = unsafe { bridge.export(&new) };
+        let mut outcome = bridge.start_side(&new).and(exported).map(|exported| {
+            tensors
+                .into_iter()
+                .zip(exported)
+                .for_each(|(tensor, grad)| self.grads[tensor] = Some(grad));
+        });
+        for Bucket { packer, reductions } in buckets {
+            outcome = outcome
+                .and_then(|()| packer.pack(|tensor| Some(&self.grads[tensor].as_ref()?.view)));
+            // SAFETY: the runs are kept, and the caller's device does not use the means until the join.
+            outcome = outcome.and(unsafe { self.communicator.queue(reductions) });
+        }
+        self.outcome = std::mem::replace(&mut self.outcome, Ok(())).and(outcome);
+        self.sent = end;
+    }
+
+    /// Ends a step's sending, and returns its outcome.
+    fn finish(&mut self) -> Result {
+        let joined = self.memory.bridge.join_side();
+        self.grads.fill_with(|| None);
+        self.sent = 0;
+        self.check().and(std::mem::replace(&mut self.outcome, Ok(()))).and(joined)
+    }
+}
+
+impl Exchange for Nccl {
+    fn means(&self) -> &[Buffer] {
+        &self.memory.means
+    }
+
+    fn broadcast(&self, _: &Ranks) -> Result {
+        self.between(&self.memory.broadcast_weights)
+    }
+
+    fn check_gradient(&self, name: &str, grad: &Buffer) -> Result {
+        let (found, expected) = (grad.dtype(), self.memory.dtype);
+        if expected != DType::F32 && found != expected {
+            return Err(ErrorKind::ElementType { name: name.into(), found, expected }.into());
+        }
+        match self.memory.bridge.is_on_main(grad) {
+            true => Ok(()),
+            false => Err(ErrorKind::ForeignDevice { name: name.into() }.into()),
+        }
+    }
+
+    fn offer(&mut self, grads: &Grads) {
+        let is_ready = |bucket: &&Bucket| {
+            bucket.packer.pieces.iter().all(|(piece, _)| grads[piece.tensor].is_some())
+        };
+        self.send(
+            grads,
+            self.sent + self.memory.buckets[self.sent..].iter().take_while(is_ready).count(),
+        );
+    }
+
+    fn reduce(&mut self, _: &Ranks, grads: &Grads) -> Result {
+        self.send(grads, self.memory.buckets.len());
+        self.finish()
+    }
+
+    fn abandon(&mut self, ranks: &Ranks) -> Result {
+        match ranks.reduce(vec![self.sent as u64], SystemOperation::max()) {
+            Ok(most) => self.send(&[], most[0] as usize),
+            Err(error) => self.communicator.abort(&error),
+        }
+        self.finish()
+    }
+
+    fn update(
+        &self,
+        ranks: &Ranks,
+        local: &mut cubestep::Optimizer,
+        means: &[Option<&Buffer>],
+        reduced: Result,
+    ) -> Result {
+        let Memory { own_measurement, measurements, gather_measurements, .. } = &self.memory;
+        ranks.all_succeed(
+            reduced.and_then(|()| Ok(local.measure_into(means.iter().copied(), own_measurement)?)),
+        )?;
+        self.between(&[*gather_measurements])?;
+        // Each rank adds the same numbers in the same order, so all decide alike.
+        Ok(local.apply_from(means.iter().copied(), measurements)?)
+    }
+
+    fn gather(&self, _: &Ranks) -> Result {
+        self.between(&self.memory.gather_weights)
+    }
+
+    fn check(&self) -> Result {
+        self.communicator.check()
+    }
+}
+
+impl Drop for Nccl {
+    fn drop(&mut self) {
+        // The other ranks may never send their half of these buckets.
+        if self.sent > 0 {
+            self.communicator.abort(&"it was dropped within a step");
+        }
+        let _failed = self.memory.bridge.side.stream().synchronize();
+    }
+}

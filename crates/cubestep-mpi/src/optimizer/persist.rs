@@ -1,0 +1,57 @@
+//! Checkpoints, as a folder with a file for each rank.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+
+use cubestep::checkpoint::Loaded;
+use cubestep::{Checkpoint, LoadOptions, SaveOptions, ShareSet};
+
+use super::Optimizer;
+use crate::error::Result;
+
+impl Optimizer {
+    /// Saves each rank's share of the state and the weights in `folder`, which all ranks must see, with the
+    /// `metadata` of rank 0. A save that fails or is killed leaves the folder loading as it did before.
+    pub fn save(&self, folder: impl AsRef<Path>, metadata: &BTreeMap<String, String>) -> Result {
+        self.save_with(folder, &metadata.clone().into())
+    }
+
+    /// [`save`](Self::save), with options such as the compact form.
+    pub fn save_with(&self, folder: impl AsRef<Path>, options: &SaveOptions) -> Result {
+        self.begin_between_steps("save", || Ok(()))?;
+        let ranks = &self.ranks;
+        let id = ranks.value_of(0, RandomState::new().hash_one(()))?;
+        let set = ShareSet::new(folder.as_ref(), id, ranks.count());
+        let saved = self.local.save_share_with(&set, ranks.own(), options);
+        // The save has waited for the device, so an exchange that was given up is known by now.
+        ranks.all_succeed(self.exchange.check().and(saved.map_err(Into::into)))?;
+        let committed = if ranks.own() == 0 { set.commit() } else { Ok(()) };
+        ranks.all_succeed(committed.map_err(Into::into))
+    }
+
+    /// Loads the state and the weights from a folder that any number of ranks saved, or from the file of a plain
+    /// optimizer that owned its weights. It returns the metadata. A checkpoint that does not fit changes nothing.
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
+        Ok(self.restore(path, &LoadOptions::new())?.metadata)
+    }
+
+    /// [`load`](Self::load), with options that must be the same on all ranks. It is an error if the ranks open
+    /// different saves, as they can while another process saves to `path`.
+    pub fn restore(&mut self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Loaded> {
+        let ranks = &self.ranks;
+        let (mut checkpoint, found) = self.begin_between_steps("load", || {
+            let mut checkpoint = Checkpoint::open(path)?;
+            let found = self.local.check_restore(&mut checkpoint, options)?;
+            Ok((checkpoint, found))
+        })?;
+        ranks.all_agree(&[
+            format!("the checkpoint with fingerprint {:08x}", checkpoint.fingerprint()),
+            format!("{options:?}"),
+            format!("the missing tensors {:?}", found.missing),
+        ])?;
+        let loaded =
+            ranks.all_succeed(self.local.restore(&mut checkpoint, options).map_err(Into::into))?;
+        self.gather().map(|()| loaded)
+    }
+}

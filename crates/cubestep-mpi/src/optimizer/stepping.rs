@@ -1,0 +1,156 @@
+//! The step, with its gradients given at once or as the backward pass makes them.
+
+use std::collections::HashSet;
+
+use cubestep::{Buffer, DType, ErrorKind, Report};
+use mpi::collective::SystemOperation;
+
+use super::Optimizer;
+use crate::error::{Error, Result};
+
+const STEP: &str = "step";
+
+fn check_length(name: String, len: usize, other: &str, expected: usize) -> Result {
+    if len == expected {
+        Ok(())
+    } else {
+        Err(ErrorKind::Length { name, len, other: other.into(), expected }.into())
+    }
+}
+
+impl Optimizer {
+    /// Takes a step on the mean of the ranks' gradients, and waits for its report. Afterwards, all ranks have the same
+    /// bits in their weights.
+    ///
+    /// `grads` has a `&Buffer`, or an `Option` of one, for each tensor in order. A gradient that only some ranks
+    /// have counts as zeros on the other ranks. A tensor with no gradient on any rank is untouched. The report
+    /// covers the whole model. A bad argument changes nothing. If a device fails within the step, load a
+    /// checkpoint.
+    pub fn step<'a>(
+        &mut self,
+        grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>,
+    ) -> Result<Report> {
+        let grads: Vec<_> =
+            grads.into_iter().take(2 * self.lengths.len() + 1).map(Into::into).collect();
+        let counted = check_length(
+            "the list of gradients".into(),
+            grads.len(),
+            "the list of tensors",
+            self.lengths.len(),
+        );
+        let given =
+            grads.into_iter().enumerate().filter_map(|(tensor, grad)| Some(Ok((tensor, grad?))));
+        let taken = counted.and_then(|()| self.take(given));
+        self.run(STEP, taken)?;
+        self.whole_report()
+    }
+
+    /// Gives the next step the gradients of the tensors with these names. With NCCL, each bucket whose gradients are
+    /// all there starts on its way, while the backward pass goes on. Buckets go in order, from the last tensor to the
+    /// first.
+    ///
+    /// This call is not collective: ranks may hand over their gradients in any order. Leave the buffers alone until the
+    /// step has been called. A bad argument hands over none of the gradients.
+    pub fn hand_over<'a>(
+        &mut self,
+        grads: impl IntoIterator<Item = (impl AsRef<str>, &'a Buffer)>,
+    ) -> Result {
+        let grads = grads.into_iter().take(self.lengths.len() + 1).map(|(name, grad)| {
+            let missing = || ErrorKind::Missing { name: format!("tensor {:?}", name.as_ref()) };
+            Ok((*self.indices.get(name.as_ref()).ok_or_else(missing)?, grad))
+        });
+        self.take(grads.collect::<Vec<_>>().into_iter())?;
+        self.exchange.offer(&self.grads);
+        Ok(())
+    }
+
+    /// A [`step`](Self::step) on the gradients that have been [handed over](Self::hand_over), with no report.
+    ///
+    /// With NCCL on a `CudaDevice` of `cubestep-foreign`, the host never waits for the device. It waits only until all
+    /// ranks have made the call. It is an error if no rank has handed over a gradient. If the call fails, the
+    /// gradients are forgotten.
+    pub fn queue_step(&mut self) -> Result {
+        self.run("queue_step", Ok(()))
+    }
+
+    /// Waits for the device, and returns the last step's report, which covers the whole model. This call is collective.
+    pub fn report(&self) -> Result<Report> {
+        self.begin_between_steps("report", || Ok(()))?;
+        self.whole_report()
+    }
+
+    /// For cubestep's own adapters: makes the other ranks' [`step`](Self::step) fail, in place of ours.
+    #[doc(hidden)]
+    pub fn refuse_step(&mut self, reason: String) -> Option<Error> {
+        self.run(STEP, Err(ErrorKind::Device { reason }.into())).err()
+    }
+
+    /// Keeps all of `grads`, or none.
+    fn take<'a>(&mut self, grads: impl Iterator<Item = Result<(usize, &'a Buffer)>>) -> Result {
+        let (grads, mut seen) = (grads.collect::<Result<Vec<_>>>()?, HashSet::new());
+        for &(tensor, grad) in &grads {
+            let name = format!("the gradient of {:?}", self.local.parts()[tensor].name());
+            if self.grads[tensor].is_some() || !seen.insert(tensor) {
+                return Err(ErrorKind::Duplicate { name }.into());
+            }
+            if grad.dtype() == DType::U32 {
+                return Err(ErrorKind::ElementType {
+                    name,
+                    found: DType::U32,
+                    expected: DType::F32,
+                }
+                .into());
+            }
+            self.exchange.check_gradient(&name, grad)?;
+            check_length(name, grad.len(), "its weights", self.lengths[tensor])?;
+        }
+        self.handed_over += grads.len();
+        grads.into_iter().for_each(|(tensor, grad)| self.grads[tensor] = Some(grad.clone()));
+        Ok(())
+    }
+
+    fn run(&mut self, call: &str, checked: Result) -> Result {
+        let grads = std::mem::replace(&mut self.grads, vec![None; self.lengths.len()]);
+        self.handed_over = 0;
+        let given = grads.iter().map(|grad| u8::from(grad.is_some())).collect();
+        let given = self
+            .begin(call, checked)
+            .and_then(|()| self.ranks.reduce(given, SystemOperation::max()));
+        let given = given.inspect_err(|_| drop(self.exchange.abandon(&self.ranks)))?;
+        if call != STEP && !given.contains(&1) {
+            return Err(ErrorKind::Missing { name: "a gradient that is handed over".into() }.into());
+        }
+
+        let reduced = self.exchange.reduce(&self.ranks, &grads);
+        let means = self.exchange.means().iter().zip(given);
+        let means: Vec<_> = means.map(|(mean, given)| (given != 0).then_some(mean)).collect();
+        self.ranks.all_succeed(self.exchange.update(
+            &self.ranks,
+            &mut self.local,
+            &means,
+            reduced,
+        ))?;
+        self.gather()
+    }
+
+    /// The last step's report, with the norms of whole tensors in place of those of our pieces.
+    fn whole_report(&self) -> Result<Report> {
+        let report = self.local.report().map_err(Into::into);
+        let mut report = self.ranks.all_succeed(self.exchange.check().and(report))?;
+        let names = || self.local.parts().iter().map(|part| part.name());
+        let norms = names().map(|name| report.tensor_norms.get(name).copied().unwrap_or(0.0));
+        let squares = self
+            .ranks
+            .reduce(norms.map(|norm| f64::from(norm).powi(2)).collect(), SystemOperation::sum())?;
+        let bad: HashSet<_> = std::mem::take(&mut report.nonfinite).into_iter().collect();
+        let bad = self.ranks.reduce(
+            names().map(|name| u8::from(bad.contains(name))).collect(),
+            SystemOperation::max(),
+        )?;
+        for ((name, squares), bad) in names().zip(squares).zip(bad) {
+            report.tensor_norms.entry(name.into()).and_modify(|norm| *norm = squares.sqrt() as f32);
+            report.nonfinite.extend((bad != 0).then(|| name.into()));
+        }
+        Ok(report)
+    }
+}

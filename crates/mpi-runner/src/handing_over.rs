@@ -1,0 +1,137 @@
+//! Jobs in which gradients are handed over as a backward pass makes them, and the jobs that only NCCL has.
+
+use std::ffi::c_void;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use cubestep::{Buffer, DType, Options};
+use cubestep_foreign::CudaDevice;
+use cubestep_foreign::cudarc::driver::result::stream::launch_host_function;
+use cubestep_mpi::Transport;
+use cubestep_tests::compare::{equal, refused, relatively_close};
+use cubestep_tests::oracle::widen;
+use cubestep_tests::suite::list;
+
+use crate::Rank;
+use crate::model::{Grads, Pair, TENSORS, config, grads, options, step_plain, upload};
+use crate::suite::Job;
+
+pub const JOBS: &[Job] = list![ranks_may_hand_over_in_any_order_and_outlive_a_mistake];
+pub const NCCL_JOBS: &[Job] = list![gradients_may_travel_in_their_own_16_bits];
+pub const FOREIGN_JOBS: &[Job] = list![a_step_with_no_report_never_waits_for_the_device];
+
+/// Each gradient with its name, from the last to the first.
+fn backwards(given: &[Option<Buffer>]) -> Vec<(&'static str, &Buffer)> {
+    TENSORS
+        .iter()
+        .zip(given)
+        .filter_map(|(tensor, grad)| Some((tensor.0, grad.as_ref()?)))
+        .rev()
+        .collect()
+}
+
+fn ranks_may_hand_over_in_any_order_and_outlive_a_mistake(
+    rank: &Rank,
+    folder: &Path,
+) -> Result<()> {
+    let mut pair = Pair::new(rank, options(), DType::F32)?;
+    refused(pair.sharded.queue_step(), "a gradient that is handed over is missing")?;
+    for step in 0..3 {
+        // The second rank can send no bucket before its last gradient, and the third lacks a gradient.
+        let of_rank = |of| {
+            grads(step, of)
+                .into_iter()
+                .enumerate()
+                .map(|(tensor, grad)| grad.filter(|_| (of, tensor) != (2, 4)))
+                .collect()
+        };
+        let given = upload(&rank.device, &of_rank(rank.own))?;
+        let mut order = backwards(&given);
+        order.rotate_left(rank.own % 2);
+        if step == 1 {
+            // Only the first rank has started to send, and the step fails.
+            pair.sharded.hand_over(order.iter().copied().filter(|_| rank.own == 0))?;
+            refused(pair.sharded.save(folder, &Default::default()), "take the step first")?;
+            refused(pair.sharded.step(&given), "the gradient of \"bias\" is listed twice")?;
+            refused(
+                pair.sharded.hand_over([order[0], ("hed", order[0].1)]),
+                "tensor \"hed\" is missing",
+            )?;
+        }
+        order.into_iter().try_for_each(|grad| pair.sharded.hand_over([grad]))?;
+        pair.sharded.queue_step()?;
+        let [got, want] =
+            [pair.sharded.report()?, step_plain(&mut pair.plain, rank.count, of_rank)?]
+                .map(|report| Vec::from_iter(report.norm));
+        relatively_close("the norm", &got, &widen(&want), 1e-5)?;
+    }
+    pair.check(1e-5)
+}
+
+fn gradients_may_travel_in_their_own_16_bits(rank: &Rank, _: &Path) -> Result<()> {
+    for dtype in [DType::Bf16, DType::F16] {
+        let options = Options::new().max_grad_norm(1.0);
+        let mut pair = Pair::with(
+            rank,
+            config(rank, options).transport(Transport::Nccl(dtype)),
+            options,
+            DType::F32,
+        )?;
+        // Small multiples of 6, whose mean over 1, 2 or 3 ranks is exact in both types.
+        let whole =
+            |grad: Vec<f32>| grad.iter().map(|value| 6.0 * (value / 16_384.0).round()).collect();
+        for step in 0..3 {
+            let of_rank =
+                |of| -> Grads { grads(step, of).into_iter().map(|grad| grad.map(whole)).collect() };
+            let given = of_rank(rank.own)
+                .into_iter()
+                .flatten()
+                .map(|grad| Buffer::from_f32(&rank.device, dtype, &grad));
+            pair.sharded.step(&given.collect::<Result<Vec<_>, _>>()?)?;
+            step_plain(&mut pair.plain, rank.count, of_rank)?;
+        }
+        // NCCL multiplies by a third that is rounded to the type.
+        pair.check(if rank.count == 3 { 1.0 / 64.0 } else { 1e-5 })?;
+        refused(
+            pair.sharded.step(&upload(&rank.device, &grads(0, rank.own))?),
+            &format!("holds f32, not {dtype}"),
+        )?;
+    }
+    Ok(())
+}
+
+/// The stream is stopped while three steps are queued, so any wait would outlast the stop.
+fn a_step_with_no_report_never_waits_for_the_device(rank: &Rank, _: &Path) -> Result<()> {
+    static IS_STOPPED: AtomicBool = AtomicBool::new(true);
+    unsafe extern "C" fn stop(_: *mut c_void) {
+        let start = Instant::now();
+        while IS_STOPPED.load(Ordering::SeqCst) && start.elapsed() < Duration::from_secs(20) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        IS_STOPPED.store(false, Ordering::SeqCst);
+    }
+    let mut pair = Pair::new(rank, options(), DType::F32)?;
+    pair.train(0..1)?;
+    let given = (1..4)
+        .map(|step| upload(&rank.device, &grads(step, rank.own)))
+        .collect::<Result<Vec<_>>>()?;
+    let stream =
+        CudaDevice::of(&rank.device).context("the device is not foreign")?.stream().clone();
+    stream.context().bind_to_thread()?;
+    // SAFETY: the function uses no argument, and makes no call of CUDA's.
+    unsafe { launch_host_function(stream.cu_stream(), stop, std::ptr::null_mut()) }?;
+    for (given, lr) in given.iter().zip([0.02, 0.03, 0.04]) {
+        pair.sharded.set_lr("vectors", lr)?;
+        backwards(given).into_iter().try_for_each(|grad| pair.sharded.hand_over([grad]))?;
+        pair.sharded.queue_step()?;
+    }
+    ensure!(IS_STOPPED.swap(false, Ordering::SeqCst), "the host waited for the device");
+    for (step, lr) in (1..4).zip([0.02, 0.03, 0.04]) {
+        pair.plain.set_lr("vectors", lr)?;
+        step_plain(&mut pair.plain, rank.count, |of| grads(step, of))?;
+    }
+    equal("the skip", pair.sharded.report()?.skipped, false)?;
+    pair.check(1e-5)
+}
