@@ -36,6 +36,10 @@ struct BrowserPage;
 #[doc = include_str!("../../docs/checkpoints.md")]
 struct CheckpointsPage;
 
+#[cfg(all(doctest, feature = "foreign"))]
+#[doc = include_str!("../../docs/foreign.md")]
+struct ForeignPage;
+
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/guide.md")]
 struct GuidePage;

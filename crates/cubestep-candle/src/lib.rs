@@ -37,3 +37,7 @@ pub use cubestep::{
 pub use config::OptimizerConfig;
 pub use error::Error;
 pub use optimizer::Optimizer;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/candle.md")]
+struct CandlePage;

@@ -121,6 +121,11 @@ impl Optimizer {
     pub fn set_grad_scale(&mut self, grad_scale: f64) -> Result {
         Ok(self.local.set_grad_scale(grad_scale)?)
     }
+
+    /// Changes the norm that the mean gradient is clipped to. Every rank must set the same norm before the next step.
+    pub fn set_max_grad_norm(&mut self, max_norm: f64) -> Result {
+        Ok(self.local.set_max_grad_norm(max_norm)?)
+    }
 }
 
 impl std::fmt::Debug for Optimizer {
