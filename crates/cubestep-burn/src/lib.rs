@@ -40,7 +40,7 @@ mod sharded;
 pub use cubestep::{
     self, Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, DynamicScale, Lamb,
     Lion, LoadOptions, LossScale, MomentType, Muon, NAdam, Options, OutputAxis, Precision, RAdam,
-    Report, RmsProp, Rounding, Sgd, Summary,
+    Report, RmsProp, Rounding, SaveOptions, Sgd, Summary,
 };
 
 #[cfg(feature = "mpi")]

@@ -3,7 +3,7 @@
 use burn::module::{Module, ParamId};
 use burn::tensor::Gradients;
 use burn_cubecl::Cube;
-use cubestep::{Buffer, Device, Report};
+use cubestep::{Buffer, Device, Report, Rule};
 use cubestep_mpi::mpi::traits::Communicator;
 use cubestep_mpi::{Config, Tensor};
 use rustc_hash::FxHashMap;
@@ -40,26 +40,31 @@ impl OptimizerConfig {
         communicator: &impl Communicator,
         sharding: impl FnOnce(Config) -> Config,
     ) -> Result<ShardedOptimizer, Error> {
-        let (survey, (burn_device, device)) = self.survey(model)?;
-        let empty = self.optimizer(&Device::from_client(device.client())?)?;
-        let (queue, mut trained) = (Queue::new(device, empty.loss_scale()), walk::trained(model));
-        let weights = survey.trained.iter().map(|parameter| {
-            parameter.check_axis(&empty, self.group_of(parameter))?;
-            trained.remove(&parameter.id).ok_or_else(|| Error::Replaced(parameter.path.clone()))
-        });
-        let copies = queue.fix(weights.collect::<Result<_>>()?)?;
-        let pairs = || survey.trained.iter().zip(&copies);
-        let tensors = pairs().map(|(parameter, copy)| {
-            let tensor = Tensor::new(&parameter.path, &adopt(&queue.pinned, &copy.buffer)?);
-            Ok(tensor.shape(&parameter.shape).group(self.group_of(parameter)))
-        });
-        let (tensors, config) = (
-            tensors.collect::<Result<Vec<_>>>()?,
-            Config::from(self.groups()).options(self.options),
-        );
-        let inner = sharding(config).init(communicator, &queue.pinned, tensors)?;
+        let config = sharding(Config::from(self.groups()).options(self.options));
+        let prepare = || -> Result<_> {
+            let (survey, (burn_device, device)) = self.survey(model)?;
+            let empty = self.optimizer(&Device::from_client(device.client())?)?;
+            let (queue, mut trained) =
+                (Queue::new(device, empty.loss_scale()), walk::trained(model));
+            let weights = survey.trained.iter().map(|parameter| {
+                parameter.check_axis(&empty, self.group_of(parameter))?;
+                trained.remove(&parameter.id).ok_or_else(|| Error::Replaced(parameter.path.clone()))
+            });
+            let copies = queue.fix(weights.collect::<Result<_>>()?)?;
+            let tensors = survey.trained.iter().zip(&copies).map(|(parameter, copy)| {
+                let tensor = Tensor::new(&parameter.path, &adopt(&queue.pinned, &copy.buffer)?);
+                Ok(tensor.shape(&parameter.shape).group(self.group_of(parameter)))
+            });
+            Ok((tensors.collect::<Result<Vec<_>>>()?, survey, burn_device, queue, copies))
+        };
+        let (tensors, survey, burn_device, queue, copies) = prepare()
+            .inspect_err(|error| config.clone().refuse_init(communicator, error.to_string()))?;
+        let inner = config.init(communicator, &queue.pinned, tensors)?;
 
-        let parameters = pairs()
+        let parameters = survey
+            .trained
+            .iter()
+            .zip(&copies)
             .enumerate()
             .map(|(index, (parameter, copy))| (parameter.id, (index, Cube::identity(&copy.tensor))))
             .collect();
@@ -130,8 +135,21 @@ impl ShardedOptimizer {
         Ok(self.inner.local().loss_scale().read()?[0])
     }
 
-    /// The optimizer of `cubestep-mpi`, to save, to load, to swap the averages or to change settings. Its checkpoints
-    /// hold the trained weights too, and a load writes them to the model.
+    /// Replaces a group's settings, as [`Optimizer::set_group`](crate::Optimizer::set_group) does. Every rank must give
+    /// the same settings before the next step.
+    pub fn set_group(&mut self, name: &str, rule: impl Rule) -> Result<(), Error> {
+        match self.config.halves_of(name, &rule) {
+            Some(both) => {
+                both.into_iter().try_for_each(|(name, rule)| self.inner.set_group(name, rule))
+            }
+            None => self.inner.set_group(name, rule),
+        }
+        .map_err(Into::into)
+    }
+
+    /// The optimizer of `cubestep-mpi`, to save, to load, to swap the averages or to change the clipping. Its checkpoints
+    /// hold the trained weights too, and a load writes them to the model. Each step overwrites its learning rates, and
+    /// it has [Muon's split](OptimizerConfig::muon) as two groups, `"muon"` and `"muon filters"`.
     pub fn inner(&mut self) -> Result<&mut cubestep_mpi::Optimizer, Error> {
         self.queue.barrier()?;
         Ok(&mut self.inner)

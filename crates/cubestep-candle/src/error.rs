@@ -29,16 +29,21 @@ pub enum Error {
     /// There is no float variable to train.
     #[error("there is no float variable; build the model before the optimizer")]
     NoVariables,
-    /// The optimizer was made from a list, whose order may differ in the next process.
+    /// The group of this name got its rate while the default group's was 0, so `set_learning_rate` cannot scale it.
     #[error(
-        "a checkpoint needs the variables' names; make the optimizer with `OptimizerConfig::init`"
+        "the rate of group {0:?} has no ratio to the default group's, which was 0; start that rate above 0, or call `set_lr` for each group"
+    )]
+    NoRatio(String),
+    /// The optimizer is made from a list, which has no names, and whose order may differ in the next process.
+    #[error(
+        "groups and checkpoints need the variables' names; make the optimizer with `OptimizerConfig::init`"
     )]
     Unnamed,
     /// The optimizer has a loss scale, which has not been used since the last step.
     #[error(
         "the optimizer has a loss scale; call `backward_step`, or pass the loss through `scale_loss`"
     )]
-    Unscaled,
+    UnscaledLoss,
     /// The averages are in the place of the weights.
     #[error("the averages are swapped in; call `swap_out_average` first")]
     Swapped,
@@ -47,7 +52,7 @@ pub enum Error {
     NoAverage(&'static str),
     /// cubestep refused the call, or the device failed.
     #[error(transparent)]
-    Cubestep(#[from] cubestep::Error),
+    Step(#[from] cubestep::Error),
     /// candle's memory could not be reached.
     #[error(transparent)]
     Foreign(#[from] cubestep_foreign::Error),

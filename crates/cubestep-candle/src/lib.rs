@@ -39,5 +39,5 @@ pub use error::Error;
 pub use optimizer::Optimizer;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/candle.md")]
+#[doc = include_str!("../candle.md")]
 struct CandlePage;

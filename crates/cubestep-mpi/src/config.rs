@@ -211,6 +211,16 @@ impl Config {
         Ok(Optimizer::new(ranks, exchange, local, lengths))
     }
 
+    /// For cubestep's own adapters: makes the other ranks' [`init`](Self::init) fail, in place of ours.
+    #[doc(hidden)]
+    pub fn refuse_init(self, communicator: &impl Communicator, reason: String) {
+        let refusal = Err::<(), _>(ErrorKind::Device { reason }.into());
+        drop(
+            Ranks::new(communicator, self.chosen_timeout())
+                .and_then(|ranks| ranks.all_succeed(refusal)),
+        );
+    }
+
     /// An optimizer with no tensors yet, and its description. It is an error if a step could not write `tensors`.
     fn checked(
         &self,

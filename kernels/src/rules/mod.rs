@@ -37,6 +37,7 @@ pub trait Update: Send + Sync + 'static {
 
 /// What a [`Survey`] has found of one tensor.
 #[derive(CubeType)]
+#[non_exhaustive]
 pub struct Surveyed {
     /// The 2-norm, over the whole tensor, of the first of the [terms](Survey::terms).
     pub first_norm: f32,

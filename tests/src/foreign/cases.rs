@@ -80,7 +80,10 @@ fn a_bad_pointer_is_refused(device: &Device) -> Result<()> {
         refused(cpu.wrap_raw(words.as_mut_ptr(), usize::MAX), "the limit is")?;
         equal("the length", cpu.wrap_raw(std::ptr::null_mut::<f32>(), 0)?.len(), 0)?;
     }
-    refused(cpu.pointer(&Buffer::zeros(&crate::offline::idle_device(u64::MAX)?, 1)?), "on another device")
+    refused(
+        cpu.pointer(&Buffer::zeros(&crate::offline::idle_device(u64::MAX)?, 1)?),
+        "on another device",
+    )
 }
 
 fn a_slice_is_kept_until_its_work_ends_and_is_then_freed(device: &Device) -> Result<()> {

@@ -116,7 +116,7 @@ fn settings_can_change_after_a_load(device: &Device) -> Result<()> {
     optim.save(&file)?;
 
     let mut kept = OptimizerConfig::new(new).init(&start)?;
-    kept.load_with(&file, &LoadOptions::new().keep_settings())?;
+    kept.restore(&file, &LoadOptions::new().keep_settings())?;
     let mut changed = OptimizerConfig::new(AdamW::new()).init(&start)?;
     changed.load(&file)?;
     equal("the file's decay", changed.inner().group::<AdamW>("default")?.weight_decay, 0.125)?;

@@ -211,7 +211,7 @@ fn a_run_resumes_across_freezing_and_unfreezing(device: &Device) -> Result<()> {
     fails(optim.load(&file), "\"head.bias\" is missing")?;
     equal(
         "what is missing",
-        optim.load_with(&file, &LoadOptions::new().allow_missing())?.missing,
+        optim.restore(&file, &LoadOptions::new().allow_missing())?.missing,
         vec!["head.bias".into()],
     )
 }

@@ -62,7 +62,20 @@ fn one_rate_moves_all_groups_in_proportion(device: &Device) -> Result<()> {
         anyhow::Ok([optimizer.learning_rate(), optimizer.inner().lr("head")?])
     };
     equal("the rates from 0", after(&mut with(0.0, 0.0)?, 0.5)?, [0.5, 0.5])?;
-    equal("the rates with no ratio", after(&mut with(0.0, 2.0)?, 0.5)?, [0.5, 2.0])?;
+    let mut stopped = with(0.0, 0.0)?;
+    stopped.set_lr("head", 0.0)?;
+    for mut optimizer in [with(0.0, 2.0)?, stopped] {
+        optimizer.set_learning_rate(0.5);
+        refused(optimizer.step(&gradients(0, &vars)?), "group \"head\" has no ratio")?;
+        optimizer.set_lr("default", 0.5)?;
+        optimizer.step(&gradients(0, &vars)?)?;
+    }
+    let grouped =
+        OptimizerConfig::new(Sgd::new()).group("head", Sgd::new(), |name, _| name != "body");
+    refused(
+        cubestep_candle::Optimizer::new(vars.all_vars(), grouped),
+        "need the variables' names",
+    )?;
     let mut optimizer = with(0.25, 1.0)?;
     equal(
         "the rates",

@@ -62,7 +62,8 @@ fn a_gradient_may_have_any_layout_and_type(device: &Device) -> Result<()> {
 }
 
 fn a_tied_variable_steps_once_and_an_idle_variable_not_at_all(device: &Device) -> Result<()> {
-    let [tied, idle, empty] = [2, 2, 0].map(|len| Var::from_vec(vec![1f32; len], len, device));
+    let [tied, idle] = [2, 2].map(|len| Var::from_vec(vec![1f32; len], len, device));
+    let empty = Var::from_vec(Vec::<f32>::new(), (3, 0), device);
     let (tied, idle, empty, count) = (tied?, idle?, empty?, Var::ones(2, DType::U32, device)?);
     let vars = named(&[
         ("head", &tied),
@@ -74,7 +75,7 @@ fn a_tied_variable_steps_once_and_an_idle_variable_not_at_all(device: &Device) -
     let mut optimizer =
         OptimizerConfig::new(Sgd::new().lr(0.25).weight_decay(1.0)).init_named(vars)?;
     let mut grads = (tied.as_tensor() + tied.as_tensor())?.sum_all()?.backward()?;
-    grads.insert(&empty, Tensor::from_vec(Vec::<f32>::new(), 0, device)?);
+    grads.insert(&empty, Tensor::from_vec(Vec::<f32>::new(), (3, 0), device)?);
     optimizer.step(&grads)?;
     same_bits("the weights", &[values(&tied)?, values(&idle)?].concat(), &[0.25, 0.25, 1.0, 1.0])?;
     let inner = optimizer.inner();

@@ -216,6 +216,15 @@ impl OptimizerConfig {
         own.last().map_or(1.0, |(_, factor)| factor)
     }
 
+    /// If `name` is Muon's split, its two groups, each with `rule` on its own output axis.
+    pub(crate) fn halves_of(
+        &self,
+        name: &str,
+        rule: &dyn Any,
+    ) -> Option<[(&'static str, cubestep::Muon); 2]> {
+        rule.downcast_ref().filter(|_| self.is_split(name)).map(split::groups)
+    }
+
     /// Gives a group of `optimizer` new settings. The split keeps its output axes.
     pub(crate) fn set_group(
         &self,
@@ -223,8 +232,7 @@ impl OptimizerConfig {
         name: &str,
         rule: impl Rule,
     ) -> cubestep::Result<()> {
-        match (&rule as &dyn Any).downcast_ref().filter(|_| self.is_split(name)).map(split::groups)
-        {
+        match self.halves_of(name, &rule) {
             Some(both) => {
                 both.into_iter().try_for_each(|(name, rule)| optimizer.set_group(name, rule))
             }

@@ -165,7 +165,7 @@ impl Optimizer {
 
     /// Burn's own records have no settings, so a run that resumes from a record has those of its program.
     pub(crate) fn import_carried(&mut self, bytes: &TensorData) -> Result<Loaded> {
-        self.restore(
+        self.restore_from(
             &mut Checkpoint::from_bytes(bytes.as_bytes())?,
             &LoadOptions::new().keep_settings(),
         )

@@ -34,12 +34,16 @@ impl Optimizer {
     ///
     /// If an earlier [`step`](Self::step) failed, the file is still written, and then that error is returned.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<(), Error> {
-        self.save_with(path, SaveOptions::new())
+        self.save_with(path, &SaveOptions::new())
     }
 
     /// [`save`](Self::save), with options such as the compact form or metadata of your own.
-    pub fn save_with(&mut self, path: impl AsRef<Path>, options: SaveOptions) -> Result<(), Error> {
-        self.inner().save_with(path, &self.with_notes(options))?;
+    pub fn save_with(
+        &mut self,
+        path: impl AsRef<Path>,
+        options: &SaveOptions,
+    ) -> Result<(), Error> {
+        self.inner().save_with(path, &self.with_notes(options.clone()))?;
         self.engine.settle()
     }
 
@@ -71,19 +75,19 @@ impl Optimizer {
     /// Restores what [`save`](Self::save) wrote, and gives the groups the file's settings. The model must have the
     /// same parameters, but others may be frozen.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<(), Error> {
-        self.load_with(path, &LoadOptions::new()).map(drop)
+        self.restore(path, &LoadOptions::new()).map(drop)
     }
 
     /// [`load`](Self::load), with options such as `keep_settings`. A parameter that the file lacks starts afresh.
-    pub fn load_with(
+    pub fn restore(
         &mut self,
         path: impl AsRef<Path>,
         options: &LoadOptions,
     ) -> Result<Loaded, Error> {
-        self.restore(&mut Checkpoint::open(path)?, options)
+        self.restore_from(&mut Checkpoint::open(path)?, options)
     }
 
-    pub(crate) fn restore(
+    pub(crate) fn restore_from(
         &mut self,
         checkpoint: &mut Checkpoint,
         options: &LoadOptions,

@@ -6,7 +6,9 @@ use candle_core::cuda::CudaStorageSlice;
 use candle_core::{Layout, Storage, Tensor};
 use cubestep::{Buffer, Element};
 use cubestep_foreign::CudaDevice;
-use cubestep_foreign::cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
+use cubestep_foreign::cudarc::driver::{
+    CudaSlice, CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop,
+};
 
 use super::dense;
 use super::locks::{Locked, unexpected, with_lock};
@@ -39,7 +41,7 @@ impl Gpu {
         // The locks keep each storage as it is until the work is queued.
         let locks: Vec<_> =
             written.iter().copied().chain(read).map(Tensor::storage_and_layout).collect();
-        let buffers = locks.iter().map(|(storage, layout)| match &**storage {
+        let wrapped = locks.iter().map(|(storage, layout)| match &**storage {
             Storage::Cuda(storage) => match &storage.slice {
                 CudaStorageSlice::F32(slice) => self.wrap(slice, layout),
                 CudaStorageSlice::F16(slice) => self.wrap(slice, layout),
@@ -48,17 +50,24 @@ impl Gpu {
             },
             _ => Err(unexpected().into()),
         });
-        let buffers = buffers.collect::<Result<Vec<_>>>()?;
+        let (buffers, reads): (Vec<_>, Vec<_>) = wrapped.collect::<Result<_>>()?;
         let outcome = work(&buffers[..written.len()], &buffers[written.len()..]);
+        drop(reads);
         drop(locks);
         outcome.and(self.note_writes(written))
     }
 
-    fn wrap<T: Element>(&self, slice: &CudaSlice<T>, layout: &Layout) -> Result<Buffer> {
+    /// Where candle has streams of its own, dropping the guard makes the slice's next writer wait for the queued work.
+    fn wrap<'a, T: Element>(
+        &'a self,
+        slice: &'a CudaSlice<T>,
+        layout: &Layout,
+    ) -> Result<(Buffer, SyncOnDrop<'a>)> {
         let range = dense(layout, slice.len())?;
-        let pointer = slice.device_ptr(&self.stream).0 + (range.start * size_of::<T>()) as u64;
+        let (start, guard) = slice.device_ptr(&self.stream);
+        let pointer = start + (range.start * size_of::<T>()) as u64;
         // SAFETY: the elements lie in the slice, which candle frees on its stream. CUDA allocates at least whole words.
-        Ok(unsafe { self.device.wrap_raw(pointer, T::DTYPE, range.len()) }?)
+        Ok((unsafe { self.device.wrap_raw(pointer, T::DTYPE, range.len()) }?, guard))
     }
 
     /// Where candle has streams of its own, cudarc orders them by events in each slice. This makes candle's stream wait

@@ -36,6 +36,9 @@ impl Optimizer {
         mut vars: Vec<(String, Var)>,
         has_names: bool,
     ) -> Result<Self> {
+        if !has_names && config.added().next().is_some() {
+            return Err(Error::Unnamed);
+        }
         let mut storages = HashSet::new();
         // As in candle's own optimizers, integers are not trained.
         vars.retain(|(_, var)| var.dtype().is_float() && storages.insert(storage_id(var)));
@@ -56,21 +59,15 @@ impl Optimizer {
             }
             let parameter = Parameter::lent(&name, var.elem_count()).dtype(dtype_of(&name, &var)?);
             parameters.push(parameter.shape(var.dims()).group(group));
-            variables.push(Variable {
-                name,
-                var,
-                has_average: inner.average_decay(group)?.is_some(),
-            });
+            let has_average = inner.average_decay(group)?.is_some() && var.elem_count() > 0;
+            variables.push(Variable { name, var, has_average });
         }
         inner.add(parameters)?;
 
         // Groups that start with one rate keep one rate, even if a warm-up starts from 0.
-        let first = inner.lr(cubestep::Optimizer::DEFAULT_GROUP)?;
-        let ratios = inner
-            .groups()
-            .map(|group| Ok((group.into(), (inner.lr(group)? == first).then_some(1.0))));
+        let ratios = inner.groups().map(|group| (group.into(), Some(1.0)));
         let mut optimizer = Self {
-            ratios: ratios.collect::<Result<_>>()?,
+            ratios: ratios.collect(),
             one: Buffer::filled(inner.device(), 1, 1.0f32)?,
             inner,
             variables,

@@ -18,7 +18,7 @@ use crate::memory::Memory;
 /// cubestep's optimizer for candle's variables. It implements [`candle_nn::Optimizer`].
 ///
 /// [`OptimizerConfig::init`](crate::OptimizerConfig::init) makes an optimizer whose variables have names. The trait's
-/// `new` names them by their positions, and that optimizer has no checkpoints.
+/// `new` names them by their positions, and that optimizer has no groups and no checkpoints.
 pub struct Optimizer {
     inner: cubestep::Optimizer,
     /// In the order of the tensors of `inner`.

@@ -32,6 +32,7 @@ impl Optimizer {
     pub fn restore(&mut self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Loaded> {
         self.check_checkpoint()?;
         let loaded = self.inner.restore(&mut Checkpoint::open(path)?, options)?;
+        *self.is_scaled.get_mut() = false;
         self.note_ratios().map(|()| loaded)
     }
 

@@ -3,7 +3,7 @@
 use cubestep::Rule;
 
 use super::Optimizer;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 const DEFAULT: &str = cubestep::Optimizer::DEFAULT_GROUP;
 
@@ -11,20 +11,28 @@ impl Optimizer {
     /// Sets the learning rate of one group alone. `set_learning_rate` then keeps the groups' new ratios.
     pub fn set_lr(&mut self, group: &str, lr: f64) -> Result {
         self.inner.set_lr(group, lr)?;
-        self.note_ratios()
+        self.note_change(group)
     }
 
     /// Replaces a group's settings, its learning rate included: see [`cubestep::Optimizer::set_group`].
     pub fn set_group(&mut self, name: &str, rule: impl Rule) -> Result {
         self.inner.set_group(name, rule)?;
+        self.note_change(name)
+    }
+
+    fn note_change(&mut self, changed: &str) -> Result {
+        let others = self.ratios.iter_mut().filter(|(group, _)| group != DEFAULT);
+        others.filter(|(group, _)| group == changed).for_each(|(_, ratio)| *ratio = None);
+        self.refused_rate = self.refused_rate.filter(|_| changed != DEFAULT);
         self.note_ratios()
     }
 
-    /// While the default group's rate is 0, the ratios stay as they were.
+    /// While the default group's rate is 0, a group whose rate is 0 too keeps its ratio, and any other has none.
     pub(super) fn note_ratios(&mut self) -> Result {
         let rate = self.inner.lr(DEFAULT)?;
-        for (group, ratio) in self.ratios.iter_mut().filter(|_| rate > 0.0) {
-            *ratio = Some(self.inner.lr(group)? / rate);
+        for (group, ratio) in &mut self.ratios {
+            let own = self.inner.lr(group)?;
+            *ratio = if rate > 0.0 { Some(own / rate) } else { ratio.filter(|_| own == 0.0) };
         }
         Ok(())
     }
@@ -36,6 +44,9 @@ impl Optimizer {
     /// Sets each group's rate. If that fails, each step returns the error until another rate is set.
     pub(super) fn set_rate(&mut self, rate: f64) -> Result {
         self.refused_rate = Some(rate);
+        if let Some((group, _)) = self.ratios.iter().find(|(_, ratio)| ratio.is_none()) {
+            return Err(Error::NoRatio(group.clone()));
+        }
         for (group, ratio) in &self.ratios {
             ratio.iter().try_for_each(|ratio| self.inner.set_lr(group, rate * ratio))?;
         }

@@ -12,12 +12,12 @@ use crate::memory::{dtype_of, storage_id};
 
 impl Optimizer {
     /// `loss` in f32, times the [loss scale](crate::LossScale), with no wait for the device. With no loss scale, it
-    /// returns `loss`. `backward_step` calls this itself.
+    /// returns `loss`. `backward_step` calls this itself. No other step, and no load, may come between this call
+    /// and the step on its gradients, since either can change the scale.
     pub fn scale_loss(&self, loss: &Tensor) -> Result<Tensor> {
         if self.inner.options().get_loss_scale().is_none() {
             return Ok(loss.clone());
         }
-        // A tensor of its own, since the backward pass may run after the optimizer's number has moved on.
         let scale = Tensor::zeros((), DType::F32, &self.device)?;
         let (number, one) = (self.inner.loss_scale(), &self.one);
         // SAFETY: the division keeps no buffer.
@@ -46,11 +46,12 @@ impl Optimizer {
         self.check_not_swapped()?;
         self.refused_rate.into_iter().try_for_each(|rate| self.set_rate(rate))?;
         if self.inner.options().get_loss_scale().is_some() && !*self.is_scaled.get_mut() {
-            return Err(Error::Unscaled);
+            return Err(Error::UnscaledLoss);
         }
         let (mut places, mut weights, mut fitted) = (Vec::new(), Vec::new(), Vec::new());
         for variable in &self.variables {
-            let grad = grads.get(&variable.var);
+            // candle refuses to lock some empty tensors.
+            let grad = grads.get(&variable.var).filter(|_| variable.var.elem_count() > 0);
             places.push(grad.map(|_| weights.len()));
             if let Some(grad) = grad {
                 fitted.push(self.fitted(variable, grad)?);

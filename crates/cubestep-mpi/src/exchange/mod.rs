@@ -32,13 +32,19 @@ pub(crate) trait Exchange: Send + Sync {
     /// May start to send the gradients that there are so far. [`reduce`](Self::reduce) returns any failure.
     fn offer(&mut self, _grads: &Grads) {}
 
+    /// May start to send all else, before the ranks have agreed on the step. Another rank's device may be waiting for
+    /// that, and its host for its device.
+    fn offer_the_rest(&mut self, _grads: &Grads) {}
+
     /// Writes the means, for which a missing gradient counts as zeros.
     fn reduce(&mut self, ranks: &Ranks, grads: &Grads) -> Result;
 
-    /// Ends what [`offer`](Self::offer) has started on any rank, in place of `reduce`.
-    fn abandon(&mut self, _ranks: &Ranks) -> Result {
-        Ok(())
-    }
+    /// After the ranks have failed to agree on a call, completes what any of them has started to send. The gradients
+    /// that have been offered will be sent again.
+    fn catch_up(&self, _ranks: &Ranks) {}
+
+    /// Lets go of the gradients that have been offered, in place of `reduce`. All ranks must have sent as much.
+    fn forget(&mut self) {}
 
     /// Steps `local` on `means`, by the norm over all ranks. `reduced` is the outcome of `reduce`. If any rank has
     /// failed before the update, none updates.

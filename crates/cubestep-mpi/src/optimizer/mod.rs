@@ -50,12 +50,12 @@ impl Optimizer {
     /// Checks that all ranks are making `call` with the same settings, and that `checked` is `Ok` on every rank.
     fn begin<T>(&self, call: &str, checked: Result<T>) -> Result<T> {
         let checked = self.exchange.check().and(checked);
-        let (value, settings) = self
-            .ranks
-            .all_succeed(checked.and_then(|value| Ok((value, self.local.describe()?))))?;
-        self.ranks
-            .all_agree(&[vec![format!("a call of {call}")], settings].concat())
-            .map(|()| value)
+        let described = checked.and_then(|value| Ok((value, self.local.describe()?)));
+        let agreed = self.ranks.all_succeed(described).and_then(|(value, settings)| {
+            let lines = [vec![format!("a call of {call}")], settings].concat();
+            self.ranks.all_agree(&lines).map(|()| value)
+        });
+        agreed.inspect_err(|_| self.exchange.catch_up(&self.ranks))
     }
 
     /// [`begin`](Self::begin), for a call that would wait for gradients which the other ranks have not sent yet.

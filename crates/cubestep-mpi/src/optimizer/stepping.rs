@@ -59,6 +59,7 @@ impl Optimizer {
             let missing = || ErrorKind::Missing { name: format!("tensor {:?}", name.as_ref()) };
             Ok((*self.indices.get(name.as_ref()).ok_or_else(missing)?, grad))
         });
+        self.exchange.check()?;
         self.take(grads.collect::<Vec<_>>().into_iter())?;
         self.exchange.offer(&self.grads);
         Ok(())
@@ -69,6 +70,9 @@ impl Optimizer {
     /// With NCCL on a `CudaDevice` of `cubestep-foreign`, the host never waits for the device. It waits only until all
     /// ranks have made the call. It is an error if no rank has handed over a gradient. If the call fails, the
     /// gradients are forgotten.
+    ///
+    /// Only a later collective call learns that a rank has died within this step. So call [`report`](Self::report)
+    /// before you read the weights to keep them.
     pub fn queue_step(&mut self) -> Result {
         self.run("queue_step", Ok(()))
     }
@@ -112,14 +116,18 @@ impl Optimizer {
     fn run(&mut self, call: &str, checked: Result) -> Result {
         let grads = std::mem::replace(&mut self.grads, vec![None; self.lengths.len()]);
         self.handed_over = 0;
+        self.exchange.offer_the_rest(&grads);
         let given = grads.iter().map(|grad| u8::from(grad.is_some())).collect();
         let given = self
             .begin(call, checked)
             .and_then(|()| self.ranks.reduce(given, SystemOperation::max()));
-        let given = given.inspect_err(|_| drop(self.exchange.abandon(&self.ranks)))?;
-        if call != STEP && !given.contains(&1) {
-            return Err(ErrorKind::Missing { name: "a gradient that is handed over".into() }.into());
-        }
+        let given = given.and_then(|given| match call == STEP || given.contains(&1) {
+            true => Ok(given),
+            false => {
+                Err(ErrorKind::Missing { name: "a gradient that is handed over".into() }.into())
+            }
+        });
+        let given = given.inspect_err(|_| self.exchange.forget())?;
 
         let reduced = self.exchange.reduce(&self.ranks, &grads);
         let means = self.exchange.means().iter().zip(given);

@@ -293,13 +293,14 @@ impl<'a> Checkpoint<'a> {
 
     /// A number that tells one save from another, so that processes can check that they opened the same save. In a
     /// file with no checksums, the number covers only the metadata. It may differ between releases.
+    #[doc(hidden)]
     pub fn fingerprint(&self) -> u32 {
         self.files[0].fingerprint
     }
 
     /// The path of the file or of the folder. For a reader or for bytes, it is the placeholder that error messages
     /// use.
-    pub fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.path
     }
 

@@ -9,6 +9,7 @@ mod communicator;
 mod library;
 mod pack;
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use cubestep::{Buffer, DType, Device, ErrorKind};
@@ -54,7 +55,7 @@ pub(crate) struct Nccl {
     /// The gradients that the side stream may be reading, by tensor.
     grads: Vec<Option<Exported>>,
     /// The buckets of this step that have been sent, and the outcome of that.
-    sent: usize,
+    sent: AtomicUsize,
     outcome: Result,
     memory: Memory,
 }
@@ -164,7 +165,7 @@ impl Nccl {
         Ok(Self {
             communicator,
             grads: weights.iter().map(|_| None).collect(),
-            sent: 0,
+            sent: 0.into(),
             outcome: Ok(()),
             memory,
         })
@@ -181,7 +182,7 @@ impl Nccl {
     /// Sends the buckets up to number `end`.
     fn send(&mut self, grads: &Grads, end: usize) {
         let Memory { buckets, bridge, .. } = &mut self.memory;
-        let buckets = &mut buckets[self.sent..end];
+        let buckets = &mut buckets[*self.sent.get_mut()..end];
         if buckets.is_empty() {
             return;
         }
@@ -209,14 +210,14 @@ impl Nccl {
             outcome = outcome.and(unsafe { self.communicator.queue(reductions) });
         }
         self.outcome = std::mem::replace(&mut self.outcome, Ok(())).and(outcome);
-        self.sent = end;
+        self.sent = end.into();
     }
 
     /// Ends a step's sending, and returns its outcome.
     fn finish(&mut self) -> Result {
         let joined = self.memory.bridge.join_side();
         self.grads.fill_with(|| None);
-        self.sent = 0;
+        self.sent = 0.into();
         self.check().and(std::mem::replace(&mut self.outcome, Ok(()))).and(joined)
     }
 }
@@ -245,23 +246,32 @@ impl Exchange for Nccl {
         let is_ready = |bucket: &&Bucket| {
             bucket.packer.pieces.iter().all(|(piece, _)| grads[piece.tensor].is_some())
         };
-        self.send(
-            grads,
-            self.sent + self.memory.buckets[self.sent..].iter().take_while(is_ready).count(),
-        );
+        let sent = *self.sent.get_mut();
+        self.send(grads, sent + self.memory.buckets[sent..].iter().take_while(is_ready).count());
+    }
+
+    fn offer_the_rest(&mut self, grads: &Grads) {
+        self.send(grads, self.memory.buckets.len());
     }
 
     fn reduce(&mut self, _: &Ranks, grads: &Grads) -> Result {
-        self.send(grads, self.memory.buckets.len());
+        self.offer_the_rest(grads);
         self.finish()
     }
 
-    fn abandon(&mut self, ranks: &Ranks) -> Result {
-        match ranks.reduce(vec![self.sent as u64], SystemOperation::max()) {
-            Ok(most) => self.send(&[], most[0] as usize),
+    fn catch_up(&self, ranks: &Ranks) {
+        let sent = self.sent.swap(0, Relaxed);
+        match ranks.reduce(vec![sent as u64], SystemOperation::max()) {
+            Ok(most) => self.memory.buckets[sent..most[0] as usize].iter().for_each(|bucket| {
+                // SAFETY: the runs are kept. The last step's gather followed the last use of the means.
+                drop(unsafe { self.communicator.queue(&bucket.reductions) });
+            }),
             Err(error) => self.communicator.abort(&error),
         }
-        self.finish()
+    }
+
+    fn forget(&mut self) {
+        drop(self.finish());
     }
 
     fn update(
@@ -292,7 +302,7 @@ impl Exchange for Nccl {
 impl Drop for Nccl {
     fn drop(&mut self) {
         // The other ranks may never send their half of these buckets.
-        if self.sent > 0 {
+        if *self.sent.get_mut() > 0 {
             self.communicator.abort(&"it was dropped within a step");
         }
         let _failed = self.memory.bridge.side.stream().synchronize();
