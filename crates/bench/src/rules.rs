@@ -51,9 +51,6 @@ pub fn each(device: &Device, table: &mut Table) -> Result<()> {
     ];
     let shapes = gpt2_shapes();
     for (name, groups, bytes) in rules {
-        if std::env::var("ONLY").is_ok_and(|only| !only.contains(name)) {
-            continue;
-        } // TUNE
         let (mut optimizer, grads) = stepped(device, &groups, &shapes, true)?;
         let (before, after) =
             (input::values(0, 0..10_000), optimizer.read("0", "weights", 0..10_000)?);

@@ -9,10 +9,10 @@ use crate::reduce::squares::{MIDDLE, Squares};
 use crate::reduce::sum::team_sum;
 use crate::rules::Factored;
 use crate::step::update::factors_of;
-use crate::tile::lines::{Lines, PANEL_COLUMNS, PANEL_ROWS};
+use crate::tile::lines::{Lines, PANEL_COLUMNS, PANEL_ROWS, PANEL_TILES};
 use crate::tile::slots::choose;
-use crate::tile::table::{Records, Segment, Tiles, field, word};
-use crate::tile::walk::{TILE, Team, member, team_jobs};
+use crate::tile::table::{Records, Segment, Tiles, field, tiles_of, word};
+use crate::tile::walk::{Team, member, team_jobs};
 use crate::tile::words::Words;
 
 /// The units that share a row of a panel, and the columns that each of them takes.
@@ -109,13 +109,9 @@ impl Panel {
             of_columns[own] = 0.0;
         }
         // Two rows at a time keep 64 bytes in flight for each unit.
-        for first in range_stepped(
-            unit / ACROSS,
-            self.rows,
-            comptime!(crate::tile::walk::tune("PROWS", 2) * down),
-        ) {
+        for first in range_stepped(unit / ACROSS, self.rows, comptime!(2 * down)) {
             #[unroll]
-            for half in 0..comptime!(crate::tile::walk::tune("PROWS", 2)) {
+            for half in 0..2usize {
                 let (row, mut of_row) = (first + half * down, 0.0f32);
                 let squares = self.squares(grads, row, unit % ACROSS, format);
                 #[unroll]
@@ -152,8 +148,8 @@ impl Panel {
     }
 }
 
-/// Sums the squares of the gradients over each row and each column of each panel. A segment's panels are shared out
-/// among the jobs of its tiles.
+/// Sums the squares of the gradients over each row and each column of each panel. A job is [`PANEL_TILES`] tiles, and
+/// a segment's panels are shared out among its tiles.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn sum_panels(
     scratch: &mut [f32],
@@ -165,49 +161,60 @@ pub fn sum_panels(
     #[comptime] format: Format,
     #[comptime] team: Team,
 ) {
-    let (first_job, end_job) = team_jobs(tiles.count, team);
+    let (first_job, end_job) = team_jobs(tiles.count.div_ceil(PANEL_TILES), team);
     for job in first_job..end_job {
-        let segment = Segment::of_tile(words, tiles, job);
-        let (_step, factors) = factors_of(all_factors, segment.part, coefficients);
-        let lines = Lines::of(words, segment.record);
-        let (across, down) = (lines.panels_across(), lines.panels_down());
-        let jobs = segment.span.end.div_ceil(TILE);
-        let (panels, grads) =
-            (lines.matrices * down * across, grads.for_slot(segment.grad.slot, team));
-        // Few jobs get a panel. They are spread out, since a thread of the CPU takes a run of jobs.
-        let apart = max(jobs / max(panels, 1), 1);
-        let first_panel = select(segment.tile % apart == 0, segment.tile / apart, panels);
-        for index in range_stepped(first_panel, panels, max(jobs, 1)) {
-            let (x, y, matrix) = (index % across, index / across % down, index / (across * down));
-            let (row, column) = (matrix * lines.rows + y * PANEL_ROWS, x * PANEL_COLUMNS);
-            let panel = Panel {
-                slot: segment.grad.slot,
-                first: segment.grad.index + segment.span.start + row * lines.columns + column,
-                pitch: lines.columns,
-                rows: min(lines.rows - y * PANEL_ROWS, PANEL_ROWS),
-                columns: min(lines.columns - column, PANEL_COLUMNS),
-                row_sums: lines.row_sums(x) + row,
-                column_sums: lines.column_sums(y) + matrix * lines.columns + column,
-                scale: factors.grad_scale,
-                second_scale: factors.second_scale,
-            };
-            if comptime!(team.solo()) {
-                panel.sum_alone(scratch, &grads, format);
-            } else {
-                panel.sum_together(scratch, &grads, format, team);
+        let (mut tile, end) = (job * PANEL_TILES, min((job + 1) * PANEL_TILES, tiles.count));
+        while tile < end {
+            let segment = Segment::of_tile(words, tiles, tile);
+            let (_step, factors) = factors_of(all_factors, segment.part, coefficients);
+            let lines = Lines::of(words, segment.record);
+            let (across, down) = (lines.panels_across(), lines.panels_down());
+            let (panels, grads) =
+                (lines.matrices * down * across, grads.for_slot(segment.grad.slot, team));
+            let of_segment = tiles_of(words, segment.record);
+            let ours = min(end - tile, of_segment - segment.tile);
+            tile += ours;
+            // One tile in `apart` stands for `each` panels.
+            let (apart, each) = (max(of_segment / max(panels, 1), 1), panels.div_ceil(of_segment));
+            let first_panel = segment.tile.div_ceil(apart) * each;
+            for index in first_panel..min((segment.tile + ours).div_ceil(apart) * each, panels) {
+                let (x, y, matrix) =
+                    (index % across, index / across % down, index / (across * down));
+                let (row, column) = (matrix * lines.rows + y * PANEL_ROWS, x * PANEL_COLUMNS);
+                let panel = Panel {
+                    slot: segment.grad.slot,
+                    first: segment.grad.index + segment.span.start + row * lines.columns + column,
+                    pitch: lines.columns,
+                    rows: min(lines.rows - y * PANEL_ROWS, PANEL_ROWS),
+                    columns: min(lines.columns - column, PANEL_COLUMNS),
+                    row_sums: lines.row_sums(x) + row,
+                    column_sums: lines.column_sums(y) + matrix * lines.columns + column,
+                    scale: factors.grad_scale,
+                    second_scale: factors.second_scale,
+                };
+                if comptime!(team.solo()) {
+                    panel.sum_alone(scratch, &grads, format);
+                } else {
+                    panel.sum_together(scratch, &grads, format, team);
+                }
             }
         }
     }
 }
 
-/// The sum of `count` numbers from `first` on, which are `pitch` apart.
 #[cube]
-fn sum_of_terms(scratch: &[f32], first: usize, count: usize, pitch: usize) -> f32 {
+fn sum_in_runs(
+    scratch: &[f32],
+    first: usize,
+    count: usize,
+    pitch: usize,
+    #[comptime] run: usize,
+) -> f32 {
     let mut sum = 0.0f32;
-    for start in range_stepped(0usize, count, 8usize) {
+    for start in range_stepped(0usize, count, run) {
         let mut of_run = 0.0f32;
         #[unroll]
-        for term in 0..8usize {
+        for term in 0..run {
             // A branch around the load would make each load wait for the previous load.
             let value = scratch[first + min(start + term, count - 1) * pitch];
             of_run += select(start + term < count, value, 0.0f32);
@@ -215,6 +222,16 @@ fn sum_of_terms(scratch: &[f32], first: usize, count: usize, pitch: usize) -> f3
         sum += of_run;
     }
     sum
+}
+
+/// The sum of `count` numbers from `first` on, which are `pitch` apart. A long sum waits for memory once in each run.
+#[cube]
+fn sum_of_terms(scratch: &[f32], first: usize, count: usize, pitch: usize) -> f32 {
+    if count > 16 {
+        sum_in_runs(scratch, first, count, pitch, 32usize)
+    } else {
+        sum_in_runs(scratch, first, count, pitch, 4usize)
+    }
 }
 
 /// Gives each line its new state. The scratch memory gets a copy of each row's state, and each column's term.

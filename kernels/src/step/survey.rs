@@ -12,7 +12,7 @@ use crate::step::update::{Route, factors_of, origins_of};
 use crate::step::update_tile::{Factors, Formats, Origins, fetch, inputs};
 use crate::tile::rows::UnitRows;
 use crate::tile::state::State;
-use crate::tile::table::{Records, Segment, Tiles, field, word};
+use crate::tile::table::{Records, Segment, Tiles, field, tiles_of, word};
 use crate::tile::walk::{Burst, TILE, Team, member, team_jobs};
 use crate::tile::words::Words;
 
@@ -75,7 +75,7 @@ pub fn survey_many<U: Survey, N: Size>(
     // With few arrays to read, one row would keep too few bytes in flight.
     let burst = comptime!(match team.narrow || team.solo() {
         true => Burst::of_update(team, lanes),
-        false => Burst::new(team, crate::tile::walk::tune("SROWS", 2)),
+        false => Burst::new(team, 4),
     });
     let width = comptime!(burst.positions(lanes));
     let (first_job, end_job) = team_jobs(tiles.count, team);
@@ -127,11 +127,6 @@ pub fn survey_many<U: Survey, N: Size>(
             }
         }
     }
-}
-
-#[cube]
-fn tiles_of(words: &[u32], record: usize) -> usize {
-    word(words, record + field::END_TILE) - word(words, record + field::FIRST_TILE)
 }
 
 /// Adds up the partial sums of each segment's whole tensor, and lets the rule fill in the segment's coefficients.

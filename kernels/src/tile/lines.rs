@@ -16,6 +16,7 @@ use crate::tile::words::Words;
 /// The size of a panel, which one team sums at a time.
 pub const PANEL_ROWS: usize = 128;
 pub const PANEL_COLUMNS: usize = 256;
+pub const PANEL_TILES: usize = PANEL_ROWS * PANEL_COLUMNS / crate::tile::walk::TILE;
 
 /// The words of scratch memory for the lines of `matrices` matrices.
 pub fn scratch_words(matrices: usize, rows: usize, columns: usize) -> usize {

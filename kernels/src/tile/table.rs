@@ -171,3 +171,9 @@ impl Segment {
         }
     }
 }
+
+/// The number of tiles of the segment that has this record.
+#[cube]
+pub fn tiles_of(words: &[u32], record: usize) -> usize {
+    word(words, record + field::END_TILE) - word(words, record + field::FIRST_TILE)
+}

@@ -139,8 +139,3 @@ pub fn team_jobs(jobs: usize, #[comptime] team: Team) -> (usize, usize) {
         (CUBE_POS, min(CUBE_POS + 1, jobs))
     }
 }
-
-/// TUNE
-pub fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}

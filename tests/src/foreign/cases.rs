@@ -8,7 +8,7 @@ use cubestep_foreign::{CpuDevice, CudaDevice};
 
 use super::{FOREIGN_CPU, FOREIGN_CUDA, by_pointer};
 use crate::compare::{equal, refused, same_bits};
-use crate::suite::{Case, list, on_new_thread};
+use crate::suite::{Case, list};
 
 const OF_BOTH: &[Case] = list![
     pointers_of_any_alignment_leave_their_neighbours_alone,
@@ -17,7 +17,7 @@ const OF_BOTH: &[Case] = list![
 const OF_CPU: &[Case] = list![a_bad_pointer_is_refused];
 const OF_CUDA: &[Case] = list![
     a_slice_is_kept_until_its_work_ends_and_is_then_freed,
-    the_per_thread_stream_is_ordered_on_any_thread,
+    the_per_thread_stream_is_refused_and_the_legacy_stream_is_not,
     a_stream_that_is_capturing_is_refused,
 ];
 
@@ -105,27 +105,15 @@ fn a_slice_is_kept_until_its_work_ends_and_is_then_freed(device: &Device) -> Res
     equal("the whole gradients that are still held", (in_use() - before) / (4 * LEN as u64), 0)
 }
 
-fn the_per_thread_stream_is_ordered_on_any_thread(_: &Device) -> Result<()> {
-    const LEN: usize = 1 << 24;
-    let stream = CudaContext::new(0)?.per_thread_stream();
-    let cuda = CudaDevice::new(&stream)?;
-    let (weights, grad) =
-        (cuda.wrap(stream.clone_htod(&vec![1.0f32; LEN])?)?, Buffer::zeros(cuda.device(), LEN)?);
-    let (mut optimizer, from, to) =
-        (sgd_on(&weights)?, cuda.pointer(&weights)?, cuda.pointer(&grad)?);
-    optimizer.set_lr(Optimizer::DEFAULT_GROUP, 0.5)?;
-    let mut halve = || {
-        stream.context().bind_to_thread()?;
-        for _ in 0..5 {
-            // SAFETY: both buffers have this size.
-            unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, 4 * LEN, stream.cu_stream()) }.result()?;
-            optimizer.step([&grad])?;
-        }
-        anyhow::Ok(())
-    };
-    halve()?;
-    on_new_thread(halve)?;
-    same_bits("the weights", &weights.read()?, &vec![1.0 / 1024.0; LEN])
+fn the_per_thread_stream_is_refused_and_the_legacy_stream_is_not(_: &Device) -> Result<()> {
+    let context = CudaContext::new(0)?;
+    refused(CudaDevice::new(&context.per_thread_stream()), "per-thread stream")?;
+    let cuda = CudaDevice::new(&context.default_stream())?;
+    // A slice of the per-thread stream is as good as any.
+    let weights = cuda.wrap(context.per_thread_stream().clone_htod(&[3.0f32; 5])?)?;
+    let (mut optimizer, grad) = (sgd_on(&weights)?, Buffer::filled(cuda.device(), 5, 1.0f32)?);
+    optimizer.step([&grad])?;
+    same_bits("the weights", &weights.read()?, &[2.0; 5])
 }
 
 fn a_stream_that_is_capturing_is_refused(device: &Device) -> Result<()> {

@@ -103,7 +103,9 @@ fn a_step_is_ordered_with_candles_work_on_any_thread_and_stream(device: &Device)
             anyhow::Ok(())
         };
         train()?;
-        on_new_thread(train)?;
+        // candle's default stream is another on each thread.
+        device.synchronize()?;
+        on_new_thread(|| train().and_then(|()| Ok(device.synchronize()?)))?;
         same_bits("the weights", &values(&var)?, &vec![65_536.0; side * side])?;
     }
     Ok(())

@@ -1,13 +1,13 @@
-//! Tensors on candle's CUDA device. The work goes on candle's stream, so candle frees no memory before the work ends.
+//! Tensors on candle's CUDA device. The work takes its turn on candle's stream, so candle frees no memory before the work ends.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use candle_core::cuda::CudaStorageSlice;
+use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{Layout, Storage, Tensor};
 use cubestep::{Buffer, Element};
 use cubestep_foreign::CudaDevice;
 use cubestep_foreign::cudarc::driver::{
-    CudaSlice, CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop,
+    CudaContext, CudaSlice, CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop,
 };
 
 use super::dense;
@@ -20,10 +20,37 @@ pub(crate) struct Gpu {
     stream: Arc<CudaStream>,
 }
 
+/// The stream that stands in for the per-thread streams of a GPU, which cubestep's own thread cannot reach.
+fn stand_in(ordinal: usize) -> candle_core::Result<Arc<CudaStream>> {
+    static STREAMS: Mutex<Vec<Arc<CudaStream>>> = Mutex::new(Vec::new());
+    let mut streams = STREAMS.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(stream) = streams.iter().find(|stream| stream.context().ordinal() == ordinal) {
+        return Ok(stream.clone());
+    }
+    // Through candle's own `CudaContext`, a second stream would make cudarc track each of candle's slices.
+    let stream = CudaContext::new(ordinal).w()?.new_stream().w()?;
+    streams.push(stream.clone());
+    Ok(stream)
+}
+
 impl Gpu {
     pub fn new(device: &candle_core::CudaDevice) -> Result<Self> {
         let stream = device.cuda_stream();
-        Ok(Self { device: CudaDevice::new(&stream)?, stream })
+        let context = stream.context();
+        let is_per_thread = stream == context.per_thread_stream();
+        let own = if is_per_thread { stand_in(context.ordinal())? } else { stream.clone() };
+        Ok(Self { device: CudaDevice::new(&own)?, stream })
+    }
+
+    /// Runs `work` after all that is queued on candle's stream, and makes that stream's next work follow.
+    fn in_turn(&self, work: impl FnOnce() -> Result) -> Result {
+        let own = self.device.stream();
+        if *own == self.stream {
+            return work();
+        }
+        own.join(&self.stream).w()?;
+        let outcome = work();
+        outcome.and(self.stream.join(own).w().map_err(Into::into))
     }
 
     pub fn device(&self) -> &cubestep::Device {
@@ -51,7 +78,7 @@ impl Gpu {
             _ => Err(unexpected().into()),
         });
         let (buffers, reads): (Vec<_>, Vec<_>) = wrapped.collect::<Result<_>>()?;
-        let outcome = work(&buffers[..written.len()], &buffers[written.len()..]);
+        let outcome = self.in_turn(|| work(&buffers[..written.len()], &buffers[written.len()..]));
         drop(reads);
         drop(locks);
         outcome.and(self.note_writes(written))

@@ -50,13 +50,15 @@ impl CudaDevice {
     ///
     /// A stream has one device, which keeps the stream, a thread and its compiled kernels until the process ends.
     ///
-    /// CUDA's *per-thread* stream, which candle uses, is another stream on each thread. In its place the device takes
-    /// CUDA's *legacy* stream, which CUDA orders with the per-thread streams of all threads.
+    /// That thread does the launching, so it refuses CUDA's *per-thread* stream, which is another stream on each thread.
+    /// Make a second stream for the device, and `join` the two before and after each call.
     pub fn new(stream: &Arc<CudaStream>) -> Result<Self> {
-        let context = stream.context();
-        let is_default =
-            stream.cu_stream().addr() <= context.per_thread_stream().cu_stream().addr();
-        let stream = if is_default { context.default_stream() } else { stream.clone() };
+        let (context, stream) = (stream.context(), stream.clone());
+        if stream.cu_stream() == context.per_thread_stream().cu_stream() {
+            let (found, expected) =
+                ("CUDA's per-thread stream".into(), "a stream that all threads share".into());
+            return Err(ErrorKind::Mismatch { name: "the stream".into(), found, expected }.into());
+        }
         let mut opened = locked(&OPENED);
         if let Some(device) = opened.iter().find(|device| device.stream == stream) {
             return Ok(device.clone());

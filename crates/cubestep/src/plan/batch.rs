@@ -290,6 +290,12 @@ impl Batches {
         self.limits.shape(batch.vectors, work, batch.tiles.len(), batch.elements, self.address)
     }
 
+    /// The shape of a launch in which each team takes as many tiles as a panel has.
+    pub fn panels_shape(&self, batch: &Batch) -> LaunchShape {
+        let jobs = batch.tiles.len().div_ceil(cubestep_kernels::tile::lines::PANEL_TILES);
+        self.limits.shape(batch.vectors, Work::Rows, jobs, batch.elements, self.address)
+    }
+
     /// The shape of a launch in which each unit advances one segment.
     pub fn advance_shape(&self, batch: &AdvanceBatch) -> LaunchShape {
         let vectors = self.limits.vectors(false);

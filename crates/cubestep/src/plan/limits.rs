@@ -142,10 +142,9 @@ impl Limits {
                 NARROW_UNITS
             }
             Work::Stream | Work::UpdateOne => 512,
-            Work::UpdateMany => cubestep_kernels::tile::walk::tune("UUNITS", 256), // TUNE
-            Work::Rows => cubestep_kernels::tile::walk::tune("PUNITS", 256),
+            Work::UpdateMany | Work::Rows => 256,
             Work::Product => 1 << (self.max_units.min(256).ilog2() / 2 * 2),
-            Work::Measure | Work::MeasureMany => cubestep_kernels::tile::walk::tune("SUNITS", 128),
+            Work::Measure | Work::MeasureMany => 128,
             Work::Reduce => 1024,
         };
         Team {

@@ -10,7 +10,6 @@ use cubestep_kernels::tile::table::{RecordsLaunch, TilesLaunch};
 use super::step::SlabStep;
 use super::update::TilePass;
 use crate::plan::batch::{AdvanceBatch, Batch};
-use crate::plan::limits::Work;
 use crate::runtime::launch::{Access, Binding, Call, Launch};
 
 fn records(segments: &AdvanceBatch, call: &Call) -> RecordsLaunch {
@@ -157,7 +156,7 @@ fn panels<'a>(step: &SlabStep<'a>, batch: &'a Batch) -> Launch<'a> {
     // SAFETY: the table was planned from these gradients, and from each tensor's shape and place in the scratch memory.
     unsafe {
         Launch::new(
-            step.batches.shape(batch, Work::Rows),
+            step.batches.panels_shape(batch),
             bindings,
             (step.coefficients, batch.key.formats.grad),
             move |call, [scratch, grads, factors, table], (coefficients, format)| {
