@@ -43,7 +43,9 @@ class Crate:
         for file in source.rglob("*.rs"):
             parts = file.relative_to(source).with_suffix("").parts
             module = parts[:-1] if parts[-1] in ("mod", "lib") else parts
-            self.code[module] = re.sub(r'//.*|"[^"\n]*"|\(in [\w:]+\)', "", file.read_text())
+            # In a file's unit tests, `super` is the file itself.
+            text = file.read_text().replace("    use super::*;\n", "")
+            self.code[module] = re.sub(r'//.*|"[^"\n]*"|\(in [\w:]+\)', "", text)
 
     def imports(self, module: Module) -> Iterator[list[str]]:
         """The paths that a module uses. What it only re-exports does not count."""

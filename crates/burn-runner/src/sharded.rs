@@ -14,6 +14,10 @@ use cubestep_tests::compare::{close, refused, same_bits};
 use cubestep_tests::oracle::widen;
 
 use crate::digits::{Network, batch, check_accuracy};
+use crate::suite::{parameters, values};
+
+/// The steps that rank 0 checks.
+const COMPARED: u32 = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -60,11 +64,11 @@ fn train(world: &SimpleCommunicator, device: &Device, args: &Args) -> Result<()>
         batch(&test, device),
     );
     let cross_entropy = CrossEntropyLossConfig::new().init(device);
-    let loss_of = |model: &Network, (pixels, labels): &(Tensor<2>, Tensor<1, Int>)| {
-        cross_entropy.forward(model.forward(pixels.clone()), labels.clone())
+    let loss_of = |model: &Network, (pixels, labels): &(Tensor<2>, Tensor<1, Int>), step| {
+        let forward = if step <= COMPARED { Network::forward_in_f32 } else { Network::forward };
+        cross_entropy.forward(forward(model, pixels.clone()), labels.clone())
     };
-    let outputs =
-        |model: &Network| model.forward(test.0.clone()).into_data().iter().collect::<Vec<f32>>();
+    let outputs = |model: &Network| values(&model.forward_in_f32(test.0.clone()));
 
     let rule = AdamW::new().eps(1e-4);
     let config = OptimizerConfig::new(rule).options(Options::new().max_grad_norm(1.0)).group_by(
@@ -82,13 +86,13 @@ fn train(world: &SimpleCommunicator, device: &Device, args: &Args) -> Result<()>
     let (mut whole, mut plain) = (model.clone(), config.init(&model)?);
 
     for step in 1..=args.steps {
-        if own == 0 && step <= 3 {
-            let grads = loss_of(&whole, &all).backward();
+        if own == 0 && step <= COMPARED {
+            let grads = loss_of(&whole, &all, step).backward();
             plain.step_in_place(0.02, &mut whole, grads)?;
         }
-        let loss = loss_of(&model, &ours);
+        let loss = loss_of(&model, &ours, step);
         let report = optim.step(0.02, &mut model, loss.backward())?;
-        if own == 0 && step == 3 {
+        if own == 0 && step == COMPARED {
             close("the outputs", &outputs(&model), &widen(&outputs(&whole)), 1e-3)?;
         }
         if own == 0 && is_shown(step) {
@@ -98,10 +102,11 @@ fn train(world: &SimpleCommunicator, device: &Device, args: &Args) -> Result<()>
 
     // The last rank's mistake is an error on all.
     let mut given = if own + 1 == count { Network::new(device) } else { model.clone() };
-    let grads = loss_of(&given, &ours).backward();
+    let grads = loss_of(&given, &ours, args.steps).backward();
     refused(optim.step(0.02, &mut given, grads), "is new or has been replaced")?;
-    let (got, mut of_first) = (outputs(&model), outputs(&model));
+    let got = parameters(&model).concat();
+    let mut of_first = got.clone();
     world.process_at_rank(0).broadcast_into(&mut of_first[..]);
-    same_bits("the outputs", &got, &of_first)?;
+    same_bits("the weights", &got, &of_first)?;
     if own == 0 { check_accuracy(model.forward(test.0), test.1) } else { Ok(()) }
 }

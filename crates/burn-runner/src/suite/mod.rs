@@ -119,7 +119,7 @@ fn random<const D: usize>(seed: u64, shape: [usize; D], device: &Device) -> Tens
 }
 
 /// The values of each parameter.
-fn parameters(model: &impl Module) -> Vec<Vec<f32>> {
+pub fn parameters(model: &impl Module) -> Vec<Vec<f32>> {
     struct Reader(Vec<Vec<f32>>);
     impl ModuleVisitor for Reader {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
