@@ -161,6 +161,6 @@ fn a_run_resumes_to_the_bit(device: &Device) -> Result<()> {
 
     let mut unnamed =
         cubestep_candle::Optimizer::new(vars.all_vars(), ParamsAdamW::default().into())?;
-    refused(unnamed.save(&state, &Default::default()), "needs the variables' names")?;
-    refused(unnamed.load(&state), "needs the variables' names")
+    refused(unnamed.save(&state, &Default::default()), "need the variables' names")?;
+    refused(unnamed.load(&state), "need the variables' names")
 }
