@@ -26,6 +26,9 @@ pub enum Error {
     /// The group of this name takes no variable.
     #[error("group {0:?} takes none of the variables")]
     EmptyGroup(String),
+    /// These two names are of one variable, and different groups take them.
+    #[error("{0:?} and {1:?} are tied, so one group must take both")]
+    TiedGroups(String, String),
     /// There is no float variable to train.
     #[error("there is no float variable; build the model before the optimizer")]
     NoVariables,
@@ -44,6 +47,11 @@ pub enum Error {
         "the optimizer has a loss scale; call `backward_step`, or pass the loss through `scale_loss`"
     )]
     UnscaledLoss,
+    /// `scale_loss` has been called since the last step, and `backward_step` would scale the loss again.
+    #[error(
+        "`backward_step` scales the loss itself; after `scale_loss`, call `backward` and `step`"
+    )]
+    ScaledTwice,
     /// The averages are in the place of the weights.
     #[error("the averages are swapped in; call `swap_out_average` first")]
     Swapped,

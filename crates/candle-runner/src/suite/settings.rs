@@ -82,7 +82,9 @@ fn one_rate_moves_all_groups_in_proportion(device: &Device) -> Result<()> {
         [after(&mut optimizer, 0.0)?, after(&mut optimizer, 0.5)?],
         [[0.0, 0.0], [0.5, 2.0]],
     )?;
-    optimizer.set_lr("head", 0.25)?;
+    optimizer.set_group("head", Sgd::new().lr(9.0))?;
+    equal("the rates with new settings", after(&mut optimizer, 0.25)?, [0.25, 1.0])?;
+    optimizer.set_lr("head", 0.125)?;
     equal("the rates with a new ratio", after(&mut optimizer, 1.0)?, [1.0, 0.5])?;
 
     let (before, grads) = (all_values(&vars)?, gradients(0, &vars)?);

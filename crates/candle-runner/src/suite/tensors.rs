@@ -72,6 +72,8 @@ fn a_tied_variable_steps_once_and_an_idle_variable_not_at_all(device: &Device) -
         ("count", &count),
         ("empty", &empty),
     ]);
+    let apart = sgd(0.25).group("head", Sgd::new(), |name, _| name == "head");
+    refused(apart.init_named(vars.clone()), "\"embedding\" and \"head\" are tied")?;
     let mut optimizer =
         OptimizerConfig::new(Sgd::new().lr(0.25).weight_decay(1.0)).init_named(vars)?;
     let mut grads = (tied.as_tensor() + tied.as_tensor())?.sum_all()?.backward()?;

@@ -124,6 +124,7 @@ fn a_dynamic_loss_scale_skips_and_then_trains_in_f16(device: &Device) -> Result<
         (true, 32_768.0),
     )?;
     optimizer.step(&optimizer.scale_loss(&loss()?)?.backward()?)?;
+    refused(optimizer.backward_step(&optimizer.scale_loss(&loss()?)?), "scales the loss itself")?;
     refused(optimizer.step(&loss()?.backward()?), "pass the loss through `scale_loss`")?;
     close("the weights", &values(&var)?, &widen(&[0.75; 3]), 0.0)
 }

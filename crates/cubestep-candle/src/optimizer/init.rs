@@ -1,6 +1,6 @@
 //! Makes an optimizer from candle's variables.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::PoisonError;
 
 use candle_core::{Device, Var};
@@ -30,6 +30,19 @@ impl OptimizerConfig {
     }
 }
 
+/// Refuses a variable whose names are in different groups.
+fn check_ties(config: &OptimizerConfig, vars: &[(String, Var)]) -> Result {
+    let mut firsts = HashMap::new();
+    for (name, var) in vars {
+        let group = config.group_of(name, var);
+        let (first, of_first) = *firsts.entry(storage_id(var)).or_insert((name, group));
+        if of_first != group {
+            return Err(Error::TiedGroups(first.clone(), name.clone()));
+        }
+    }
+    Ok(())
+}
+
 impl Optimizer {
     pub(super) fn of(
         config: &OptimizerConfig,
@@ -39,9 +52,11 @@ impl Optimizer {
         if !has_names && config.added().next().is_some() {
             return Err(Error::Unnamed);
         }
-        let mut storages = HashSet::new();
         // As in candle's own optimizers, integers are not trained.
-        vars.retain(|(_, var)| var.dtype().is_float() && storages.insert(storage_id(var)));
+        vars.retain(|(_, var)| var.dtype().is_float());
+        check_ties(config, &vars)?;
+        let mut storages = HashSet::new();
+        vars.retain(|(_, var)| storages.insert(storage_id(var)));
         let (name, device) =
             vars.first().map_or(("", &Device::Cpu), |(name, var)| (name, var.device()));
         let (memory, device) = (Releasing(Memory::of(name, device)?), device.clone());

@@ -11,20 +11,18 @@ impl Optimizer {
     /// Sets the learning rate of one group alone. `set_learning_rate` then keeps the groups' new ratios.
     pub fn set_lr(&mut self, group: &str, lr: f64) -> Result {
         self.inner.set_lr(group, lr)?;
-        self.note_change(group)
-    }
-
-    /// Replaces a group's settings, its learning rate included: see [`cubestep::Optimizer::set_group`].
-    pub fn set_group(&mut self, name: &str, rule: impl Rule) -> Result {
-        self.inner.set_group(name, rule)?;
-        self.note_change(name)
-    }
-
-    fn note_change(&mut self, changed: &str) -> Result {
-        let others = self.ratios.iter_mut().filter(|(group, _)| group != DEFAULT);
-        others.filter(|(group, _)| group == changed).for_each(|(_, ratio)| *ratio = None);
-        self.refused_rate = self.refused_rate.filter(|_| changed != DEFAULT);
+        if group == DEFAULT {
+            self.refused_rate = None;
+        } else {
+            self.ratios.iter_mut().filter(|own| own.0 == group).for_each(|own| own.1 = None);
+        }
         self.note_ratios()
+    }
+
+    /// Replaces a group's settings, apart from its learning rate: see [`cubestep::Optimizer::set_group`].
+    pub fn set_group(&mut self, name: &str, mut rule: impl Rule) -> Result {
+        *rule.lr_mut() = self.inner.lr(name)?;
+        Ok(self.inner.set_group(name, rule)?)
     }
 
     /// While the default group's rate is 0, a group whose rate is 0 too keeps its ratio, and any other has none.

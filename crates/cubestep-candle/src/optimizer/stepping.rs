@@ -86,7 +86,12 @@ impl candle_nn::Optimizer for Optimizer {
     }
 
     fn backward_step(&mut self, loss: &Tensor) -> candle_core::Result<()> {
-        Ok(self.try_step(&self.scale_loss(loss)?.backward()?)?)
+        if std::mem::take(self.is_scaled.get_mut()) {
+            return Err(Error::ScaledTwice.into());
+        }
+        let outcome = self.scale_loss(loss).and_then(|loss| self.try_step(&loss.backward()?));
+        *self.is_scaled.get_mut() = false;
+        Ok(outcome?)
     }
 
     /// The rate of the default group.
