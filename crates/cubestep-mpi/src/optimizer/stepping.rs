@@ -145,6 +145,8 @@ impl Optimizer {
     fn whole_report(&self) -> Result<Report> {
         let report = self.local.report().map_err(Into::into);
         let mut report = self.ranks.all_succeed(self.exchange.check().and(report))?;
+        // The scale is on the device, where the comparison of the settings does not see it.
+        self.ranks.all_agree(&[format!("the loss scale {}", report.loss_scale)])?;
         let names = || self.local.parts().iter().map(|part| part.name());
         let norms = names().map(|name| report.tensor_norms.get(name).copied().unwrap_or(0.0));
         let squares = self
