@@ -26,11 +26,17 @@ const LIBRARIES: [&str; 5] =
 
 /// The tests of a foreign device's own code. Its kernels are those of the other backends.
 const FOREIGN_SAMPLE: [&str; 5] =
-    ["::foreign::", "::buffers::", "::failures::", "::custom::", "::programs::"];
+    ["::foreign::", "::buffers::", "::failures::", "::custom::", "::programs::adam_and_sgd"];
 
 /// The tests that depend most on the order of arithmetic.
-const METAL_SAMPLE: [&str; 6] =
-    ["::vectors::", "::sumsq::", "::divide::", "::adam::", "::extremes::", "::programs::"];
+const METAL_SAMPLE: [&str; 6] = [
+    "::vectors::",
+    "::sumsq::",
+    "::divide::",
+    "::adam::",
+    "::extremes::",
+    "::programs::adam_and_sgd",
+];
 
 /// Each takes minutes: two cases of very many cubes on Metal's source, and all of AMD's targets but one.
 const SKIPPED: [&str; 4] = [

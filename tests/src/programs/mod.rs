@@ -14,6 +14,7 @@ mod run;
 mod shrink;
 mod subject;
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
@@ -29,11 +30,20 @@ use program::Program;
 const PER_PALETTE: u64 = 100;
 
 /// These are not among the cases that are compiled for absent devices, since they need true results.
-pub(crate) const CASES: &[Case] = list![a_fixed_sample_matches_the_model];
+pub(crate) const CASES: &[Case] =
+    list![adam_and_sgd_match_the_model, the_other_rules_match_the_model];
 
-/// The first seeds of one lean palette for each family of settings.
-fn a_fixed_sample_matches_the_model(device: &Device) -> Result<()> {
-    let palettes = (0..rules::FAMILIES.len() as u64).map(|palette| palette * PER_PALETTE);
+fn adam_and_sgd_match_the_model(device: &Device) -> Result<()> {
+    fixed_sample(device, 0..rules::ADAM_AND_SGD)
+}
+
+fn the_other_rules_match_the_model(device: &Device) -> Result<()> {
+    fixed_sample(device, rules::ADAM_AND_SGD..rules::FAMILIES.len())
+}
+
+/// Runs the first seeds of one lean palette for each of these families of settings.
+fn fixed_sample(device: &Device, families: Range<usize>) -> Result<()> {
+    let palettes = families.map(|family| family as u64 * PER_PALETTE);
     palettes.flat_map(|first| first..first + 12).try_for_each(|seed| {
         let program = draw::program(seed, Palette::lean(seed / PER_PALETTE));
         attempt(device, &program)

@@ -46,6 +46,9 @@ pub const FAMILIES: &[Family] = &[
     |rng| Rc::new(muon::with_schedule(rng)),
 ];
 
+/// How many of the first [`FAMILIES`] are Adam's or SGD's.
+pub const ADAM_AND_SGD: usize = 5;
+
 /// The names of a tensor's state arrays, and what each holds. Those with a number for each element come first.
 pub type Arrays = &'static [(&'static str, Moment)];
 
