@@ -107,7 +107,12 @@ RULES = {
         },
         {"momentum_buffer": None},
         marks=(),
-        own={"ns_schedule": [], "output_axis": "first", "matrix_instructions": True},
+        own={
+            "ns_schedule": [],
+            "output_axis": "first",
+            "matrix_instructions": True,
+            "maximize": False,
+        },
         counts_steps=False,
     ),
 }

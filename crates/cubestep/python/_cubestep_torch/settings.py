@@ -66,7 +66,7 @@ def _adafactor_eps(eps: tuple[Any, float], old: StateDict, types: set[torch.dtyp
 def _muon_settings(label: str, saved: Mapping[str, Any]) -> dict[str, Any]:
     """Muon's settings, with those that only cubestep has put into PyTorch's terms."""
     own = RULES["muon"].own | dict(saved)
-    if own.get("maximize"):
+    if own["maximize"]:
         raise ValueError(f"group {label!r} has maximize, which PyTorch's Muon lacks")
     if schedule := own["ns_schedule"]:
         if not isinstance(schedule, list) or any(triple != schedule[0] for triple in schedule):
