@@ -153,9 +153,11 @@ impl Communicator {
         timeout: Duration,
     ) -> Result<Self> {
         let (mut id, own, count) = (Id([0; 128]), ranks.own(), ranks.count());
-        // SAFETY: the call writes the id.
-        let made =
-            if own == 0 { library.check(unsafe { (library.new_id)(&mut id) }) } else { Ok(()) };
+        let made = match own {
+            // SAFETY: the call writes the id.
+            0 => library.check(unsafe { (library.new_id)(&mut id) }),
+            _ => Ok(()),
+        };
         let scratch =
             ranks.all_succeed(made.and_then(|()| Ok(Buffer::zeros(device.device(), count)?)))?;
         let received = ranks.broadcast(0, id.0.to_vec())?;
