@@ -1,6 +1,6 @@
 //! A [product](super) in f32, for any shape and any device.
 //!
-//! A team stages [`DEPTH`] terms of its tile's two operands at a time. Each unit keeps a small square of sums in
+//! A team stages `DEPTH` terms of its tile's two operands at a time. Each unit keeps a small square of sums in
 //! registers, whose rows are vectors.
 
 use cubecl::prelude::*;
