@@ -22,13 +22,27 @@ const SECOND_TERM: f32 = (3.0 / (FIRST_FACTOR * FIRST_FACTOR)) as f32;
 /// What turns [`scaled_sqrt()`] into the root.
 pub const ROOT_SCALE: f32 = (0.5 * FIRST_FACTOR * FIRST_FACTOR * FIRST_FACTOR) as f32;
 
-/// The root of `x`, which is not negative, over [`ROOT_SCALE`]. The caller folds that into a factor of its own.
+/// Whether this method beats the device's own instructions. A CPU takes roots and quotients beside its other work, and a
+/// narrow step there is a fifth faster with them.
+#[cube]
+pub fn pays() -> comptime_type!(bool) {
+    intrinsic!(|scope| {
+        let state = scope.state();
+        state.device_properties.as_ref().is_none_or(|of| of.hardware.num_cpu_cores.is_none())
+    })
+}
+
+/// `x`, which is not negative, or the least normal number if that is larger.
 ///
-/// The first guess is far too small for a subnormal `x`, and a root that is too small makes an update too
-/// large. So `x` counts as at least the least normal number.
+/// The first guess at a root is far too small for a subnormal `x`, and a root that is too small makes an update too large.
+#[cube]
+pub fn floored<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
+    float_of(max(bits_of(x), Vector::new(LEAST_NORMAL)))
+}
+
+/// The root of a [`floored()`] `x`, over [`ROOT_SCALE`]. The caller folds that into a factor of its own.
 #[cube]
 pub fn scaled_sqrt<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
-    let x = float_of(max(bits_of(x), Vector::new(LEAST_NORMAL)));
     // Halving the bits halves the exponent. The constants of the first step make its error 6.5e-4.
     let guess = float_of(Vector::new(0x5f1f_fff9u32) - (bits_of(x) >> Vector::new(1)));
     let rough = settled(x * guess);

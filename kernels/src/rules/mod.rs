@@ -136,7 +136,11 @@ pub fn over_root<N: Size>(
     boost: f32,
     eps: f32,
 ) -> Vector<f32, N> {
-    let quick = mode::is_approximate();
+    let is_approximate = mode::is_approximate();
+    let pays = newton::pays();
+    // The floor holds on every device, so that a tiny eps means the same on all.
+    let square = if comptime!(is_approximate) { newton::floored(square) } else { square };
+    let quick = comptime!(is_approximate && pays);
     let root = if comptime!(quick) { newton::scaled_sqrt(square) } else { square.sqrt() };
     let boost = if comptime!(quick) { newton::ROOT_SCALE * boost } else { boost };
     let denominator = root * Vector::new(boost) + Vector::new(eps);
