@@ -11,6 +11,7 @@ use cubestep_foreign::CudaDevice;
 use cubestep_foreign::cudarc::driver::result::stream::launch_host_function;
 use cubestep_mpi::Transport;
 use cubestep_tests::compare::{equal, refused, relatively_close};
+use cubestep_tests::halves::rounded;
 use cubestep_tests::oracle::widen;
 use cubestep_tests::suite::list;
 
@@ -18,7 +19,10 @@ use crate::Rank;
 use crate::model::{Grads, Pair, TENSORS, config, grads, options, step_plain, upload};
 use crate::suite::Job;
 
-pub const JOBS: &[Job] = list![ranks_may_hand_over_in_any_order_and_outlive_a_mistake];
+pub const JOBS: &[Job] = list![
+    ranks_may_hand_over_in_any_order_and_outlive_a_mistake,
+    gradients_may_stay_move_and_change_their_type
+];
 pub const NCCL_JOBS: &[Job] = list![gradients_may_travel_in_their_own_16_bits];
 pub const FOREIGN_JOBS: &[Job] = list![a_step_with_no_report_never_waits_for_the_device];
 
@@ -66,6 +70,40 @@ fn ranks_may_hand_over_in_any_order_and_outlive_a_mistake(
             [pair.sharded.report()?, step_plain(&mut pair.plain, rank.count, of_rank)?]
                 .map(|report| Vec::from_iter(report.norm));
         relatively_close("the norm", &got, &widen(&want), 1e-5)?;
+    }
+    pair.check(1e-5)
+}
+
+fn gradients_may_stay_move_and_change_their_type(rank: &Rank, _: &Path) -> Result<()> {
+    let mut pair = Pair::new(rank, options(), DType::F32)?;
+    let zeros = || {
+        TENSORS
+            .iter()
+            .map(|tensor| Buffer::zeros(&rank.device, tensor.1))
+            .collect::<Result<Vec<_>, _>>()
+    };
+    let places = [zeros()?, zeros()?];
+    let (wide, narrow) = (DType::F32, DType::Bf16);
+    for (step, (place, dtype)) in
+        (0..).zip([(0, wide), (0, wide), (1, wide), (1, narrow), (1, wide)])
+    {
+        let of_rank = |of| -> Grads {
+            grads(step, of).into_iter().map(|grad| Some(rounded(dtype, &grad?))).collect()
+        };
+        let given = places[place].iter().zip(of_rank(rank.own).into_iter().flatten()).map(
+            |(memory, values)| {
+                let grad = Buffer::adopt(
+                    &rank.device,
+                    memory.handle().0.clone(),
+                    dtype,
+                    &[values.len()],
+                    &[1],
+                )?;
+                grad.write_f32(&values).map(|()| grad)
+            },
+        );
+        pair.sharded.step(&given.collect::<Result<Vec<_>, _>>()?)?;
+        step_plain(&mut pair.plain, rank.count, of_rank)?;
     }
     pair.check(1e-5)
 }

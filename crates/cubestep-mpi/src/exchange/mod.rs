@@ -25,7 +25,7 @@ pub(crate) trait Exchange: Send + Sync {
     fn broadcast(&self, ranks: &Ranks) -> Result;
 
     /// Refuses a gradient that cannot be sent.
-    fn check_gradient(&self, _name: &str, _grad: &Buffer) -> Result {
+    fn check_gradient(&self, _name: &dyn Fn() -> String, _grad: &Buffer) -> Result {
         Ok(())
     }
 

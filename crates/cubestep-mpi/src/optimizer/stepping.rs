@@ -10,11 +10,11 @@ use crate::error::{Error, Result};
 
 const STEP: &str = "step";
 
-fn check_length(name: String, len: usize, other: &str, expected: usize) -> Result {
+fn check_length(name: impl Fn() -> String, len: usize, other: &str, expected: usize) -> Result {
     if len == expected {
         Ok(())
     } else {
-        Err(ErrorKind::Length { name, len, other: other.into(), expected }.into())
+        Err(ErrorKind::Length { name: name(), len, other: other.into(), expected }.into())
     }
 }
 
@@ -33,7 +33,7 @@ impl Optimizer {
         let grads: Vec<_> =
             grads.into_iter().take(2 * self.lengths.len() + 1).map(Into::into).collect();
         let counted = check_length(
-            "the list of gradients".into(),
+            || "the list of gradients".into(),
             grads.len(),
             "the list of tensors",
             self.lengths.len(),
@@ -93,13 +93,13 @@ impl Optimizer {
     fn take<'a>(&mut self, grads: impl Iterator<Item = Result<(usize, &'a Buffer)>>) -> Result {
         let (grads, mut seen) = (grads.collect::<Result<Vec<_>>>()?, HashSet::new());
         for &(tensor, grad) in &grads {
-            let name = format!("the gradient of {:?}", self.local.parts()[tensor].name());
+            let name = || format!("the gradient of {:?}", self.local.parts()[tensor].name());
             if self.grads[tensor].is_some() || !seen.insert(tensor) {
-                return Err(ErrorKind::Duplicate { name }.into());
+                return Err(ErrorKind::Duplicate { name: name() }.into());
             }
             if grad.dtype() == DType::U32 {
                 return Err(ErrorKind::ElementType {
-                    name,
+                    name: name(),
                     found: DType::U32,
                     expected: DType::F32,
                 }

@@ -18,9 +18,8 @@ pub(super) fn driver(error: impl ToString) -> Error {
     ErrorKind::Device { reason: error.to_string() }.into()
 }
 
-/// A buffer of the caller's device, as the side stream has it.
-pub(super) struct Exported {
-    pub view: Buffer,
+/// The memory of a buffer of the caller's device.
+pub(super) struct Located {
     pub address: u64,
     /// Keeps the memory, and keeps CubeCL from moving it.
     _kept: Mutex<Box<dyn Send>>,
@@ -71,38 +70,44 @@ impl Bridge {
     }
 
     /// Fails if the work that should have written any of `buffers` has failed.
+    pub fn locate(&self, buffers: &[&Buffer]) -> Result<Vec<Located>> {
+        let client = self.main.client();
+        let locate = |&buffer: &&Buffer| -> Result<Located> {
+            let (address, kept): (u64, Box<dyn Send>) = match &self.foreign {
+                Some(foreign) => {
+                    (foreign.pointer(buffer).map_err(driver)?, Box::new(buffer.clone()))
+                }
+                None => {
+                    let (handle, offset) = buffer.handle();
+                    let resource = client
+                        .get_resource::<<CudaRuntime as Runtime>::Server>(handle.clone())
+                        .map_err(driver)?;
+                    let address = resource.resource().ptr + (offset * buffer.dtype().size()) as u64;
+                    (address, Box::new(resource))
+                }
+            };
+            Ok(Located { address, _kept: Mutex::new(kept) })
+        };
+        let locate_all = || {
+            client.check(buffers.iter().map(|buffer| buffer.handle().0)).map_err(driver)?;
+            buffers.iter().map(locate).collect()
+        };
+        match self.foreign {
+            Some(_) => locate_all(),
+            // Each resource would otherwise cost a trip to the device's thread.
+            None => client.exclusive(locate_all).map_err(driver)?,
+        }
+    }
+
+    /// `buffer`, which lies at `place`, as a buffer of the side device.
     ///
     /// # Safety
     ///
-    /// The views may be used only between [`start_side`](Self::start_side) and [`join_side`](Self::join_side), and
-    /// must be kept until the latter.
-    pub unsafe fn export(&self, buffers: &[&Buffer]) -> Result<Vec<Exported>> {
-        let client = self.main.client();
-        let locate = |&buffer: &&Buffer| -> Result<(u64, Box<dyn Send>)> {
-            if let Some(foreign) = &self.foreign {
-                return Ok((foreign.pointer(buffer).map_err(driver)?, Box::new(buffer.clone())));
-            }
-            let (handle, offset) = buffer.handle();
-            let resource = client
-                .get_resource::<<CudaRuntime as Runtime>::Server>(handle.clone())
-                .map_err(driver)?;
-            Ok((
-                resource.resource().ptr + (offset * buffer.dtype().size()) as u64,
-                Box::new(resource),
-            ))
-        };
-        let located = client.exclusive(|| {
-            client.check(buffers.iter().map(|buffer| buffer.handle().0)).map_err(driver)?;
-            buffers.iter().map(locate).collect::<Result<Vec<_>>>()
-        });
-        let exported =
-            located.map_err(driver)??.into_iter().zip(buffers).map(|((address, kept), buffer)| {
-                // SAFETY: `kept` holds whole words, and the caller orders the two streams.
-                let view = unsafe { self.side.wrap_raw(address, buffer.dtype(), buffer.len()) }
-                    .map_err(driver)?;
-                Ok(Exported { view, address, _kept: Mutex::new(kept) })
-            });
-        exported.collect()
+    /// The view may be used only between [`start_side`](Self::start_side) and [`join_side`](Self::join_side). Until the
+    /// latter, a [`Located`] of this address and of a buffer of this type and length must be kept.
+    pub unsafe fn view(&self, buffer: &Buffer, place: &Located) -> Result<Buffer> {
+        // SAFETY: the place holds whole words, and the caller orders the two streams.
+        unsafe { self.side.wrap_raw(place.address, buffer.dtype(), buffer.len()) }.map_err(driver)
     }
 
     /// Makes the side stream's next work follow all that is queued on the caller's device, which wrote `written`.

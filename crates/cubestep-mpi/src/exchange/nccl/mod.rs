@@ -6,6 +6,7 @@
 mod bridge;
 mod buckets;
 mod communicator;
+mod gradients;
 mod library;
 mod pack;
 
@@ -19,9 +20,10 @@ use super::{Exchange, Grads};
 use crate::error::Result;
 use crate::ranks::Ranks;
 use crate::shares::Shares;
-use bridge::{Bridge, Exported, driver};
+use bridge::{Bridge, Located, driver};
 use buckets::{Buckets, Run};
 use communicator::{Collective, Communicator};
+use gradients::Gradients;
 use library::{Library, Operation, Type};
 use pack::{Packer, zeros};
 
@@ -45,15 +47,14 @@ struct Memory {
     gather_weights: Vec<Collective>,
     broadcast_weights: Vec<Collective>,
     /// What the collectives point to.
-    _kept: (Vec<Exported>, Buffer),
+    _kept: (Vec<Located>, Buffer),
     /// The last field, so that it is dropped after the buffers of its device.
     bridge: Bridge,
 }
 
 pub(crate) struct Nccl {
     communicator: Communicator,
-    /// The gradients that the side stream may be reading, by tensor.
-    grads: Vec<Option<Exported>>,
+    grads: Gradients,
     /// The buckets of this step that have been sent, and the outcome of that.
     sent: AtomicUsize,
     outcome: Result,
@@ -76,10 +77,10 @@ impl Memory {
             zeros(bridge.side.device(), dtype, plan.staging_len)?,
         );
         let measurements = Buffer::zeros(device, MEASUREMENT * ranks.count())?;
+        let located = bridge
+            .locate(&[&means, &measurements].into_iter().chain(weights).collect::<Vec<_>>())?;
         // SAFETY: each use below is between the two calls, and a drop joins the side stream.
-        let exported = unsafe {
-            bridge.export(&[&means, &measurements].into_iter().chain(weights).collect::<Vec<_>>())
-        }?;
+        let side_means = unsafe { bridge.view(&means, &located[0]) }?;
 
         // A sum of f32 is divided first, so that it overflows no sooner than the mean. NCCL does that itself for a mean,
         // which leaves 16 bits as they are until then.
@@ -91,7 +92,7 @@ impl Memory {
         let buckets = plan.list.into_iter().map(|runs| {
             let (mut pieces, mut reductions) = (Vec::new(), Vec::new());
             for Run { rank, positions, pieces: placed } in runs {
-                let buffer = if rank == own { &exported[0].view } else { &staging };
+                let buffer = if rank == own { &side_means } else { &staging };
                 let address =
                     bridge.side.pointer(&buffer.slice(positions.clone())?).map_err(driver)?;
                 reductions.push(Collective::Reduce {
@@ -110,13 +111,13 @@ impl Memory {
         });
         let from = |root: usize, tensor: usize, elements: &std::ops::Range<usize>| {
             let size = weights[tensor].dtype().size();
-            let address = exported[2 + tensor].address + (elements.start * size) as u64;
+            let address = located[2 + tensor].address + (elements.start * size) as u64;
             Collective::Broadcast { address, bytes: elements.len() * size, root }
         };
         let pieces = (0..weights.len()).flat_map(|tensor| {
             shares.of_tensor(tensor).iter().map(move |(rank, elements)| (*rank, tensor, elements))
         });
-        let (address, bytes) = (exported[1].address, MEASUREMENT * size_of::<f32>());
+        let (address, bytes) = (located[1].address, MEASUREMENT * size_of::<f32>());
         Ok(Self {
             buckets: buckets.collect::<Result<_>>()?,
             dtype,
@@ -139,7 +140,7 @@ impl Memory {
             broadcast_weights: pieces
                 .map(|(_, tensor, elements)| from(0, tensor, elements))
                 .collect(),
-            _kept: (exported, staging),
+            _kept: (located, staging),
             bridge,
         })
     }
@@ -164,7 +165,7 @@ impl Nccl {
             ranks.all_succeed(Communicator::new(ranks, library, &memory.bridge.side, timeout))?;
         Ok(Self {
             communicator,
-            grads: weights.iter().map(|_| None).collect(),
+            grads: Gradients::new(weights.len()),
             sent: 0.into(),
             outcome: Ok(()),
             memory,
@@ -192,20 +193,14 @@ impl Nccl {
             .map(|(piece, _)| piece.tensor)
             .collect();
         tensors.dedup();
-        let new = tensors.into_iter().filter(|&tensor| self.grads[tensor].is_none());
+        let new = tensors.into_iter().filter(|&tensor| self.grads.get(tensor).is_none());
         let (tensors, new): (Vec<_>, Vec<_>) =
             new.filter_map(|tensor| Some((tensor, grads.get(tensor)?.as_ref()?))).unzip();
         // SAFETY: the views are used after the start, and `finish` keeps them until the join.
-        let exported = unsafe { bridge.export(&new) };
-        let mut outcome = bridge.start_side(&new).and(exported).map(|exported| {
-            tensors
-                .into_iter()
-                .zip(exported)
-                .for_each(|(tensor, grad)| self.grads[tensor] = Some(grad));
-        });
+        let held = unsafe { self.grads.hold(bridge, &tensors, &new) };
+        let mut outcome = bridge.start_side(&new).and(held);
         for Bucket { packer, reductions } in buckets {
-            outcome = outcome
-                .and_then(|()| packer.pack(|tensor| Some(&self.grads[tensor].as_ref()?.view)));
+            outcome = outcome.and_then(|()| packer.pack(|tensor| self.grads.get(tensor)));
             // SAFETY: the runs are kept, and the caller's device does not use the means until the join.
             outcome = outcome.and(unsafe { self.communicator.queue(reductions) });
         }
@@ -216,7 +211,7 @@ impl Nccl {
     /// Ends a step's sending, and returns its outcome.
     fn finish(&mut self) -> Result {
         let joined = self.memory.bridge.join_side();
-        self.grads.fill_with(|| None);
+        self.grads.release();
         self.sent = 0.into();
         self.check().and(std::mem::replace(&mut self.outcome, Ok(()))).and(joined)
     }
@@ -231,14 +226,14 @@ impl Exchange for Nccl {
         self.between(&self.memory.broadcast_weights)
     }
 
-    fn check_gradient(&self, name: &str, grad: &Buffer) -> Result {
+    fn check_gradient(&self, name: &dyn Fn() -> String, grad: &Buffer) -> Result {
         let (found, expected) = (grad.dtype(), self.memory.dtype);
         if expected != DType::F32 && found != expected {
-            return Err(ErrorKind::ElementType { name: name.into(), found, expected }.into());
+            return Err(ErrorKind::ElementType { name: name(), found, expected }.into());
         }
         match self.memory.bridge.is_on_main(grad) {
             true => Ok(()),
-            false => Err(ErrorKind::ForeignDevice { name: name.into() }.into()),
+            false => Err(ErrorKind::ForeignDevice { name: name() }.into()),
         }
     }
 
