@@ -62,11 +62,11 @@ fn panel(
     curves: &[(&str, Vec<(f64, f32)>)],
     legend: bool,
 ) -> Result<()> {
-    let points = curves.iter().flat_map(|(_, curve)| curve);
-    let (end, bottom, top) = points
-        .fold((0.01f64, 0.0f32, 0.1f32), |(end, bottom, top), &(x, y)| {
-            (end.max(x), bottom.min(y), top.max(y))
-        });
+    // One fold over all three bounds crashes the LLVM of Rust 1.95 at `opt-level = 2`.
+    let points = || curves.iter().flat_map(|(_, curve)| curve);
+    let end = points().map(|point| point.0).fold(0.01, f64::max);
+    let bottom = points().map(|point| point.1).fold(0.0, f32::min);
+    let top = points().map(|point| point.1).fold(0.1, f32::max);
     let font = ("sans-serif", 15);
     let mut chart = ChartBuilder::on(area)
         .margin(18)
