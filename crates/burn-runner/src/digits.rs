@@ -9,6 +9,8 @@ use burn::tensor::activation::relu;
 use cubestep_burn::{AdamW, OptimizerConfig, Options, Selector};
 use cubestep_examples::demo::{Digit, digits};
 
+use crate::in_f32;
+
 const STEPS: u32 = 200;
 
 #[derive(Module, Debug)]
@@ -30,14 +32,8 @@ impl Network {
         self.output.forward(relu(self.hidden.forward(pixels)))
     }
 
-    /// The same with no matrix product, for which on CUDA each process chooses between f32 and TF32 by timing them.
     pub fn forward_in_f32(&self, pixels: Tensor<2>) -> Tensor<2> {
-        let linear = |layer: &Linear, x: Tensor<2>| {
-            let products = x.unsqueeze_dim::<3>(2) * layer.weight.val().unsqueeze::<3>();
-            let sums = products.sum_dim(1).squeeze_dim::<2>(1);
-            layer.bias.iter().fold(sums, |sums, bias| sums + bias.val().unsqueeze())
-        };
-        linear(&self.output, relu(linear(&self.hidden, pixels)))
+        in_f32::linear(&self.output, relu(in_f32::linear(&self.hidden, pixels)))
     }
 }
 

@@ -4,6 +4,7 @@
 mod bench;
 mod cast;
 mod digits;
+mod in_f32;
 mod mixed;
 mod sharded;
 mod suite;

@@ -4,20 +4,25 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Result, ensure};
 use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
-use burn::module::{Param, ParamGroup};
+use burn::module::{ModuleVisitor, Param, ParamGroup};
 use burn::nn::DropoutConfig;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
+use burn::tensor::Gradients;
 use cubestep_burn::{Config, LossScale, Optimizer, Options, Sgd};
 use cubestep_tests::compare::{close, equal, same_bits};
 use cubestep_tests::oracle::widen;
 use cubestep_tests::suite::on_new_thread;
 
 use super::models::{Mixed, Normed, Small};
-use super::{Case, all_close, fails, list, parameters, random, same_weights, settings, values};
+use super::{
+    Case, all_close, burns_settings, fails, list, parameters, random, same_weights, settings,
+    values,
+};
 
 pub const CASES: &[Case] = list![
     steps_in_place_give_the_numbers_of_plain_steps,
+    both_steps_take_the_gradients_of_burns_own_layers,
     steps_in_place_follow_a_model_that_changes,
     work_keeps_its_order_around_a_step_in_place,
     a_graph_gives_the_numbers_of_the_plain_loop,
@@ -42,8 +47,39 @@ fn steps_in_place_give_the_numbers_of_plain_steps(device: &Device) -> Result<()>
         ensure!(all_close(&model, &new(), 1e-2).is_err(), "the weights hardly moved");
         all_close(&model, &plain, 1e-5)
     }
-    compare(|| Mixed::new(device), Mixed::loss)?;
-    compare(|| Normed::new(device), |model, batch| model.loss(Normed::batch(batch, 4, device)))
+    compare(|| Mixed::new(device), Mixed::loss_in_f32)?;
+    compare(
+        || Normed::new(device),
+        |model, batch| model.loss_in_f32(Normed::batch(batch, 4, device)),
+    )
+}
+
+/// Those gradients have layouts of their own. All three optimizers get the same tensors, since a second backward pass
+/// may [round differently](crate::in_f32).
+fn both_steps_take_the_gradients_of_burns_own_layers(device: &Device) -> Result<()> {
+    struct Copier<'a>(&'a Gradients, GradientsParams);
+    impl ModuleVisitor for Copier<'_> {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            param.val().grad(self.0).into_iter().for_each(|grad| self.1.register(param.id, grad));
+        }
+    }
+    let mut model = Mixed::new(device);
+    let (mut plain, mut theirs) = (model.clone(), model.clone());
+    let new = || Config::new(settings()).init(&model);
+    let (mut optim, mut plains, mut burns) = (new()?, new()?, burns_settings().init());
+    for batch in 0..4 {
+        let grads = model.loss(batch).backward();
+        let copy = || {
+            let mut copier = Copier(&grads, GradientsParams::new());
+            model.visit(&mut copier);
+            copier.1
+        };
+        (plain, theirs) = (plains.step(0.01, plain, copy()), burns.step(0.01, theirs, copy()));
+        optim.step_in_place(0.01, &mut model, grads)?;
+    }
+    ensure!(all_close(&model, &Mixed::new(device), 1e-2).is_err(), "the weights hardly moved");
+    same_weights(&model, &plain)?;
+    all_close(&model, &theirs, 1e-5)
 }
 
 fn steps_in_place_follow_a_model_that_changes(device: &Device) -> Result<()> {

@@ -14,6 +14,10 @@ use burn::train::{InferenceStep, TrainOutput, TrainStep};
 use cubestep_burn::LossScaler;
 
 use super::random;
+use crate::in_f32;
+
+/// A way to apply a layer of the type `L`.
+type Layer<L> = fn(&L, Tensor<3>) -> Tensor<3>;
 
 /// A layer of each kind, in sizes whose rows CUDA pads.
 #[derive(Module, Debug)]
@@ -56,18 +60,28 @@ impl Mixed {
     }
 
     pub fn loss(&self, batch: u64) -> Tensor<1> {
+        self.loss_with(batch, Conv1d::forward, Linear::forward)
+    }
+
+    pub fn loss_in_f32(&self, batch: u64) -> Tensor<1> {
+        self.loss_with(batch, in_f32::convolve, |layer, x| {
+            in_f32::linear(layer, x.flatten(0, 1)).reshape([4, 4, -1])
+        })
+    }
+
+    fn loss_with(&self, batch: u64, convolve: Layer<Conv1d>, linear: Layer<Linear>) -> Tensor<1> {
         let device = self.linear.weight.val().device();
         let tokens: Vec<_> =
             (0..24).map(|i| ((i * i + 3 * i * batch + batch) % 11) as i32).collect();
         let x = self.embedding.forward(Tensor::from_data(TensorData::new(tokens, [4, 6]), &device));
-        let x = self.norm.forward(self.conv.forward(x.swap_dims(1, 2)).swap_dims(1, 2));
-        let error = self.column_major.forward(self.linear.forward(x).tanh())
+        let x = self.norm.forward(convolve(&self.conv, x.swap_dims(1, 2)).swap_dims(1, 2));
+        let error = linear(&self.column_major, linear(&self.linear, x).tanh())
             - random(batch, [4, 4, 3], &device);
         (error.clone() * error).mean()
     }
 
     pub fn grads(&self, batch: u64) -> GradientsParams {
-        GradientsParams::from_grads(self.loss(batch).backward(), self)
+        GradientsParams::from_grads(self.loss_in_f32(batch).backward(), self)
     }
 }
 
@@ -136,32 +150,24 @@ impl Normed {
     }
 
     pub fn loss(&self, batch: Tokens) -> Tensor<1> {
-        self.loss_with(batch, |x| self.conv.forward(x))
+        self.loss_with(batch, Conv1d::forward)
     }
 
-    fn loss_with(
-        &self,
-        (tokens, wanted): Tokens,
-        convolve: impl Fn(Tensor<3>) -> Tensor<3>,
-    ) -> Tensor<1> {
-        let x = self.norm.forward(convolve(self.embedding.forward(tokens).swap_dims(1, 2)));
+    pub fn loss_in_f32(&self, batch: Tokens) -> Tensor<1> {
+        self.loss_with(batch, in_f32::convolve)
+    }
+
+    fn loss_with(&self, (tokens, wanted): Tokens, convolve: Layer<Conv1d>) -> Tensor<1> {
+        let x =
+            self.norm.forward(convolve(&self.conv, self.embedding.forward(tokens).swap_dims(1, 2)));
         let y = (x.swap_dims(1, 2).tanh().unsqueeze_dim::<4>(2) * self.output.val().unsqueeze())
             .sum_dim(3);
         (y.squeeze_dim(3) - wanted).square().mean()
     }
 
-    /// These agree between processes. Those of Burn's own convolution need not: on CUDA, each process chooses between
-    /// f32 and TF32 by timing them.
     pub fn grads(&self, batch: u64) -> GradientsParams {
-        let convolve = |x: Tensor<3>| {
-            let windows =
-                Tensor::stack::<4>((0..4).map(|first| x.clone().narrow(2, first, 3)).collect(), 1);
-            let products =
-                windows.unsqueeze_dim::<5>(1) * self.conv.weight.val().reshape([1, 7, 1, 7, 3]);
-            products.sum_dim(4).sum_dim(3).reshape([4, 7, 4])
-        };
         let batch = Self::batch(batch, 4, &self.output.device());
-        GradientsParams::from_grads(self.loss_with(batch, convolve).backward(), self)
+        GradientsParams::from_grads(self.loss_in_f32(batch).backward(), self)
     }
 }
 
@@ -250,11 +256,8 @@ impl Tied {
 
     pub fn grads(&self) -> GradientsParams {
         // Not `matmul`, whose kernels take a software GPU minutes to compile at these sizes.
-        let product = |a: Tensor<2>, b: Tensor<2>| {
-            (a.unsqueeze_dim::<3>(2) * b.unsqueeze()).sum_dim(1).squeeze_dim::<2>(1)
-        };
-        let y = product(
-            product(self.encode.val(), self.frozen.val()).tanh(),
+        let y = in_f32::product(
+            in_f32::product(self.encode.val(), self.frozen.val()).tanh(),
             self.decode.val().transpose(),
         );
         GradientsParams::from_grads(y.sum().backward(), self)
