@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use cubestep::{DType, LoadOptions, SaveOptions};
-use cubestep_mpi::{Error, Transport};
+use cubestep::{Buffer, DType, LoadOptions, SaveOptions};
+use cubestep_mpi::{Error, Tensor, Transport};
 use cubestep_tests::compare::{close, equal, refused};
 use cubestep_tests::oracle::widen;
 
@@ -21,13 +21,14 @@ pub const CASES: &[Case] = list![
     a_missing_or_stale_share_is_refused_by_name,
     a_killed_save_leaves_the_previous_set,
     ranks_load_one_compact_save_or_none,
+    ranks_rename_and_transpose_alike_or_load_nothing,
     a_rank_that_never_calls_ends_the_job_and_leaves_the_last_save,
 ];
 
 pub const NCCL_CASES: &[Case] = list![a_run_moves_between_the_transports];
 
 pub const JOBS: &[Job] =
-    list![carry_on, load_damaged, save_until_killed, load_one_save, wait_for_the_last];
+    list![carry_on, load_damaged, save_until_killed, load_one_save, load_mapped, wait_for_the_last];
 
 /// The metadata: for each step so far, the number of ranks that took it.
 fn history(ranks: &str) -> BTreeMap<String, String> {
@@ -133,6 +134,41 @@ fn load_one_save(rank: &Rank, folder: &Path) -> Result<()> {
 
 fn ranks_load_one_compact_save_or_none(launcher: &Launcher) -> Result<()> {
     launcher.run(2, "load_one_save")
+}
+
+/// The two matrices have one square shape, so every mapping fits each rank alone.
+fn load_mapped(rank: &Rank, folder: &Path) -> Result<()> {
+    const SAVED: [[f32; 4]; 2] = [[1.0, 2.0, 3.0, 4.0], [5.0, 6.0, 7.0, 8.0]];
+    let [left, right] = SAVED.map(|values| Buffer::from_slice(&rank.device, &values));
+    let (weights, set) = ([left?, right?], folder.join("set"));
+    let tensors = ["left", "right"].into_iter().zip(&weights);
+    let tensors = tensors.map(|(name, weights)| Tensor::new(name, weights).shape(&[2, 2]));
+    let mut sharded = config(rank, options()).init(&rank.world, &rank.device, tensors)?;
+    sharded.save(&set, &BTreeMap::new())?;
+    let read = || anyhow::Ok([weights[0].read_f32()?, weights[1].read_f32()?].concat());
+
+    let mapping = |swaps: bool, transposes: bool| {
+        let rename =
+            move |name: &str| if (name == "left") == swaps { "right" } else { "left" }.into();
+        LoadOptions::new().rename(rename).transpose(move |name| transposes && name == "right")
+    };
+    let is_second = rank.own == 1;
+    refused(sharded.restore(&set, &mapping(is_second, false)), "stored \"left\" as \"right\"")?;
+    refused(sharded.restore(&set, &mapping(false, is_second)), "stored \"right\" transposed")?;
+    equal("the weights", read()?, SAVED.concat())?;
+    sharded.restore(&set, &mapping(true, true))?;
+    equal("the weights", read()?, vec![5.0, 6.0, 7.0, 8.0, 1.0, 3.0, 2.0, 4.0])?;
+
+    // Ranks may differ on a tensor that none of them loads, and `transpose` is not asked about it.
+    let (ignored, own) = (LoadOptions::new().allow_extra().allow_missing(), rank.own);
+    let layouts = BTreeMap::from([("left", false), ("right", false)]);
+    let rename = move |name: &str| if name == "left" { own.to_string() } else { name.into() };
+    sharded.restore(&set, &ignored.rename(rename).transpose(move |name| layouts[name]))?;
+    equal("the weights", read()?, [SAVED[1], SAVED[1]].concat())
+}
+
+fn ranks_rename_and_transpose_alike_or_load_nothing(launcher: &Launcher) -> Result<()> {
+    launcher.run(2, "load_mapped")
 }
 
 /// The last rank dies in its second save, as soon as the first has written its own share.

@@ -11,6 +11,7 @@ use cubestep_foreign::CudaDevice;
 use cubestep_foreign::cudarc::driver::result::stream::launch_host_function;
 use cubestep_mpi::Transport;
 use cubestep_tests::compare::{equal, refused, relatively_close};
+use cubestep_tests::data::uniform;
 use cubestep_tests::halves::rounded;
 use cubestep_tests::oracle::widen;
 use cubestep_tests::suite::list;
@@ -21,7 +22,8 @@ use crate::suite::Job;
 
 pub const JOBS: &[Job] = list![
     ranks_may_hand_over_in_any_order_and_outlive_a_mistake,
-    gradients_may_stay_move_and_change_their_type
+    gradients_may_stay_move_and_change_their_type,
+    only_the_gradients_of_one_call_may_share_memory
 ];
 pub const NCCL_JOBS: &[Job] = list![gradients_may_travel_in_their_own_16_bits];
 pub const FOREIGN_JOBS: &[Job] = list![a_step_with_no_report_never_waits_for_the_device];
@@ -105,6 +107,43 @@ fn gradients_may_stay_move_and_change_their_type(rank: &Rank, _: &Path) -> Resul
         pair.sharded.step(&given.collect::<Result<Vec<_>, _>>()?)?;
         step_plain(&mut pair.plain, rank.count, of_rank)?;
     }
+    pair.check(1e-5)
+}
+
+fn only_the_gradients_of_one_call_may_share_memory(rank: &Rank, _: &Path) -> Result<()> {
+    // The norm lies within the embedding, and the head overlaps the embedding's end. The bias follows the head.
+    const STARTS: [usize; 6] = [38_000, 0, 50, 38_100, 29_000, 100];
+    let range = |tensor: usize| STARTS[tensor]..STARTS[tensor] + TENSORS[tensor].1;
+    let mut pair = Pair::new(rank, options(), DType::F32)?;
+    let scratch = Buffer::zeros(&rank.device, 40_000)?;
+    let given = (0..6).map(|tensor| scratch.slice(range(tensor))).collect::<Result<Vec<_>, _>>()?;
+    let named = |tensor: usize| (TENSORS[tensor].0, &given[tensor]);
+    let is_last = rank.own + 1 == rank.count;
+    for (step, (index, owner)) in
+        (0..).zip([(0, "embedding"), (5000, "embedding"), (37_999, "head")])
+    {
+        let values = |of: usize| uniform(10 * step + of as u64, scratch.len());
+        scratch.write(&values(rank.own))?;
+        // Only the last rank errs, and the step fails on all ranks.
+        let message = format!("\"gain\" overlaps the gradient of {owner:?}, which an earlier call");
+        pair.sharded.hand_over([1, 5, 4].map(named))?;
+        if is_last {
+            let within = scratch.slice(index..=index)?;
+            refused(pair.sharded.hand_over([named(0), ("gain", &within)]), &message)?;
+        }
+        refused(pair.sharded.queue_step(), &message)?;
+
+        pair.sharded.hand_over([1, 5, 4].map(named))?;
+        [0, 2, 3].into_iter().try_for_each(|tensor| pair.sharded.hand_over([named(tensor)]))?;
+        pair.sharded.queue_step()?;
+        step_plain(&mut pair.plain, rank.count, |of| {
+            (0..6).map(|tensor| Some(values(of)[range(tensor)].to_vec())).collect()
+        })?;
+    }
+    // A step checks its own gradients too.
+    pair.sharded.hand_over(is_last.then(|| named(1)))?;
+    let only_the_head = (0..6).map(|tensor| (tensor == 4).then_some(&given[4]));
+    refused(pair.sharded.step(only_the_head), "\"head\" overlaps the gradient of \"embedding\"")?;
     pair.check(1e-5)
 }
 

@@ -1,5 +1,6 @@
 //! One rank's optimizer.
 
+mod occupied;
 mod persist;
 mod stepping;
 
@@ -10,6 +11,7 @@ use cubestep::{Buffer, ErrorKind, Rule};
 use crate::error::Result;
 use crate::exchange::Exchange;
 use crate::ranks::Ranks;
+use occupied::Occupied;
 
 /// One rank's share of an optimizer, from [`Config::init`](crate::Config::init).
 ///
@@ -22,9 +24,12 @@ pub struct Optimizer {
     /// The length of each whole tensor, and the index of each name.
     lengths: Vec<usize>,
     indices: HashMap<String, usize>,
-    /// The gradients that have been handed over for the next step, and their number.
+    /// The gradients that have been handed over for the next step, their number, and their memory.
     grads: Vec<Option<Buffer>>,
     handed_over: usize,
+    occupied: Occupied,
+    /// A tensor whose gradient was refused, and the tensor whose gradient it overlaps. The next step must fail.
+    overlap: Option<[usize; 2]>,
     ranks: Ranks,
 }
 
@@ -43,6 +48,8 @@ impl Optimizer {
             grads: vec![None; lengths.len()],
             lengths,
             handed_over: 0,
+            occupied: Occupied::default(),
+            overlap: None,
             ranks,
         }
     }

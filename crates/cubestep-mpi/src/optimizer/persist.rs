@@ -40,18 +40,32 @@ impl Optimizer {
     /// different saves, as they can while another process saves to `path`.
     pub fn restore(&mut self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Loaded> {
         let ranks = &self.ranks;
-        let (mut checkpoint, found) = self.begin_between_steps("load", || {
+        let mut checkpoint = self.begin_between_steps("load", || {
             let mut checkpoint = Checkpoint::open(path)?;
-            let found = self.local.check_restore(&mut checkpoint, options)?;
-            Ok((checkpoint, found))
+            self.local.check_restore(&mut checkpoint, options)?;
+            Ok(checkpoint)
         })?;
-        ranks.all_agree(&[
-            format!("the checkpoint with fingerprint {:08x}", checkpoint.fingerprint()),
-            format!("{options:?}"),
-            format!("the missing tensors {:?}", found.missing),
-        ])?;
+        ranks.all_agree(&self.describe_load(&checkpoint, options))?;
         let loaded =
             ranks.all_succeed(self.local.restore(&mut checkpoint, options).map_err(Into::into))?;
         self.gather().map(|()| loaded)
+    }
+
+    /// What the ranks of a load must agree on. Closures cannot be compared, so the lines give what they do to each tensor.
+    fn describe_load(&self, checkpoint: &Checkpoint, options: &LoadOptions) -> Vec<String> {
+        let mut lines = vec![
+            format!("the checkpoint with fingerprint {:08x}", checkpoint.fingerprint()),
+            format!("{options:?}"),
+        ];
+        lines.extend(checkpoint.tensors().iter().map(|stored| {
+            let fate = match options.renamed(&stored.name) {
+                // `transpose` is promised only names that the optimizer has.
+                name if !self.indices.contains_key(&name) => "ignored".into(),
+                name if options.transposes(&name) => format!("transposed as {name:?}"),
+                name => format!("as {name:?}"),
+            };
+            format!("the stored {:?} {fate}", stored.name)
+        }));
+        lines
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use cubestep::{Buffer, DType, ErrorKind, Report};
 use mpi::collective::SystemOperation;
 
-use super::Optimizer;
+use super::{Occupied, Optimizer};
 use crate::error::{Error, Result};
 
 const STEP: &str = "step";
@@ -39,8 +39,8 @@ impl Optimizer {
             self.lengths.len(),
         );
         let given =
-            grads.into_iter().enumerate().filter_map(|(tensor, grad)| Some(Ok((tensor, grad?))));
-        let taken = counted.and_then(|()| self.take(given));
+            grads.into_iter().enumerate().filter_map(|(tensor, grad)| Some((tensor, grad?)));
+        let taken = counted.and_then(|()| self.take(&given.collect::<Vec<_>>()));
         self.run(STEP, taken)?;
         self.whole_report()
     }
@@ -51,6 +51,9 @@ impl Optimizer {
     ///
     /// This call is not collective: ranks may hand over their gradients in any order. Leave the buffers alone until the
     /// step has been called. A bad argument hands over none of the gradients.
+    ///
+    /// A gradient that overlaps a gradient of an earlier call is an error, and makes the next step fail too, since the
+    /// earlier gradient may have been overwritten. The gradients within one call are not compared.
     pub fn hand_over<'a>(
         &mut self,
         grads: impl IntoIterator<Item = (impl AsRef<str>, &'a Buffer)>,
@@ -60,7 +63,9 @@ impl Optimizer {
             Ok((*self.indices.get(name.as_ref()).ok_or_else(missing)?, grad))
         });
         self.exchange.check()?;
-        self.take(grads.collect::<Vec<_>>().into_iter())?;
+        let grads = grads.collect::<Result<Vec<_>>>()?;
+        self.take(&grads)?;
+        grads.iter().for_each(|(_, grad)| self.occupied.add(grad));
         self.exchange.offer(&self.grads);
         Ok(())
     }
@@ -90,10 +95,10 @@ impl Optimizer {
     }
 
     /// Keeps all of `grads`, or none.
-    fn take<'a>(&mut self, grads: impl Iterator<Item = Result<(usize, &'a Buffer)>>) -> Result {
-        let (grads, mut seen) = (grads.collect::<Result<Vec<_>>>()?, HashSet::new());
-        for &(tensor, grad) in &grads {
-            let name = || format!("the gradient of {:?}", self.local.parts()[tensor].name());
+    fn take(&mut self, grads: &[(usize, &Buffer)]) -> Result {
+        let mut seen = HashSet::new();
+        for &(tensor, grad) in grads {
+            let name = || self.gradient_name(tensor);
             if self.grads[tensor].is_some() || !seen.insert(tensor) {
                 return Err(ErrorKind::Duplicate { name: name() }.into());
             }
@@ -107,15 +112,35 @@ impl Optimizer {
             }
             self.exchange.check_gradient(&name, grad)?;
             check_length(name, grad.len(), "its weights", self.lengths[tensor])?;
+            if let Some(earlier) = self.earlier_in_place_of(grad) {
+                self.overlap = Some([tensor, earlier]);
+                return Err(self.overlap_error([tensor, earlier]));
+            }
         }
         self.handed_over += grads.len();
-        grads.into_iter().for_each(|(tensor, grad)| self.grads[tensor] = Some(grad.clone()));
+        grads.iter().for_each(|&(tensor, grad)| self.grads[tensor] = Some(grad.clone()));
         Ok(())
+    }
+
+    fn gradient_name(&self, tensor: usize) -> String {
+        format!("the gradient of {:?}", self.local.parts()[tensor].name())
+    }
+
+    fn overlap_error(&self, tensors: [usize; 2]) -> Error {
+        let [name, earlier] = tensors.map(|tensor| self.gradient_name(tensor));
+        ErrorKind::Overlap { name, other: earlier + ", which an earlier call handed over" }.into()
+    }
+
+    /// A tensor whose gradient has been handed over, and overlaps `grad`.
+    fn earlier_in_place_of(&self, grad: &Buffer) -> Option<usize> {
+        let overlaps = |other: &Option<Buffer>| other.iter().any(|other| other.overlaps(grad));
+        self.occupied.overlaps(grad).then(|| self.grads.iter().position(overlaps))?
     }
 
     fn run(&mut self, call: &str, checked: Result) -> Result {
         let grads = std::mem::replace(&mut self.grads, vec![None; self.lengths.len()]);
-        self.handed_over = 0;
+        (self.handed_over, self.occupied) = (0, Occupied::default());
+        let checked = self.overlap.take().map_or(checked, |pair| Err(self.overlap_error(pair)));
         self.exchange.offer_the_rest(&grads);
         let given = grads.iter().map(|grad| u8::from(grad.is_some())).collect();
         let given = self

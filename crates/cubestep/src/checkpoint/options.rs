@@ -103,11 +103,13 @@ impl LoadOptions {
         self
     }
 
-    pub(super) fn transposes(&self, name: &str) -> bool {
+    #[doc(hidden)]
+    pub fn transposes(&self, name: &str) -> bool {
         self.transpose.as_ref().is_some_and(|transpose| transpose(name))
     }
 
-    pub(crate) fn renamed(&self, name: &str) -> String {
+    #[doc(hidden)]
+    pub fn renamed(&self, name: &str) -> String {
         self.rename.as_ref().map_or_else(|| name.into(), |rename| rename(name))
     }
 }

@@ -147,7 +147,8 @@ impl Buffer {
 
     /// A space of memory, and the bytes that the buffer covers in it. Each allocation is a space of its own, but
     /// for those that have an address.
-    pub(crate) fn place(&self) -> (usize, Range<usize>) {
+    #[doc(hidden)]
+    pub fn place(&self) -> (usize, Range<usize>) {
         let bytes = self.bytes();
         match self.allocation.address {
             Some(address) => (usize::MAX, address + bytes.start..address + bytes.end),
@@ -155,7 +156,8 @@ impl Buffer {
         }
     }
 
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+    #[doc(hidden)]
+    pub fn overlaps(&self, other: &Self) -> bool {
         let ((space, bytes), (other_space, other_bytes)) = (self.place(), other.place());
         space == other_space && !overlap(&bytes, &other_bytes).is_empty()
     }
