@@ -87,6 +87,8 @@ pub use rules::{
     Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, Groups, Lamb, Lion,
     MomentType, Muon, NAdam, OutputAxis, Passes, Precision, RAdam, RmsProp, Rounding, Rule, Sgd,
 };
+#[doc(hidden)]
+pub use runtime::DisjointRanges;
 #[cfg(target_family = "wasm")]
 #[doc(hidden)]
 pub use runtime::set_executor;

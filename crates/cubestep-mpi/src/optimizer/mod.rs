@@ -1,17 +1,15 @@
 //! One rank's optimizer.
 
-mod occupied;
 mod persist;
 mod stepping;
 
 use std::collections::HashMap;
 
-use cubestep::{Buffer, ErrorKind, Rule};
+use cubestep::{Buffer, DisjointRanges, ErrorKind, Rule};
 
 use crate::error::Result;
 use crate::exchange::Exchange;
 use crate::ranks::Ranks;
-use occupied::Occupied;
 
 /// One rank's share of an optimizer, from [`Config::init`](crate::Config::init).
 ///
@@ -24,10 +22,9 @@ pub struct Optimizer {
     /// The length of each whole tensor, and the index of each name.
     lengths: Vec<usize>,
     indices: HashMap<String, usize>,
-    /// The gradients that have been handed over for the next step, their number, and their memory.
+    /// The gradients that have been handed over for the next step, and their memory by tensor.
     grads: Vec<Option<Buffer>>,
-    handed_over: usize,
-    occupied: Occupied,
+    occupied: DisjointRanges<usize>,
     /// A tensor whose gradient was refused, and the tensor whose gradient it overlaps. The next step must fail.
     overlap: Option<[usize; 2]>,
     ranks: Ranks,
@@ -47,8 +44,7 @@ impl Optimizer {
             indices,
             grads: vec![None; lengths.len()],
             lengths,
-            handed_over: 0,
-            occupied: Occupied::default(),
+            occupied: DisjointRanges::default(),
             overlap: None,
             ranks,
         }
@@ -71,7 +67,7 @@ impl Optimizer {
             (format!("`{call}`"), "gradients that are handed over; take the step first".into());
         self.begin(
             call,
-            if self.handed_over == 0 {
+            if self.grads.iter().all(Option::is_none) {
                 checked()
             } else {
                 Err(ErrorKind::Combination { first, second }.into())

@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use cubestep::{Buffer, DType, ErrorKind, Report};
+use cubestep::{Buffer, DType, DisjointRanges, ErrorKind, Report};
 use mpi::collective::SystemOperation;
 
-use super::{Occupied, Optimizer};
+use super::Optimizer;
 use crate::error::{Error, Result};
 
 const STEP: &str = "step";
@@ -65,7 +65,7 @@ impl Optimizer {
         self.exchange.check()?;
         let grads = grads.collect::<Result<Vec<_>>>()?;
         self.take(&grads)?;
-        grads.iter().for_each(|(_, grad)| self.occupied.add(grad));
+        grads.iter().for_each(|&(tensor, grad)| self.occupied.cover(tensor, grad));
         self.exchange.offer(&self.grads);
         Ok(())
     }
@@ -112,12 +112,11 @@ impl Optimizer {
             }
             self.exchange.check_gradient(&name, grad)?;
             check_length(name, grad.len(), "its weights", self.lengths[tensor])?;
-            if let Some(earlier) = self.earlier_in_place_of(grad) {
+            if let Some((_, &earlier)) = self.occupied.overlapped_by(grad) {
                 self.overlap = Some([tensor, earlier]);
                 return Err(self.overlap_error([tensor, earlier]));
             }
         }
-        self.handed_over += grads.len();
         grads.iter().for_each(|&(tensor, grad)| self.grads[tensor] = Some(grad.clone()));
         Ok(())
     }
@@ -131,15 +130,9 @@ impl Optimizer {
         ErrorKind::Overlap { name, other: earlier + ", which an earlier call handed over" }.into()
     }
 
-    /// A tensor whose gradient has been handed over, and overlaps `grad`.
-    fn earlier_in_place_of(&self, grad: &Buffer) -> Option<usize> {
-        let overlaps = |other: &Option<Buffer>| other.iter().any(|other| other.overlaps(grad));
-        self.occupied.overlaps(grad).then(|| self.grads.iter().position(overlaps))?
-    }
-
     fn run(&mut self, call: &str, checked: Result) -> Result {
         let grads = std::mem::replace(&mut self.grads, vec![None; self.lengths.len()]);
-        (self.handed_over, self.occupied) = (0, Occupied::default());
+        self.occupied = DisjointRanges::default();
         let checked = self.overlap.take().map_or(checked, |pair| Err(self.overlap_error(pair)));
         self.exchange.offer_the_rest(&grads);
         let given = grads.iter().map(|grad| u8::from(grad.is_some())).collect();

@@ -147,8 +147,7 @@ impl Buffer {
 
     /// A space of memory, and the bytes that the buffer covers in it. Each allocation is a space of its own, but
     /// for those that have an address.
-    #[doc(hidden)]
-    pub fn place(&self) -> (usize, Range<usize>) {
+    pub(crate) fn place(&self) -> (usize, Range<usize>) {
         let bytes = self.bytes();
         match self.allocation.address {
             Some(address) => (usize::MAX, address + bytes.start..address + bytes.end),
@@ -156,8 +155,7 @@ impl Buffer {
         }
     }
 
-    #[doc(hidden)]
-    pub fn overlaps(&self, other: &Self) -> bool {
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let ((space, bytes), (other_space, other_bytes)) = (self.place(), other.place());
         space == other_space && !overlap(&bytes, &other_bytes).is_empty()
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -9,11 +10,11 @@ use rustc_hash::FxHashMap;
 use super::buffer::Buffer;
 use crate::error::{Checked, ErrorKind};
 
-/// Named ranges of memory, none of which overlaps another.
+/// Named ranges of memory, none of which overlaps another. It is exported, hidden, for cubestep's own adapters.
 ///
-/// For each [space](Buffer::place), it maps a range's first byte to its end and its name.
+/// For each space of `Buffer::place`, it maps a range's first byte to its end and its name.
 #[derive(Debug)]
-pub(crate) struct DisjointRanges<Name = String>(FxHashMap<usize, BTreeMap<usize, (usize, Name)>>);
+pub struct DisjointRanges<Name = String>(FxHashMap<usize, BTreeMap<usize, (usize, Name)>>);
 
 /// A tensor's name, which is put in quotes only if an error needs it.
 pub(crate) struct Quoted<'a>(pub &'a Arc<str>);
@@ -32,7 +33,7 @@ impl<Name> Default for DisjointRanges<Name> {
 
 impl<Name: Display> DisjointRanges<Name> {
     /// Inserts `buffer`, which is known to overlap none of the ranges.
-    pub fn insert(&mut self, name: Name, buffer: &Buffer) {
+    pub(crate) fn insert(&mut self, name: Name, buffer: &Buffer) {
         let (space, bytes) = buffer.place();
         if !bytes.is_empty() {
             self.0.entry(space).or_default().insert(bytes.start, (bytes.end, name));
@@ -40,21 +41,44 @@ impl<Name: Display> DisjointRanges<Name> {
     }
 
     /// Inserts `buffer`, unless it overlaps one of the ranges.
-    pub fn claim(&mut self, name: Name, buffer: &Buffer) -> Checked {
+    pub(crate) fn claim(&mut self, name: Name, buffer: &Buffer) -> Checked {
         self.avoid(&name, buffer)?;
         self.insert(name, buffer);
         Ok(())
     }
 
     /// Checks that `buffer` overlaps none of the ranges.
-    pub fn avoid(&self, name: impl Display, buffer: &Buffer) -> Checked {
-        let (space, bytes) = buffer.place();
-        match self.0.get(&space).and_then(|ranges| ranges.range(..bytes.end).next_back()) {
-            Some((_, (end, other))) if *end > bytes.start && !bytes.is_empty() => {
+    pub(crate) fn avoid(&self, name: impl Display, buffer: &Buffer) -> Checked {
+        match self.overlapped_by(buffer) {
+            Some((_, other)) => {
                 Err(ErrorKind::Overlap { name: name.to_string(), other: other.to_string() })
             }
-            _ => Ok(()),
+            None => Ok(()),
         }
+    }
+
+    /// Inserts `buffer`, and cuts its bytes out of the ranges that it overlaps.
+    pub fn cover(&mut self, name: Name, buffer: &Buffer)
+    where
+        Name: Copy,
+    {
+        let (space, bytes) = buffer.place();
+        while let Some((other, &owner)) = self.overlapped_by(buffer) {
+            let ranges = self.0.entry(space).or_default();
+            ranges.remove(&other.start);
+            let rests = [other.start..bytes.start, bytes.end..other.end];
+            for rest in rests.into_iter().filter(|rest| !rest.is_empty()) {
+                ranges.insert(rest.start, (rest.end, owner));
+            }
+        }
+        self.insert(name, buffer);
+    }
+
+    /// The last range that `buffer` overlaps, and its name.
+    pub fn overlapped_by(&self, buffer: &Buffer) -> Option<(Range<usize>, &Name)> {
+        let (space, bytes) = buffer.place();
+        let (&start, (end, name)) = self.0.get(&space)?.range(..bytes.end).next_back()?;
+        (*end > bytes.start && !bytes.is_empty()).then_some((start..*end, name))
     }
 }
 

@@ -20,6 +20,7 @@ pub use client::browser::set_executor;
 pub(crate) use client::browser::{IN_BROWSER, block};
 pub use device::Device;
 pub(crate) use device::caught;
-pub(crate) use disjoint::{DisjointRanges, Quoted, check_disjoint};
+pub use disjoint::DisjointRanges;
+pub(crate) use disjoint::{Quoted, check_disjoint};
 pub use view::View;
 pub(crate) use wait::{PendingRead, blocking};
