@@ -29,6 +29,7 @@ const NEED_A_HOST: &[&str] = &[
     "densify::a_densified_scene_resumes_with_the_same_bits",
     "densify::a_scene_refuses_a_file_that_does_not_fit",
     "densify::the_stored_file_of_version_1_opens",
+    "durability::",
     "formats::a_checkpoint_can_lie_within_a_stream",
     "formats::a_mutated_header_gives_an_error_or_the_right_state",
     "formats::compact_shares_load_into_any_number_of_shards",

@@ -10,6 +10,7 @@ mod clipping;
 mod custom;
 mod densify;
 mod divide;
+mod durability;
 mod extremes;
 mod failures;
 mod formats;
@@ -60,6 +61,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         sharding::CASES,
         refusals::CASES,
         checkpoints::CASES,
+        durability::CASES,
         stored::CASES,
         stored_compact::CASES,
         saved_state::CASES,
