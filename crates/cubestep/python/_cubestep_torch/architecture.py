@@ -4,11 +4,15 @@ The optimizer's state has no names, and a safetensors file sorts its keys. Only 
 can tell a query's weights from a key's. This is the one file that imports transformers.
 """
 
+import copy
+import functools
 import json
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from .tensors import Weights
 
 
 class UnknownArchitecture(Exception):
@@ -28,7 +32,7 @@ class Architecture:
             raise UnknownArchitecture(
                 "transformers, which knows the model's order, is not installed"
             ) from error
-        self.folder, self.transformers = folder, transformers
+        self.transformers = transformers
         described = json.loads(path.read_bytes())
         name = (described.get("architectures") or ["of no named class"])[0]
         self.kind: Any = getattr(transformers, name, object)
@@ -61,11 +65,47 @@ class Architecture:
         trainer = self.transformers.Trainer
         return set(trainer.get_decay_parameter_names(trainer.__new__(trainer), self.model))
 
-    def renamed_weights(self) -> dict[str, torch.Tensor]:
-        """The folder's weights by the model's names, where the files have an older format's."""
+    def renamed_weights(self, stored: Weights) -> dict[str, torch.Tensor]:
+        """The `stored` weights, which have an older format's names, by the model's names.
+
+        transformers gives all weights one type as it renames and joins them. So they pass through
+        it in a type that holds each exactly, and then get their own types back.
+        """
+        types = list({tensor.dtype for tensor in stored.values() if tensor.is_floating_point()})
+        widest = functools.reduce(torch.promote_types, types)
+        renamed = self._loaded(stored, widest)
+        if len(types) == 1:
+            own_types = dict.fromkeys(renamed, widest)
+        else:
+            own_types = self._traced_types(stored, types, widest)
+        return {
+            name: tensor.to(own_types[name]) if tensor.is_floating_point() else tensor
+            for name, tensor in renamed.items()
+        }
+
+    def _traced_types(
+        self, stored: Weights, types: list[torch.dtype], widest: torch.dtype
+    ) -> dict[str, torch.dtype]:
+        """The stored type of each renamed weight. One that joins several types takes the widest."""
+        # Each stand-in is filled with the number of its weight's type.
+        stand_ins = dict(stored)
+        for name, tensor in stored.items():
+            if tensor.is_floating_point():
+                number = types.index(tensor.dtype)
+                stand_ins[name] = torch.full(tensor.shape, number, dtype=torch.bfloat16)
+        return {
+            name: next((own for n, own in enumerate(types) if (traced == n).all()), widest)
+            for name, traced in self._loaded(stand_ins, torch.bfloat16).items()
+        }
+
+    def _loaded(self, weights: Weights, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         try:
             model, report = self.kind.from_pretrained(
-                self.folder, config=self.config, local_files_only=True, output_loading_info=True
+                None,
+                config=copy.deepcopy(self.config),
+                state_dict=dict(weights),
+                dtype=dtype,
+                output_loading_info=True,
             )
         except Exception as error:
             raise UnknownArchitecture(f"transformers cannot load the model ({error!r})") from error

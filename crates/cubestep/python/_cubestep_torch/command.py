@@ -26,6 +26,17 @@ def _pair(text: str) -> tuple[str, str]:
     return left, right
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count")
+    return int(text)
+
+
+def _counter(text: str) -> tuple[str, int]:
+    name, value = _pair(text)
+    return name, _count(value)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="cubestep-torch",
@@ -37,6 +48,20 @@ def _parser() -> argparse.ArgumentParser:
     add("torch_file", type=Path, help="a file of torch.save, or a Trainer's checkpoint folder")
     add("checkpoint", type=Path, help="a cubestep file; to-torch also reads a folder of shares")
     add("--out", type=Path, help="the file or the new folder that to-torch writes")
+    add(
+        "--weights",
+        type=Path,
+        metavar="FILE",
+        help="to-torch takes the model's weights from this file, if the checkpoint lacks them",
+    )
+    add(
+        "--set",
+        type=_counter,
+        action="append",
+        default=[],
+        metavar="NAME=NUMBER",
+        help="to-torch sets this counter, such as epoch; may be repeated",
+    )
     add("--adopted", action="store_true", help="from-torch leaves the weights out")
     add(
         "--metadata",
@@ -75,7 +100,35 @@ def _parser() -> argparse.ArgumentParser:
         metavar="COPY=NAME",
         help="the model ties two weights that the file holds apart; may be repeated",
     )
-    add("--rule", choices=["adam", "adamw"], help="the class of an older PyTorch's optimizer")
+    add("--rule", choices=["adam", "adamw", "sgd"], help="an older optimizer's class")
+    add(
+        "--ignore-key",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="a key that your program added to PyTorch's own optimizer; may be repeated",
+    )
+    add(
+        "--steps", type=_count, metavar="N", help="the run's steps, which SGD and Muon do not count"
+    )
+    add("--average-key", metavar="KEY", help="the file's key for the average of the weights")
+    add("--no-average", action="store_true", help="leave the average of the weights behind")
+    add(
+        "--rename",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="OLD=NEW",
+        help="to-torch replaces this text in the checkpoint's names; may be repeated",
+    )
+    add(
+        "--transpose",
+        action="append",
+        metavar="PATTERN",
+        help="matrices that the checkpoint holds transposed, or '' for none; may be repeated",
+    )
+    add("--weights-layout", choices=["burn", "torch"], help="the layout of Linear in --weights")
+    add("--model", type=Path, metavar="FILE", help="the model's state, if it has its own file")
     add("--model-key", metavar="KEY", help="the file's key for the model's state")
     add(
         "--optimizer-key",
@@ -104,6 +157,16 @@ def _convert(args: argparse.Namespace) -> None:
         model_key=args.model_key,
         optimizer_keys=args.optimizer_key,
         trust_pickle=args.trust_pickle,
+        ignore_keys=args.ignore_key,
+        model=args.model,
+        average_key=args.average_key,
+        no_average=args.no_average,
+        steps=args.steps,
+        weights=args.weights,
+        weights_layout=args.weights_layout,
+        counters=dict(args.set),
+        transpose=args.transpose,
+        rename=args.rename,
     )
     if args.out is None:
         metadata = dict(args.metadata)
@@ -122,6 +185,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--out goes with to-torch")
     if args.metadata and args.out is not None:
         parser.error("--metadata goes with from-torch")
+    for flag in ("weights", "weights_layout", "set", "transpose", "rename"):
+        if getattr(args, flag) and args.out is None:
+            parser.error(f"--{flag.replace('_', '-')} goes with to-torch")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConversionWarning)
         try:

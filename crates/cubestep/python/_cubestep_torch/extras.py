@@ -6,18 +6,18 @@ loaded hands back.
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from .errors import warn
-from .rules import DECOUPLED, RULES, StateDict
+from .rules import DECOUPLED, NOT_SETTINGS, RULES, StateDict
 
 KEY = "cubestep_torch"
 
-#: These keys belong to the optimizer that loads: its parameters, and how it runs on its device.
-_NOT_CARRIED = {"params", "param_names", "name", DECOUPLED}
-_NOT_CARRIED |= {"foreach", "fused", "capturable", "differentiable"}
+#: These keys belong to the optimizer that loads.
+_NOT_CARRIED = NOT_SETTINGS | {DECOUPLED}
 
 _SCALER_DEFAULTS = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 2000}
 
@@ -64,25 +64,52 @@ def of_group(label: str, rule: str, group: StateDict) -> dict[str, Any]:
     return extras
 
 
-def pack(groups: Mapping[str, dict[str, Any]], scaler: StateDict | None) -> dict[str, str]:
+@dataclass(frozen=True)
+class Extras:
+    #: The extra keys of each group.
+    groups: dict[str, StateDict] = field(default_factory=dict)
+    #: The scaler's settings, where they are not the defaults.
+    scaler: StateDict = field(default_factory=dict)
+    #: Whether the step counts leave out the steps in PyTorch, whose SGD and Muon count none.
+    is_uncounted: bool = False
+    #: By how many updates an `AveragedModel` was behind the largest step count.
+    unaveraged_steps: int = 0
+
+
+def pack(
+    groups: Mapping[str, dict[str, Any]],
+    scaler: StateDict | None,
+    *,
+    is_uncounted: bool,
+    unaveraged_steps: int,
+) -> dict[str, str]:
     """The item of metadata, or none if there is nothing to carry."""
     changed = {
         key: scaler[key] for key, own in _SCALER_DEFAULTS.items() if scaler and scaler[key] != own
     }
-    extras = {"groups": {label: own for label, own in groups.items() if own}, "scaler": changed}
+    extras = {
+        "groups": {label: own for label, own in groups.items() if own},
+        "scaler": changed,
+        "uncounted": is_uncounted,
+        "unaveraged_steps": unaveraged_steps,
+    }
     return {KEY: json.dumps(extras)} if any(extras.values()) else {}
 
 
-def unpack(metadata: Mapping[str, str]) -> tuple[dict[str, StateDict], StateDict]:
-    """The extra keys of each group, and the scaler's settings where they are not the defaults."""
+def unpack(metadata: Mapping[str, str]) -> Extras:
     if KEY not in metadata:
-        return {}, {}
+        return Extras()
     try:
         extras = json.loads(metadata[KEY])
         groups = {
             label: {key: _decode(value) for key, value in own.items() if key not in _NOT_CARRIED}
             for label, own in extras["groups"].items()
         }
-        return groups, dict(extras["scaler"])
+        return Extras(
+            groups=groups,
+            scaler=dict(extras["scaler"]),
+            is_uncounted=bool(extras.get("uncounted")),
+            unaveraged_steps=int(extras.get("unaveraged_steps", 0)),
+        )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"the metadata {KEY!r} is not the converter's own: {error!r}") from error

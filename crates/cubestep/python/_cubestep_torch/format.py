@@ -17,6 +17,9 @@ SHARE_KEY = "cubestep.share"
 CHECKSUMS_KEY = "cubestep.checksums"
 #: Tells an importer whose layouts the tensors have. PyTorch's `Linear` weights are [out, in].
 ORIGIN_KEY = "cubestep.origin"
+TORCH = "torch"
+KEYS = (VERSION_KEY, MANIFEST_KEY, SHARE_KEY, CHECKSUMS_KEY, ORIGIN_KEY)
+OWN_PREFIX = "cubestep."
 USER_PREFIX = "user."
 
 STEP = "step"
@@ -44,6 +47,6 @@ def metadata_checksum(metadata: Mapping[str, str]) -> int:
     checksum = 0
     # The order of code points, by which Python sorts, is that of their UTF-8 bytes.
     for key in sorted(metadata):
-        if key != CHECKSUMS_KEY and key.startswith(("cubestep.", USER_PREFIX)):
+        if key != CHECKSUMS_KEY and key.startswith((OWN_PREFIX, USER_PREFIX)):
             checksum = zlib.crc32(f"{key}\0{metadata[key]}\0".encode(), checksum)
     return checksum

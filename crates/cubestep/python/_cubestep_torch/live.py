@@ -6,14 +6,17 @@ from typing import Protocol, TypeAlias
 
 import torch
 
+from . import format
 from .arrays import MU_PRODUCT
-from .average import averaged, warn_of_average
-from .names import plain_names
+from .average import COUNT, Average, averaged, has_average, warn_of_average
+from .foreign import rule_of_class
+from .layout import Layout, Rename
+from .names import matching, plain_names
 from .reader import open_checkpoint
-from .rules import KINDS, RULES, StateDict, family_of, with_rule
+from .rules import RULES, StateDict, family_of, with_rule
 from .several import joined, split
-from .state import PathLike, restore, write
-from .tensors import assign
+from .state import PathLike, Restored, restore, write_state
+from .tensors import Weights, assign
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
@@ -52,20 +55,16 @@ def _groups(optimizer: Optimizers) -> list[StateDict]:
     return [group for own in _each(optimizer) for group in own.param_groups]
 
 
-def _rule(optimizer: torch.optim.Optimizer) -> str:
-    # Accelerate wraps an optimizer, and keeps it in this attribute.
-    inner = getattr(optimizer, "optimizer", optimizer)
-    for name, rule in RULES.items():
-        # An older PyTorch lacks some of the classes.
-        if isinstance(inner, getattr(torch.optim, rule.kind, ())):
-            return name
-    kind = f"{type(inner).__module__}.{type(inner).__name__}"
-    raise ValueError(f"the optimizer is {kind}, and none of PyTorch's {KINDS}")
+def _average_in(second: torch.nn.Module, model: torch.nn.Module) -> Average:
+    if set(second.parameters()) == set(model.parameters()):
+        raise ValueError("the model for the average is the model itself: pass a copy")
+    count = getattr(second, COUNT, None)
+    return Average(_parameters(second), None if count is None else int(count))
 
 
 def _state_dict(optimizer: torch.optim.Optimizer) -> StateDict:
     """The optimizer's state dict, whose groups are known to show the rule of its class."""
-    rule = _rule(optimizer)
+    rule = rule_of_class(optimizer)
     state_dict: StateDict = optimizer.state_dict()
     for group in state_dict["param_groups"]:
         if (family := family_of(group)) != ("adam" if rule == "adamw" else rule):
@@ -109,15 +108,23 @@ def save(
     owned: bool = True,
     scaler: Scaler | None = None,
     metadata: Mapping[str, str] | None = None,
+    average: torch.nn.Module | None = None,
+    steps: int | None = None,
 ) -> None:
-    """Write a checkpoint. Pass `owned=False` if cubestep will not own the weights."""
-    write(
+    """Write a checkpoint. Pass `owned=False` if cubestep will not own the weights.
+
+    `average` is a second model, which holds an average of the weights. `steps` counts the training
+    loop's steps, which PyTorch's SGD and Muon do not.
+    """
+    write_state(
         named_state(model, optimizer),
         _parameters(model),
         path,
         owned=owned,
         scaler=None if scaler is None else scaler.state_dict(),
-        metadata=metadata,
+        metadata=metadata or {},
+        steps=steps,
+        average=None if average is None else _average_in(average, model),
     )
 
 
@@ -131,6 +138,27 @@ def _load_state(optimizer: torch.optim.Optimizer, state_dict: StateDict) -> None
                 state[MU_PRODUCT] = product.to(state["step"].device)
 
 
+def _load_average(
+    second: torch.nn.Module, model: torch.nn.Module, restored: Restored, weights: Weights
+) -> None:
+    if not has_average(restored.tensors):
+        raise ValueError(f"the checkpoint has no {format.AVERAGE}")
+    target = _average_in(second, model)
+    keys = target.keys_for(weights, restored.tensors.keys())
+    values = averaged(restored.tensors, {**weights, **restored.weights})
+    if target.count == 0:
+        # The first update would have copied the buffers and the frozen weights, and is now skipped.
+        ours = dict(model.named_parameters()) | dict(model.named_buffers())
+        theirs = dict(second.named_parameters()) | dict(second.named_buffers())
+        theirs.pop(COUNT, None)
+        assign(theirs, {to: ours[key] for key, to in matching(ours, theirs).items()})
+    assign(target.weights, {keys[key]: own for key, own in values.items()})
+    if isinstance(count := getattr(second, COUNT, None), torch.Tensor):
+        count.fill_(restored.average_count())
+    elif count is not None:
+        setattr(second, COUNT, restored.average_count())
+
+
 def load(
     model: torch.nn.Module,
     optimizer: Optimizers,
@@ -138,24 +166,31 @@ def load(
     *,
     scaler: Scaler | None = None,
     average: torch.nn.Module | None = None,
+    transpose: Sequence[str] | None = None,
+    rename: Rename | None = None,
 ) -> dict[str, str]:
     """Load a checkpoint or a folder of shares, and return the user's metadata.
 
-    `average` is a second model, which takes the checkpoint's average of the weights.
+    `average` is a second model, which takes the checkpoint's average of the weights. `rename`
+    maps the checkpoint's names to the model's. `transpose` has patterns for the matrices that the
+    checkpoint holds transposed, where it does not say so itself.
     A checkpoint that is damaged or does not fit is a `ValueError`, and changes nothing.
     """
     weights, optimizers = _parameters(model), _each(optimizer)
-    restored = restore(open_checkpoint(Path(path)), named_state(model, optimizer), weights)
+    layout = Layout(open_checkpoint(Path(path)), weights, transpose, rename)
+    restored = restore(layout, named_state(model, optimizer))
+    buffers = dict(model.named_buffers())
+    statistics = layout.statistics(buffers)
     restored.take_labels_from(_groups(optimizer))
     if average is None:
         warn_of_average(restored.tensors)
     else:
-        target = _parameters(average)
-        assign(target, averaged(restored.tensors, weights | restored.weights, target))
+        _load_average(average, model, restored, weights)
     states = split(restored.state_dict, [own.state_dict() for own in optimizers])
     for own, own_state in zip(optimizers, states, strict=True):
         _load_state(own, own_state)
     assign(weights, restored.weights)
+    assign(buffers, statistics)
     if scaler is not None and (state := restored.scaler_state(scaler.state_dict())):
         scaler.load_state_dict(state)
     return restored.metadata

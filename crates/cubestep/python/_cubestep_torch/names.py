@@ -1,5 +1,6 @@
 """Parameters' names, which wrappers such as `torch.compile` and DDP add parts to."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 
@@ -10,11 +11,24 @@ from .rules import StateDict
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 #: That of DDP and `DataParallel`, which a model may also use for a layer of its own.
 _PARALLEL = "module"
+#: What PEFT's names have in a live model, and what they have in its files.
+_PEFT = {
+    r"\.modules_to_save\.default\.": ".",
+    r"\.lora_magnitude_vector\.default\.weight$": ".lora_magnitude_vector",
+    r"(\.(?:lora|ia3)_\w+)\.default\b": r"\1",
+}
 
 
 def _without(parts: Collection[str], name: str) -> str:
     *path, last = name.split(".")
     return ".".join([*(part for part in path if part not in parts), last])
+
+
+def _bare(name: str) -> str:
+    """A name with no part that any wrapper could have added."""
+    for live, saved in _PEFT.items():
+        name = re.sub(live, saved, name)
+    return _without({*_WRAPPERS, _PARALLEL}, name)
 
 
 def plain_names(names: Iterable[str]) -> dict[str, str]:
@@ -33,7 +47,7 @@ def matching(names: Collection[str], among: Collection[str]) -> dict[str, str]:
     ours, theirs = plain_names(names), plain_names(among)
     found = _pair(ours, theirs)
     if len(found) < len(names):
-        bare = {name: _without({*_WRAPPERS, _PARALLEL}, name) for name in [*names, *among]}
+        bare = {name: _bare(name) for name in [*names, *among]}
         loose = _pair({name: bare[name] for name in names}, {name: bare[name] for name in among})
         return max(found, loose, key=len)
     return found
@@ -59,7 +73,9 @@ def expect_distinct(names: Iterable[str]) -> None:
         raise ValueError(f"the optimizer has {listed(repeated)} more than once")
 
 
-def expect_names(what: str, found: set[str], expected: set[str]) -> None:
+def expect_names(what: str, found: set[str], expected: set[str], advice: str = "") -> None:
     if found != expected:
         missing, extra = listed(expected - found), listed(found - expected)
-        raise ValueError(f"the file's {what} do not fit: it lacks {missing}, and adds {extra}")
+        raise ValueError(
+            f"the file's {what} do not fit: it lacks {missing}, and adds {extra}{advice}"
+        )

@@ -21,7 +21,7 @@ MAX_STEP = 2**32 - 1
 
 @dataclass(frozen=True)
 class Piece:
-    """The elements of one array that one file holds. `data` is mapped from the file."""
+    """The elements of one array that one file holds."""
 
     start: int
     length: int
@@ -46,6 +46,10 @@ class SavedTensor:
     holder: str | None
     step: int
     arrays: dict[str, list[Piece]] = field(default_factory=dict)
+    #: The tensor's rate is its group's rate times this factor.
+    lr_factor: float = 1.0
+    #: Whether the file holds the transpose of the matrix that `shape` describes.
+    is_transposed: bool = False
 
     def has_elements(self) -> bool:
         return any(self.arrays.values())
@@ -99,6 +103,8 @@ class SavedTensor:
         whole = torch.empty(self.total, dtype=torch.float32, device="cpu")
         for piece in pieces:
             whole[piece.start : piece.start + piece.length] = piece.values()
+        if self.is_transposed and self.shape is not None:
+            return whole.view(self.shape[::-1]).T.reshape(-1)
         return whole
 
 
@@ -118,6 +124,8 @@ class Checkpoint:
     metadata: dict[str, str]
     #: Which share of which set the file is.
     label: str | None
+    #: "torch" in a file of the converter's.
+    origin: str | None
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -184,6 +192,8 @@ def _merge(whole: Checkpoint, share: Checkpoint) -> str | None:
         shapes_differ = None not in (old.shape, new.shape) and old.shape != new.shape
         if (new.group, new.total) != (old.group, old.total) or shapes_differ:
             return f"the group or the shape of {name!r}"
+        if new.lr_factor != old.lr_factor:
+            return f"the lr_factor of {name!r}"
         # A shard with no element of a tensor gets no gradient for it, so its count means nothing.
         if new.has_elements() and not old.has_elements():
             whole.tensors[name] = new
@@ -218,7 +228,9 @@ def _open_file(path: Path) -> Checkpoint:
         with safe_open(path, "pt") as file:
             metadata: dict[str, str] = file.metadata() or {}
             version = _version(metadata.get(format.VERSION_KEY))
-            entries = {key: file.get_tensor(key) for key in sorted(file.keys())}
+            _expect_known_keys(metadata)
+            # The tensors are mapped from the file, which may be rewritten after the check.
+            entries = {key: file.get_tensor(key).clone() for key in sorted(file.keys())}
         # Files of the first release have no checksums.
         if version >= format.COMPACT or format.CHECKSUMS_KEY in metadata:
             _verify(metadata, entries)
@@ -239,7 +251,16 @@ def _open_file(path: Path) -> Checkpoint:
                 if key.startswith(format.USER_PREFIX)
             },
             label=metadata.get(format.SHARE_KEY),
+            origin=metadata.get(format.ORIGIN_KEY),
         )
+
+
+def _expect_known_keys(metadata: dict[str, str]) -> None:
+    """A flipped bit in either half of the checksums' key would otherwise turn the checks off."""
+    for key in metadata.keys() - set(format.KEYS):
+        has_half = key.startswith(format.OWN_PREFIX) or key.endswith("checksums")
+        if has_half and not key.startswith(format.USER_PREFIX):
+            raise ValueError(f"its metadata is damaged: it has the unknown key {key!r}")
 
 
 def _verify(metadata: dict[str, str], entries: dict[str, torch.Tensor]) -> None:
@@ -272,7 +293,12 @@ def _tensors(
             raise ValueError(f"{name!r} has {total} elements, which do not fill its shape {shape}")
         if holder not in (None, "owned", "adopted", "lent"):
             raise ValueError(f"{name!r} has the unknown holder {holder!r}")
-        tensors[name] = SavedTensor(name, str(record["group"]), total, shape, holder, int(step))
+        factor = record.get("lr_factor", 1.0)
+        if not isinstance(factor, int | float) or not 0 <= factor < math.inf:
+            raise ValueError(f"the lr_factor of {name!r} is {factor!r}")
+        tensors[name] = SavedTensor(
+            name, str(record["group"]), total, shape, holder, int(step), lr_factor=float(factor)
+        )
     for key, data in entries.items():
         name, _, array = key.rpartition("/")
         if name not in tensors:

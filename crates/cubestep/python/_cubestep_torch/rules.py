@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .errors import listed, warn
+from .errors import listed
 
 StateDict = dict[str, Any]
 
 DECOUPLED = "decoupled_weight_decay"
+#: The keys of a group that give its parameters, and say how it runs on its device.
+NOT_SETTINGS = {"params", "param_names", "name", "foreach", "fused", "capturable", "differentiable"}
 
 
 @dataclass(frozen=True)
@@ -156,13 +158,16 @@ def rule_of(group: StateDict) -> str:
     if ",amsgrad,foreach,maximize," in f",{','.join(map(str, group))},":
         return "adamw"
     if group["weight_decay"]:
-        warn(f"a group with no {DECOUPLED} is taken as Adam's: pass --rule adamw if it is AdamW's")
+        raise ValueError(
+            f"a group with no {DECOUPLED} may be Adam's or AdamW's: pass --rule adam or "
+            "--rule adamw, or in Python give the group that key"
+        )
     return "adam"
 
 
 def with_rule(group: StateDict, rule: str | None) -> StateDict:
     """The group, marked as Adam's or AdamW's unless it says so itself."""
-    if rule is None or DECOUPLED in group or not RULES["adam"].fits(group):
+    if rule not in ("adam", "adamw") or DECOUPLED in group or not RULES["adam"].fits(group):
         return group
     return group | {DECOUPLED: rule == "adamw"}
 

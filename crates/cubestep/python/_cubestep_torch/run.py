@@ -1,24 +1,25 @@
 """A PyTorch run as it lies on the disk, and the naming of its optimizer's parameters."""
 
-import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from . import pairing
+from .average import Average
+from .counters import Progress
 from .names import matching, plain_names
 from .rules import StateDict, rule_of, with_rule
-from .state import Restored
+from .state import Restored, expect_pytorchs
+from .tensors import Weights
 
 NAMES_HINT = "--names FILE, with a name on each line in the optimizer's order"
 
 #: The buffers of PyTorch's own normalization layers, which a state dict lists among the parameters.
-_BUFFERS = ("running_mean", "running_var")
+STATISTICS = ("running_mean", "running_var")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,21 @@ class Hints:
     model_key: str | None = None
     optimizer_keys: Sequence[str] = ()
     trust_pickle: bool = False
+    ignore_keys: Sequence[str] = ()
+    model: Path | None = None
+    average_key: str | None = None
+    no_average: bool = False
+    steps: int | None = None
+    weights: Path | None = None
+    weights_layout: str | None = None
+    counters: Mapping[str, int] = field(default_factory=dict)
+    transpose: Sequence[str] | None = None
+    rename: Sequence[tuple[str, str]] = ()
+
+    def renamed(self, name: str) -> str:
+        for old, new in self.rename:
+            name = name.replace(old, new) if old else new + name
+        return name
 
 
 @dataclass
@@ -67,20 +83,33 @@ class Run(ABC):
         """Called only if the optimizer's state has no names."""
 
     @abstractmethod
-    def save(self, restored: Restored, out: Path) -> None:
+    def average(self, trained: Collection[str]) -> Average | None:
+        """The run's average of the weights, which has each of the `trained` ones."""
+
+    @abstractmethod
+    def set_average(self, trained: Collection[str], values: Weights, count: int) -> None:
+        """Replace the average by `values`, which come from `count` updates."""
+
+    @abstractmethod
+    def restart_average(self, trained: Collection[str], weights: Weights) -> None:
+        """Let the average start again at `weights`, if the run has an average."""
+
+    @abstractmethod
+    def save(self, restored: Restored, progress: Progress, out: Path) -> None:
         """Write the run with its `weights` as they now are, and the rest from `restored`."""
 
     def named_optimizer(self, hints: Hints) -> StateDict:
         """The optimizer's state dict, with a name for every parameter."""
         rule = hints.rule or self.rule
         groups = [dict(with_rule(group, rule)) for group in self.optimizer["param_groups"]]
-        # An optimizer of another kind is refused before the user is asked for its names.
-        for group in groups:
-            rule_of(group)
         if hints.groups is not None:
             if len(hints.groups) != len(groups):
                 raise ValueError(f"--groups needs {len(groups)} names, one for each group")
             groups = [own | {"name": name} for own, name in zip(groups, hints.groups, strict=True)]
+        # An optimizer of another kind is refused before the user is asked for its names.
+        expect_pytorchs(self.optimizer | {"param_groups": groups}, hints.ignore_keys)
+        for group in groups:
+            rule_of(group)
         is_named = all("param_names" in group or not group["params"] for group in groups)
         if hints.names is not None or not is_named:
             found = self._recover_names(hints) if hints.names is None else hints.names
@@ -155,22 +184,6 @@ def possible_parameters(weights: dict[str, torch.Tensor]) -> list[str]:
     """The keys of a state dict, less known buffers and the later names of tied weights."""
     first: dict[object, str] = {}
     for name, tensor in weights.items():
-        if (tensor.is_floating_point() or tensor.is_complex()) and not name.endswith(_BUFFERS):
+        if (tensor.is_floating_point() or tensor.is_complex()) and not name.endswith(STATISTICS):
             first.setdefault(memory_of(tensor), name)
     return list(first.values())
-
-
-def unpickle(path: Path, hints: Hints) -> Any:
-    """`torch.load`, which builds only tensors and plain containers unless the user allows more."""
-    try:
-        return torch.load(path, map_location="cpu", weights_only=not hints.trust_pickle)
-    except (FileNotFoundError, PermissionError):
-        raise
-    except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            raise ValueError(
-                f"{path} holds Python objects, and loading them can run any code: "
-                "pass --trust-pickle if you trust the file"
-            ) from error
-        reason = f"{type(error).__name__}: {error}".splitlines()[0].split(". ")[0]
-        raise ValueError(f"{path} cannot be read as a file of torch.save ({reason})") from error

@@ -9,9 +9,9 @@ import torch
 from . import extras
 from .errors import listed
 from .reader import SavedGroup
-from .rules import RULES, StateDict
+from .rules import DECOUPLED, RULES, StateDict, rule_of
 
-_ADJUSTMENTS = ("original", "match_rms_adamw")
+_ADJUSTMENTS = ("original", "match_rms_adamw", "spectral_unclamped")
 #: What cubestep takes for Adafactor's first `eps` if it is null. PyTorch asks the parameter's type.
 _EPSILON = torch.finfo(torch.float32).eps
 
@@ -63,7 +63,9 @@ def _adafactor_eps(eps: tuple[Any, float], old: StateDict, types: set[torch.dtyp
     return (None if is_implied and None in (eps[0], old["eps"][0]) else first, eps[1])
 
 
-def _muon_settings(label: str, saved: Mapping[str, Any]) -> dict[str, Any]:
+def _muon_settings(
+    label: str, saved: Mapping[str, Any], is_transposed: bool | None
+) -> dict[str, Any]:
     """Muon's settings, with those that only cubestep has put into PyTorch's terms."""
     own = RULES["muon"].own | dict(saved)
     if own["maximize"]:
@@ -76,14 +78,29 @@ def _muon_settings(label: str, saved: Mapping[str, Any]) -> dict[str, Any]:
             )
         own |= {"ns_coefficients": schedule[0], "ns_steps": len(schedule)}
     settings = _settings(label, "muon", own)
-    # Only the original adjustment of the rate tells a matrix's rows from its columns.
-    if own["output_axis"] != "first" and settings["adjust_lr_fn"] == "original":
+    has_outputs_first = (own["output_axis"] == "first") != is_transposed
+    # Only this adjustment of the rate treats a matrix's rows and columns alike.
+    is_symmetric = settings["adjust_lr_fn"] == "match_rms_adamw"
+    if not (has_outputs_first or is_symmetric or is_transposed is None):
         raise ValueError(
-            f"group {label!r} has the output_axis {own['output_axis']!r}, and PyTorch's Muon takes "
-            "the first: transpose its matrices in cubestep, and save them with the output_axis "
-            "'first'"
+            f"group {label!r} has the output_axis {own['output_axis']!r}, which gives the columns "
+            "of PyTorch's matrices, and PyTorch's Muon takes their rows: if the model holds the "
+            "transposes, pass --transpose PATTERN (transpose=[...] in Python)"
         )
     return settings
+
+
+def _expect_adjustment(label: str, name: str, old: StateDict) -> None:
+    """PyTorch's Muon checks the name only when it is built. Later it takes any other for none."""
+    if name == old["adjust_lr_fn"]:
+        return
+    try:
+        torch.optim.Muon([torch.zeros(1, 1)], adjust_lr_fn=name)
+    except ValueError as error:
+        raise ValueError(
+            f"group {label!r} has the adjust_lr_fn {name!r}, which torch {torch.__version__} "
+            "lacks: install a newer one"
+        ) from error
 
 
 def _in_type_of(like: Any, value: Any) -> Any:
@@ -95,20 +112,32 @@ def _in_type_of(like: Any, value: Any) -> Any:
     return torch.full_like(like, value) if isinstance(like, torch.Tensor) else value
 
 
-def to_torch(
-    label: str, old: StateDict, saved: SavedGroup, carried: StateDict, types: set[torch.dtype]
-) -> StateDict:
-    """The group `old`, whose parameters have these types, with the checkpoint's settings."""
+def advice_on_rule(group: StateDict, found: str) -> str:
+    """The end of the message for a group that has the rule `found` in the checkpoint."""
+    is_assumed = {found, rule_of(group)} == {"adam", "adamw"} and DECOUPLED not in group
+    return f": pass --rule {found} if it is that in PyTorch too" if is_assumed else ""
+
+
+def in_torch_terms(label: str, saved: SavedGroup, is_transposed: bool | None) -> dict[str, Any]:
+    """A checkpoint's settings for one tensor. `is_transposed` is `None` for an empty group."""
     known = (RULES[saved.rule].defaults | RULES[saved.rule].own).keys()
     # As in cubestep, an unknown key beside a missing one is taken for a misspelling.
     if saved.settings.keys() - known and known - saved.settings.keys():
         raise ValueError(f"group {label!r} has the unknown {listed(saved.settings.keys() - known)}")
     if saved.rule == "muon":
-        settings = _muon_settings(label, saved.settings)
-    else:
-        settings = _settings(label, saved.rule, saved.settings)
-    if saved.rule == "adafactor":
-        settings["eps"] = _adafactor_eps(settings["eps"], old, types)
+        return _muon_settings(label, saved.settings, is_transposed)
+    return _settings(label, saved.rule, saved.settings)
+
+
+def to_torch(
+    label: str, old: StateDict, settings: StateDict, carried: StateDict, types: set[torch.dtype]
+) -> StateDict:
+    """The group `old`, whose parameters have these types, with the checkpoint's settings."""
+    rule = rule_of(old)
+    if rule == "muon":
+        _expect_adjustment(label, settings["adjust_lr_fn"], old)
+    if rule == "adafactor":
+        settings = settings | {"eps": _adafactor_eps(settings["eps"], old, types)}
     # A tensor of the optimizer's own is already on the right device.
-    group = old | carried | {key: old[key] for key in known if extras.holds_tensor(old.get(key))}
+    group = old | carried | {key: old[key] for key in settings if extras.holds_tensor(old.get(key))}
     return group | {key: _in_type_of(group.get(key), value) for key, value in settings.items()}

@@ -5,6 +5,41 @@ from collections.abc import Iterator, Sequence
 from .rules import StateDict
 
 
+def _is_keyed_by_name(state_dict: StateDict) -> bool:
+    return any(isinstance(key, str) for own in state_dict["param_groups"] for key in own["params"])
+
+
+def numbered(state_dict: StateDict) -> StateDict:
+    """A state dict with numbers for keys. That of `get_state_dict`, as for FSDP2, has names."""
+    if not _is_keyed_by_name(state_dict):
+        return state_dict
+    groups = state_dict["param_groups"]
+    names = [name for group in groups for name in group["params"]]
+    numbers = {name: number for number, name in enumerate(names)}
+    return {
+        "state": {
+            numbers[name]: own for name, own in state_dict["state"].items() if name in numbers
+        },
+        "param_groups": [
+            own
+            | {"params": [numbers[name] for name in own["params"]], "param_names": own["params"]}
+            for own in groups
+        ],
+    }
+
+
+def keyed_as(old: StateDict, new: StateDict) -> StateDict:
+    """The reverse of `numbered(old)`, for a state dict with the same groups."""
+    if not _is_keyed_by_name(old):
+        return new
+    names = [name for group in old["param_groups"] for name in group["params"]]
+    groups = []
+    for before, after in zip(old["param_groups"], new["param_groups"], strict=True):
+        own_keys = {key: before[key] for key in ("params", "param_names") if key in before}
+        groups.append({key: own for key, own in after.items() if key != "param_names"} | own_keys)
+    return {"state": {names[n]: own for n, own in new["state"].items()}, "param_groups": groups}
+
+
 def _offsets(parts: Sequence[StateDict]) -> Iterator[int]:
     """What is added to each part's numbers for its parameters, so that no two are the same."""
     offset = 0

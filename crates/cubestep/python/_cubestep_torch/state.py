@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
-from . import arrays, extras, format, settings
-from .average import warn_of_average
+from . import arrays, extras, format, grouping, settings
+from .average import Average, has_started, stored, warn_of_average
 from .errors import listed, warn
+from .foreign import expect_known_keys, expect_known_parts
+from .layout import BURN_KEY, Layout, Rename
 from .names import expect_distinct, expect_names, matching, members, plain_names
-from .reader import Checkpoint, SavedTensor, open_checkpoint
-from .rules import DECOUPLED, RULES, StateDict, family_of, group_names, rule_of
+from .reader import SavedTensor, open_checkpoint
+from .rules import DECOUPLED, RULES, StateDict, family_of, group_names, moments_of, rule_of
 from .tensors import Weights, check_supported, flat, real_shape, shaped
 from .writer import Array, write_file
 
@@ -37,8 +39,23 @@ def members_in(state_dict: StateDict, weights: Weights) -> list[dict[str, int]]:
 
 def latest_step(state_dict: StateDict) -> int | None:
     """The largest step count, if the optimizer counts steps."""
+    groups = [group for group in state_dict["param_groups"] if group["params"]]
+    if not any(RULES[family_of(group)].counts_steps for group in groups):
+        return None
     states = state_dict["state"].values()
-    return max((int(state["step"]) for state in states if "step" in state), default=None)
+    return max((int(state["step"]) for state in states if "step" in state), default=0)
+
+
+def _may_have_stepped(state_dict: StateDict) -> bool:
+    """SGD with no momentum has no state to show its steps."""
+    return bool(state_dict["state"]) or not all(map(moments_of, state_dict["param_groups"]))
+
+
+def expect_pytorchs(state_dict: StateDict, ignored: Collection[str]) -> None:
+    """Refuse a state dict that shows signs of another library's optimizer."""
+    expect_known_parts(state_dict, ignored)
+    for label, group in zip(group_names(state_dict), state_dict["param_groups"], strict=True):
+        expect_known_keys(label, family_of(group), group, ignored)
 
 
 def _types_of(own: dict[str, int], state_dict: StateDict, weights: Weights) -> set[torch.dtype]:
@@ -83,19 +100,55 @@ def write(
     scaler: StateDict | None = None,
     metadata: Mapping[str, str] | None = None,
     steps: int | None = None,
+    average: Weights | None = None,
+    ignore_keys: Collection[str] = (),
 ) -> None:
     """Write a checkpoint. `owned` says whether cubestep will own the weights, and so needs them.
 
     `scaler` is the state dict of a `GradScaler`. `steps` counts the training loop's steps, skipped
     ones included. It becomes the step count of SGD and Muon, which PyTorch does not keep.
+    `average` is the state dict of a second model, which holds an average of the weights.
+    `ignore_keys` are the keys that your program added to the groups.
     """
-    metadata = dict(metadata or {})
+    expect_pytorchs(state_dict, ignore_keys)
+    write_state(
+        state_dict,
+        weights,
+        path,
+        owned=owned,
+        scaler=scaler,
+        metadata=metadata or {},
+        steps=steps,
+        average=None if average is None else Average.of(average),
+    )
+
+
+def write_state(
+    state_dict: StateDict,
+    weights: Weights,
+    path: PathLike,
+    *,
+    owned: bool,
+    scaler: StateDict | None,
+    metadata: Mapping[str, str],
+    steps: int | None,
+    average: Average | None,
+) -> None:
+    """`write`, for a state dict that is known to be of one of PyTorch's own optimizers."""
+    # Burn's notes would describe another layout than this file's.
+    metadata = {key: value for key, value in metadata.items() if key != BURN_KEY}
     for key, value in metadata.items():
         if not (isinstance(key, str) and isinstance(value, str)) or key == extras.KEY:
             raise ValueError(f"the metadata {key!r} is reserved, or is not text")
     labels, memberships = group_names(state_dict), members_in(state_dict, weights)
     plain = plain_names(weights)
     expect_distinct(plain[key] for group in memberships for key in group)
+
+    averages = {}
+    if average is not None and average.count != 0:
+        trained = [key for group in memberships for key in group]
+        keys = average.keys_for(weights, trained)
+        averages = {key: average.weights[keys[key]] for key in trained}
 
     groups, tensors, carried, rounded = [], [], {}, []
     counts: dict[str, int] = {}
@@ -112,6 +165,8 @@ def write(
             tensors.append(record | {"holder": "owned" if owned else "adopted"})
             if owned:
                 held[format.WEIGHTS] = Array(record["total"], partial(flat, like))
+            if key in averages:
+                held[format.AVERAGE] = Array(record["total"], partial(stored, averages[key]))
             counts[f"{name}/{format.STEP}"] = step
             entries |= {f"{name}/{array}": values for array, values in held.items()}
             if like.dtype in (torch.float64, torch.complex128):
@@ -119,13 +174,21 @@ def write(
     if rounded:
         warn(f"{listed(rounded)} are rounded from float64 to float32, the widest type of cubestep")
 
+    largest = max(counts.values(), default=0)
     manifest = {
         "groups": groups,
         "tensors": tensors,
         "loss_scale": _loss_scale(scaler),
-        "skipped_steps": max((steps or 0) - max(counts.values(), default=0), 0),
+        "skipped_steps": max((steps or 0) - largest, 0),
     }
-    write_file(Path(path), manifest, counts, entries, metadata | extras.pack(carried, scaler))
+    has_count = steps is not None or latest_step(state_dict) is not None
+    metadata |= extras.pack(
+        carried,
+        scaler,
+        is_uncounted=not has_count and _may_have_stepped(state_dict),
+        unaveraged_steps=largest - average.count if average and average.count else 0,
+    )
+    write_file(Path(path), manifest, counts, entries, metadata)
 
 
 @dataclass
@@ -143,6 +206,14 @@ class Restored:
     #: The largest step count, and the steps that were skipped besides.
     steps: int
     skipped_steps: int
+    #: Whether `steps` counts from the start of the run.
+    is_counted: bool
+    #: The steps before the average's first update.
+    unaveraged_steps: int
+
+    def average_count(self) -> int:
+        """The `n_averaged` of an `AveragedModel` that holds the checkpoint's average."""
+        return max(self.steps - self.unaveraged_steps, 1) if has_started(self.tensors) else 0
 
     def take_labels_from(self, groups: list[StateDict]) -> None:
         """Undo the keys that were added to `groups` for the conversion. PyTorch would keep them."""
@@ -163,73 +234,68 @@ class Restored:
         return new | {"_growth_tracker": min(new["_growth_tracker"], new["growth_interval"] - 1)}
 
 
-def _expect_groups(checkpoint: Checkpoint, template: StateDict, in_use: set[str]) -> None:
-    """Check that both sides have the same groups. One with no tensors need not be in both."""
-    found = {tensor.group for tensor in checkpoint.tensors.values()}
-    rules = {label: own.rule for label, own in checkpoint.groups.items() if label in found}
-    for label, rule in rules.items():
-        if rule not in RULES:
-            raise ValueError(f"group {label!r} has the rule {rule}, which torch.optim lacks")
-    families = {"adam" if rule == "adamw" else rule for rule in rules.values()}
-    if len(families) > 1 and families - set(map(family_of, template["param_groups"])):
-        raise ValueError(
-            f"the checkpoint has the rules {listed(set(rules.values()))}, and PyTorch needs an "
-            "optimizer for each: pass a list of them, or --optimizer-key for each"
-        )
-    expect_names("groups", found, in_use)
-
-
-def restore(checkpoint: Checkpoint, template: StateDict, weights: Weights) -> Restored:
-    """Fit a checkpoint to the groups of `template`, and to the layouts of `weights`."""
-    labels, memberships = group_names(template), members_in(template, weights)
-    in_use = {label for label, own in zip(labels, memberships, strict=True) if own}
-    _expect_groups(checkpoint, template, in_use)
-    keys = [key for own in memberships for key in own]
-    theirs = matching(keys, checkpoint.tensors.keys())
-    carried, scaler = extras.unpack(checkpoint.metadata)
+def restore(layout: Layout, template: StateDict) -> Restored:
+    """Fit a checkpoint to the groups of `template`, and to the model of `layout`."""
+    checkpoint = layout.checkpoint
+    weights = layout.weights
+    labels = group_names(template)
+    memberships = members_in(template, weights)
+    grouping.expect_rules(checkpoint, template)
+    numbers = {key: number for own in memberships for key, number in own.items()}
+    tensors = layout.tensors(list(numbers))
+    idle = {key for key in layout.frozen() if not template["state"].get(numbers.get(key))}
+    expected = numbers.keys() - (idle - tensors.keys())
+    advice = ". If only the names differ, pass --rename OLD=NEW (rename= in Python)"
+    expect_names("tensors", set(tensors), expected, advice)
+    carried = extras.unpack(checkpoint.metadata)
 
     state_dict: StateDict = {"state": {}, "param_groups": []}
-    loaded, tensors = {}, {}
+    loaded = {}
     for label, old, own in zip(labels, template["param_groups"], memberships, strict=True):
-        saved_group, rule = checkpoint.groups.get(label), rule_of(old)
-        if saved_group is not None and saved_group.rule == rule:
+        held = {key: tensors[key] for key in own if key in tensors}
+        group = dict(old)
+        if (found := grouping.settings_for(label, old, held, checkpoint)) is not None:
+            source = grouping.same_group(held, checkpoint) if held else label
             types = {weights[key].dtype for key in own}
-            group = settings.to_torch(label, old, saved_group, carried.get(label, {}), types)
-        elif own:
-            found = saved_group.rule if saved_group else "missing"
-            is_assumed = {found, rule} == {"adam", "adamw"} and DECOUPLED not in old
-            advice = f": pass --rule {found} if it is that in PyTorch too" if is_assumed else ""
-            raise ValueError(f"group {label!r} is {found}, not {rule}{advice}")
-        else:
-            group = dict(old)
+            own_extras = {} if source is None else carried.groups.get(source, {})
+            group = settings.to_torch(label, old, found, own_extras, types)
         state_dict["param_groups"].append(group)
-
-        names = {name for name, tensor in checkpoint.tensors.items() if tensor.group == label}
-        expect_names(f"tensors of group {label!r}", names, {theirs.get(key, key) for key in own})
-        for key, number in own.items():
-            saved = tensors[key] = checkpoint.tensors[theirs.get(key, key)]
-            if state := arrays.to_torch(saved, rule, group, weights[key]):
-                state_dict["state"][number] = state
+        for key, saved in held.items():
+            if state := arrays.to_torch(saved, rule_of(old), group, weights[key]):
+                state_dict["state"][own[key]] = state
             if (values := saved.weights()) is not None:
                 loaded[key] = shaped(values, weights[key])
 
+    scaler = {}
     if checkpoint.loss_scale is not None:
         scale, clean_steps = checkpoint.loss_scale
         _check_scale(scale)
-        scaler |= {"scale": scale, "_growth_tracker": clean_steps}
+        scaler = carried.scaler | {"scale": scale, "_growth_tracker": clean_steps}
+    own_keys = (extras.KEY, BURN_KEY)
     return Restored(
         state_dict=state_dict,
         weights=loaded,
         tensors=tensors,
-        scaler=scaler if checkpoint.loss_scale is not None else {},
-        metadata={key: value for key, value in checkpoint.metadata.items() if key != extras.KEY},
-        steps=max((tensor.step for tensor in checkpoint.tensors.values()), default=0),
+        scaler=scaler,
+        metadata={key: value for key, value in checkpoint.metadata.items() if key not in own_keys},
+        steps=max((tensor.step for tensor in tensors.values()), default=0),
         skipped_steps=checkpoint.skipped_steps,
+        is_counted=not carried.is_uncounted,
+        unaveraged_steps=carried.unaveraged_steps,
     )
 
 
-def read(path: PathLike, template: StateDict, weights: Weights) -> tuple[StateDict, Weights]:
+def read(
+    path: PathLike,
+    template: StateDict,
+    weights: Weights,
+    *,
+    transpose: Sequence[str] | None = None,
+    rename: Rename | None = None,
+    ignore_keys: Collection[str] = (),
+) -> tuple[StateDict, Weights]:
     """The checkpoint as a state dict with `template`'s groups, and the weights that it holds."""
-    restored = restore(open_checkpoint(Path(path)), template, weights)
+    expect_pytorchs(template, ignore_keys)
+    restored = restore(Layout(open_checkpoint(Path(path)), weights, transpose, rename), template)
     warn_of_average(restored.tensors)
     return restored.state_dict, restored.weights

@@ -38,7 +38,7 @@ def write_file(
     metadata = {format.USER_PREFIX + key: value for key, value in user_metadata.items()} | {
         format.VERSION_KEY: format.VERSION if is_portable else str(format.COMPACT),
         format.MANIFEST_KEY: json.dumps(manifest, allow_nan=False),
-        format.ORIGIN_KEY: "torch",
+        format.ORIGIN_KEY: format.TORCH,
     }
     # The step counts go first, so that every entry is aligned.
     layout: list[tuple[str, str, list[int], int]] = [(key, "I64", [], 8) for key in steps]

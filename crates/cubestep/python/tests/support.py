@@ -16,8 +16,10 @@ from torch.optim import Optimizer
 import cubestep_torch
 
 STORED = Path(__file__).resolve().parents[4] / "tests" / "checkpoints"
+SAMPLES = Path(__file__).resolve().parent / "samples"
 
 Make = Callable[[nn.Module], Optimizer]
+Capture = pytest.CaptureFixture[str]
 
 
 def network(seed: int = 0) -> nn.Module:
@@ -56,6 +58,10 @@ def train(model: nn.Module, optimizer: Optimizer, steps: Iterable[int] = range(3
 
 def adamw(model: nn.Module) -> Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=0.01)
+
+
+def named(model: nn.Module) -> Optimizer:
+    return torch.optim.AdamW(model.named_parameters())
 
 
 def trained(make: Make = adamw, model: nn.Module | None = None) -> tuple[nn.Module, Optimizer]:
@@ -128,7 +134,21 @@ def command(*args: object) -> None:
     cubestep_torch.main([str(arg) for arg in args])
 
 
-def refusal(capsys: pytest.CaptureFixture[str], *args: object) -> str:
+def back(file: Path, path: Path, *flags: object) -> Any:
+    """What `to-torch` makes of `file` and the checkpoint at `path`."""
+    command("to-torch", file, path, "--out", file.with_name("out.pt"), *flags)
+    return torch.load(file.with_name("out.pt"), weights_only=True)
+
+
+def refusal_back(capsys: Capture, file: Path, path: Path, *flags: object) -> str:
+    """The line with which `to-torch` refuses, having written nothing."""
+    out = file.with_name("refused.pt")
+    line = refusal(capsys, "to-torch", file, path, "--out", out, *flags)
+    assert not out.exists()
+    return line
+
+
+def refusal(capsys: Capture, *args: object) -> str:
     """The one line with which the command refuses `args`."""
     capsys.readouterr()
     with pytest.raises(SystemExit) as stopped:

@@ -11,13 +11,16 @@ from typing import Any
 import pytest
 import torch
 from support import (
+    Capture,
     adamw,
     assert_paired,
     assert_same,
+    back,
     command,
     contents,
     holding,
     manifest_of,
+    named,
     network,
     refusal,
     snapshot,
@@ -25,26 +28,11 @@ from support import (
     trained,
 )
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.optim import SGD, AdamW
 
 import cubestep_torch
 from _cubestep_torch import pairing
-
-Capture = pytest.CaptureFixture[str]
-
-
-@pytest.fixture
-def file(tmp_path: Path) -> Path:
-    return tmp_path / "train.pt"
-
-
-def named(model: nn.Module) -> torch.optim.Optimizer:
-    return AdamW(model.named_parameters())
-
-
-def back(file: Path, path: Path, *flags: object) -> Any:
-    command("to-torch", file, path, "--out", file.with_name("out.pt"), *flags)
-    return torch.load(file.with_name("out.pt"), weights_only=True)
 
 
 def test_the_script_needs_neither_numpy_nor_transformers(file: Path, path: Path) -> None:
@@ -160,7 +148,7 @@ def test_nanogpts_file_goes_there_and_back(file: Path, path: Path) -> None:
 
     train(model, optimizer, range(3, 5))
     cubestep_torch.save(model, optimizer, path)
-    assert_same(back(file, path), snapshot(compiled, optimizer) | rest)
+    assert_same(back(file, path), snapshot(compiled, optimizer) | rest | {"iter_num": 5})
 
 
 def test_a_wrapped_optimizer_matches_plain_weights(file: Path, path: Path) -> None:
@@ -184,16 +172,15 @@ def test_a_tie_that_the_file_lost_must_be_named(file: Path, path: Path, capsys: 
 
 
 @pytest.mark.parametrize(
-    ("order", "flags", "rule", "warns"),
+    ("order", "flags", "rule"),
     [
-        (("maximize", "foreach"), (), "adam", True),
-        ((), (), "adam", True),
-        (("foreach", "maximize"), (), "adamw", False),
-        ((), ("--rule", "adamw"), "adamw", False),
+        (("maximize", "foreach"), ("--rule", "adam"), "adam"),
+        (("foreach", "maximize"), (), "adamw"),
+        ((), ("--rule", "adamw"), "adamw"),
     ],
 )
 def test_the_rule_of_an_older_state(
-    order: Any, flags: Any, rule: str, warns: bool, file: Path, path: Path, capsys: Capture
+    order: Any, flags: Any, rule: str, file: Path, path: Path, capsys: Capture
 ) -> None:
     saved = snapshot(*trained(model=holding({"w": (2,)})))
     (group,) = saved["optimizer"]["param_groups"]
@@ -201,9 +188,10 @@ def test_the_rule_of_an_older_state(
     saved["optimizer"]["param_groups"] = [{key: group[key] for key in keys}]
     saved["optimizer"]["state"][0]["step"] = 3
     torch.save(saved, file)
+    if flags:
+        assert "--rule adam or --rule adamw" in refusal(capsys, "from-torch", file, path)
     command("from-torch", file, path, *flags)
     assert manifest_of(path)["groups"][0]["rule"] == rule
-    assert ("--rule adamw" in capsys.readouterr().err) == warns
     assert "decoupled_weight_decay" not in back(file, path, *flags)["optimizer"]["param_groups"][0]
 
 
@@ -224,6 +212,52 @@ def test_objects_are_unpickled_only_on_request(file: Path, path: Path, capsys: C
     assert not mark.exists()
     command("from-torch", file, path, "--trust-pickle")
     assert mark.exists() and path.exists()
+
+
+@pytest.mark.parametrize("version", ["2.6.0", "2.9.1+cpu", "2.10.0a0+git1"])
+def test_a_torch_whose_loader_runs_code_opens_only_trusted_files(
+    version: str, file: Path, path: Path, capsys: Capture, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    torch.save(snapshot(*trained(named)), file)
+    monkeypatch.setattr(torch, "__version__", version)
+    assert "install torch 2.10" in refusal(capsys, "from-torch", file, path)
+    command("from-torch", file, path, "--trust-pickle")
+
+
+def test_a_file_of_the_oldest_format_names_its_flag(
+    file: Path, path: Path, capsys: Capture
+) -> None:
+    pair = trained(named)
+    torch.save(snapshot(*pair), file, _use_new_zipfile_serialization=False, pickle_protocol=4)
+    assert "--trust-pickle" in refusal(capsys, "from-torch", file, path)
+    command("from-torch", file, path, "--trust-pickle")
+    assert_paired(path, *pair)
+
+
+def test_state_that_is_keyed_by_name_goes_there_and_back(file: Path, path: Path) -> None:
+    def saved() -> dict[str, Any]:
+        weights, state = get_state_dict(model, optimizer)
+        return {"model": weights, "optimizer": state}
+
+    model, optimizer = trained()
+    torch.save(saved(), file)
+    command("from-torch", file, path)
+    assert_paired(path, model, optimizer)
+    train(model, optimizer, range(3, 5))
+    cubestep_torch.save(model, optimizer, path)
+    assert_same(back(file, path), saved())
+
+
+def test_a_model_and_an_optimizer_may_be_in_two_files(file: Path, path: Path) -> None:
+    model, optimizer = trained()
+    torch.save(model.state_dict(), weights := file.with_name("model.pt"))
+    torch.save(optimizer.state_dict(), file)
+    flags = ("--model", weights, "--in-model-order")
+    command("from-torch", file, path, *flags)
+    assert_paired(path, model, optimizer)
+    train(model, optimizer, range(3, 5))
+    cubestep_torch.save(model, optimizer, path)
+    assert_same(back(file, path, *flags), snapshot(model, optimizer))
 
 
 def test_several_candidates_need_a_key(file: Path, path: Path, capsys: Capture) -> None:
@@ -247,7 +281,7 @@ def test_other_files_get_one_line(file: Path, path: Path, capsys: Capture) -> No
         assert "no optimizer state" in refusal(capsys, "from-torch", file, path)
 
 
-def test_the_scaler_and_the_metadata_are_carried(file: Path, path: Path, capsys: Capture) -> None:
+def test_the_scaler_and_the_metadata_are_carried(file: Path, path: Path) -> None:
     model, optimizer = trained(named)
     scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
     torch.save(snapshot(model, optimizer) | {"amp": scaler.state_dict()}, file)
@@ -256,7 +290,6 @@ def test_the_scaler_and_the_metadata_are_carried(file: Path, path: Path, capsys:
     assert "0.bias/weights" not in contents(path)[1]
 
     torch.save(snapshot(model, optimizer) | {"amp": scaler.state_dict() | {"scale": 1.0}}, file)
-    assert back(file, path)["amp"] == scaler.state_dict()
-    assert "has no weights for" in capsys.readouterr().err
+    assert back(file, path, "--weights", file)["amp"] == scaler.state_dict()
     command("from-torch", file.with_name("out.pt"), path)
     assert contents(path)[0]["user.a"] == "b=c"

@@ -122,8 +122,6 @@ def test_an_empty_group_need_not_be_in_both(path: Path) -> None:
     load(other, resumed, path)
     assert_paired(path, other, resumed)
     assert len(resumed.state) == 6
-    with pytest.raises(ValueError, match=r"groups do not fit: it lacks \['default'\]"):
-        load(other, adamw(other), path)
 
 
 def wrapped_inside(model: Any) -> nn.Module:

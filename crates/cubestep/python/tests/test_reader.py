@@ -51,6 +51,7 @@ def test_a_folder_of_shares_loads_whole(shares: Path) -> None:
         (lambda m, e: e["weight/step"].add_(1), "step count of 'weight'"),
         (lambda m, e: m["groups"][0]["settings"].update(lr=1.0), "its groups"),
         (lambda m, e: m["loss_scale"].update(scale=2.0), "its loss scale"),
+        (lambda m, e: m["tensors"][0].update(lr_factor=2), "the lr_factor of 'weight'"),
         (lambda m, e: m["tensors"][0].update(start=0), "in two shares"),
         (lambda m, e: e.pop("weight/exp_avg"), "element 4096 of exp_avg of 'weight' is missing"),
     ],
@@ -121,6 +122,7 @@ def test_a_missing_setting_takes_its_default(path: Path) -> None:
         (lambda m, e: m["tensors"].append(m["tensors"][0]), "1", "one name"),
         (lambda m, e: m["groups"][0].update(settings={"lrr": 1}), "1", "unknown .'lrr'."),
         (lambda m, e: m.update(loss_scale={"scale": 0, "clean_steps": 0}), "1", "loss scale is 0"),
+        (lambda m, e: m["tensors"][0].update(lr_factor=-1), "1", "lr_factor of '0.weight'"),
         (lambda m, e: e["2.bias/step"].fill_(-1), "1", "step count of '2.bias'"),
         (lambda m, e: e.pop("2.bias/exp_avg_sq"), "1", "no exp_avg_sq of '2.bias'"),
         (lambda m, e: e.update({"2.bias/other": torch.ones(3)}), "1", "arrays .'other'."),
@@ -159,6 +161,30 @@ def test_a_flipped_bit_is_refused_or_does_not_matter(path: Path) -> None:
         else:
             assert at < data_start and metadata == {"epoch": "3"}
             assert_same(snapshot(model, optimizer), snapshot(*source))
+
+
+def test_no_flipped_bit_of_their_key_turns_the_checksums_off(path: Path) -> None:
+    save(*trained(), path)
+    whole = path.read_bytes()
+    start = whole.index(b"cubestep.checksums")
+    for at in range(start, start + len("cubestep.checksums")):
+        for bit in range(8):
+            damaged = bytearray(whole)
+            damaged[at] ^= 1 << bit
+            path.write_bytes(damaged)
+            with pytest.raises(ValueError):
+                open_checkpoint(path)
+
+
+def test_what_is_read_is_what_was_checked(path: Path) -> None:
+    save(*trained(model=network(1)), path)
+    other = path.read_bytes()
+    model, optimizer = trained()
+    save(model, optimizer, path)
+    opened = open_checkpoint(path)
+    with path.open("r+b") as file:
+        file.write(other)
+    assert_same(opened.tensors["0.bias"].weights(), model.state_dict()["0.bias"])
 
 
 def test_every_compact_sample_decodes_to_its_twin() -> None:

@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import (
+    Capture,
     assert_same,
     checksums,
     command,
@@ -30,8 +31,6 @@ from torch.optim import Optimizer
 
 import cubestep_torch
 from cubestep_torch import load, save
-
-Capture = pytest.CaptureFixture[str]
 
 COMMON = {"lr": 0.02, "weight_decay": 0.1, "maximize": True}
 BETAS = COMMON | {"betas": (0.8, 0.9), "eps": 1e-3}
@@ -365,14 +364,13 @@ def test_two_live_optimizers_share_a_checkpoint(path: Path) -> None:
 def test_two_saved_optimizers_share_a_checkpoint(path: Path, capsys: Capture) -> None:
     file, out, want = path.with_name("train.pt"), path.with_name("out.pt"), snapshots(*pair(0))
     torch.save(want, file)
-    command("from-torch", file, path, "--in-model-order")
-    assert "['muon'] are passed over" in capsys.readouterr().err
+    assert "['muon', 'optimizer']" in refusal(capsys, "from-torch", file, path, "--in-model-order")
     flags = ("--optimizer-key", "optimizer", "--optimizer-key", "muon", "--in-model-order")
     command("from-torch", file, path, *flags)
 
     torch.save(snapshots(*pair(1, range(5, 6))), file)
     start = ("to-torch", file, path, "--out", out)
-    assert "--optimizer-key for each" in refusal(capsys, *start, "--in-model-order")
+    assert "--optimizer-key for each" in refusal(capsys, *start, *flags[:2], "--in-model-order")
     command(*start, *flags)
     assert_same(torch.load(out), want)
 
@@ -400,7 +398,7 @@ def test_an_average_goes_to_a_second_model(owned: bool, path: Path) -> None:
     assert model.state_dict()["w"].tolist() == [weight] * 3
 
 
-def test_an_average_is_not_left_out_silently(path: Path, capsys: Capture) -> None:
+def test_an_average_is_not_left_out_silently(path: Path) -> None:
     model, optimizer = trained(model=holding({"w": (3,)}))
     save(model, optimizer, path)
     rewrite(path, lambda _, entries: entries.update({"w/average_weights": torch.ones(3)}))
@@ -408,7 +406,19 @@ def test_an_average_is_not_left_out_silently(path: Path, capsys: Capture) -> Non
         load(model, optimizer, path)
     with pytest.warns(UserWarning, match="are left out"):
         cubestep_torch.read(path, cubestep_torch.named_state(model, optimizer), model.state_dict())
-    torch.save(snapshot(model, optimizer), file := path.with_name("train.pt"))
-    command("to-torch", file, path, "--out", file)
-    assert "are left out" in capsys.readouterr().err
-    assert_same(torch.load(file), snapshot(model, optimizer))
+
+
+def test_muons_unclamped_rate_needs_a_torch_that_has_it(path: Path) -> None:
+    def build_muon(*_: Any, adjust_lr_fn: str) -> None:
+        raise ValueError(adjust_lr_fn)
+
+    model, optimizer = run("Muon")
+    optimizer.param_groups[0]["adjust_lr_fn"] = "spectral_unclamped"
+    save(model, optimizer, path)
+    assert settings_in(path)["adjust_lr_fn"] == "spectral_unclamped"
+    load(model, optimizer, path)
+    other = run("Muon")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(optim.Muon, "__init__", build_muon)
+        with pytest.raises(ValueError, match="'spectral_unclamped', which torch .* lacks"):
+            load(*other, path)

@@ -6,15 +6,29 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import accelerate
 import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from support import assert_paired, assert_same, command, contents, manifest_of, refusal, rewrite
+from support import (
+    Capture,
+    adamw,
+    assert_paired,
+    assert_same,
+    command,
+    contents,
+    holding,
+    manifest_of,
+    network,
+    refusal,
+    rewrite,
+    train,
+    trained,
+)
 
 import cubestep_torch
 
-Capture = pytest.CaptureFixture[str]
 SIZES = {"vocab_size": 16, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
@@ -149,6 +163,83 @@ def test_weights_in_shards_and_under_older_names_are_found(tmp_path: Path, path:
     command("to-torch", folder, path, "--out", out)
     assert [file.name for file in out.glob("model*")] == ["model.safetensors"]
     assert_same(contents(out / "model.safetensors")[1], weights)
+
+
+@pytest.mark.parametrize("wide", ["lm_head.weight", "experts.down_proj", "mlp.gate.weight"])
+def test_each_renamed_weight_keeps_its_type(wide: str, tmp_path: Path, path: Path) -> None:
+    """Mixtral's files have a weight for each expert, which transformers joins as it loads them."""
+    torch.manual_seed(0)
+    sizes = SIZES | {"intermediate_size": 8, "num_key_value_heads": 2, "num_local_experts": 2}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data if name.endswith(wide) else parameter.data.bfloat16()
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16, torch.float32}
+    model, optimizer = trained(model=model)
+    folder, out = tmp_path / "checkpoint-3", tmp_path / "out"
+    model.save_pretrained(folder)
+    torch.save(optimizer.state_dict(), folder / "optimizer.pt")
+    assert contents(folder / "model.safetensors")[1].keys() != model.state_dict().keys()
+
+    command("from-torch", folder, path, "--in-model-order")
+    assert_paired(path, model, optimizer)
+    command("to-torch", folder, path, "--out", out, "--in-model-order")
+    assert_same(contents(out / "model.safetensors")[1], dict(model.state_dict()))
+
+
+def test_a_folder_takes_its_weights_and_its_average(
+    tmp_path: Path, path: Path, capsys: Capture
+) -> None:
+    run(gpt2, tmp_path)
+    early, late, out = (tmp_path / name for name in ("checkpoint-2", "checkpoint-4", "out"))
+    command("from-torch", late, path, "--adopted")
+    assert contents(path)[0]["user.global_step"] == "4"
+    average = {"transformer.ln_f.bias/average_weights": torch.arange(1.0, 9.0)}
+    rewrite(path, lambda _, entries: entries.update(average))
+    start = ("to-torch", early, path, "--out", out)
+    assert "pass --weights FILE" in refusal(capsys, *start)
+    command(*start, "--weights", late / "model.safetensors")
+    assert_same(contents(out / "model.safetensors"), contents(late / "model.safetensors"))
+    command("from-torch", out, path)
+    assert_same({key: contents(path)[1][key] for key in average}, average)
+
+
+def test_a_folder_of_accelerate_goes_there_and_back(tmp_path: Path, path: Path) -> None:
+    accelerator = accelerate.Accelerator(cpu=True)
+    model = network()
+    optimizer = torch.optim.AdamW(model.named_parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    model, wrapped, stepped = accelerator.prepare(model, optimizer, scheduler)
+    for step in range(5):
+        train(model, wrapped, [step])
+        stepped.step()
+        accelerator.save_state(tmp_path / str(step))
+    command("from-torch", tmp_path / "4", path)
+    assert_paired(path, model, optimizer)
+    cubestep_torch.save(model, wrapped, path)
+    command("to-torch", tmp_path / "1", path, "--out", tmp_path / "out")
+    for name in ("optimizer.bin", "scheduler.bin"):
+        assert_same(torch.load(tmp_path / "out" / name), torch.load(tmp_path / "4" / name))
+
+
+def test_the_names_of_a_live_peft_model_fit_its_folder(tmp_path: Path, path: Path) -> None:
+    in_files = {
+        "q.lora_A.default.weight": "q.lora_A.weight",
+        "k.lora_A.default.weight": "k.lora_A.weight",
+        "k.lora_magnitude_vector.default.weight": "k.lora_magnitude_vector",
+        "words.lora_embedding_A.default": "words.lora_embedding_A",
+        "head.modules_to_save.default.weight": "head.weight",
+    }
+    model, optimizer = trained(adamw, holding(dict.fromkeys(in_files, (2, 2))))
+    weights = {in_files[name]: values for name, values in model.state_dict().items()}
+    save_file(weights, tmp_path / "adapter_model.safetensors")
+    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    names = tmp_path / "names.txt"
+    names.write_text("\n".join(cubestep_torch.parameter_names(model, optimizer)))
+    command("from-torch", tmp_path, path, "--names", names)
+    resumed = adamw(other := holding(dict.fromkeys(in_files, (2, 2))))
+    cubestep_torch.load(other, resumed, path)
+    assert_same(other.state_dict(), model.state_dict())
+    assert_same(resumed.state_dict(), optimizer.state_dict())
 
 
 def test_a_folder_is_never_overwritten(tmp_path: Path, path: Path, capsys: Capture) -> None:

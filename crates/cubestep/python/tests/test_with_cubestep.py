@@ -10,7 +10,18 @@ from typing import Any
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import Make, holding, manifest_of, set_gradients, snapshot, train, trained
+from support import (
+    Make,
+    back,
+    command,
+    holding,
+    manifest_of,
+    named,
+    set_gradients,
+    snapshot,
+    train,
+    trained,
+)
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
@@ -109,6 +120,17 @@ def test_cubestep_takes_the_loss_scale(path: Path) -> None:
     assert manifest_of(path)["loss_scale"] == {"scale": 512.0, "clean_steps": 1}
     load(model, optimizer, path)
     torch.testing.assert_close(optimizer.state_dict()["state"], want, rtol=1e-5, atol=1e-6)
+
+
+def test_a_file_that_cubestep_stepped_resumes_at_its_step(file: Path, path: Path) -> None:
+    model, optimizer = trained(named)
+    torch.save(snapshot(model, optimizer) | {"step": 3}, file)
+    command("from-torch", file, path)
+    train(model, optimizer, [3])
+    assert step_in_cubestep(model, path) == ""
+    got = back(file, path)
+    assert got["step"] == 4
+    torch.testing.assert_close(got["model"], model.state_dict(), rtol=1e-5, atol=1e-6)
 
 
 def test_cubestep_checks_the_converters_checksums(path: Path) -> None:

@@ -1,0 +1,75 @@
+"""Tells PyTorch's own optimizers from other libraries' namesakes, which compute other numbers."""
+
+import inspect
+from collections.abc import Collection
+
+import torch
+
+from .errors import listed
+from .rules import DECOUPLED, KINDS, NOT_SETTINGS, RULES, StateDict
+
+#: The keys that schedulers keep in a group. They reach the step only through `lr` and the momentum.
+_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+#: timm's scheduler multiplies a group's `lr` by this key.
+_SCHEDULERS |= {"lr_scale"}
+#: The usual keys for a program's own description of a group.
+_LABELS = {"group_name", "label", "tag", "note", "description", "names", "layer_name"}
+#: The wrappers of Accelerate, Lightning and Fabric, which leave the step's numbers as they are.
+_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
+
+
+def expect_known_keys(label: str, rule: str, group: StateDict, ignored: Collection[str]) -> None:
+    """A state dict does not name its class, so a strange key is the only sign of another class.
+
+    The key's value says nothing: timm's SGDW differs from SGD even with `caution=False`.
+    """
+    known = {*RULES[rule].defaults, *NOT_SETTINGS, *_SCHEDULERS, *_LABELS, *ignored}
+    kind = f"torch.optim.{RULES[rule].kind}"
+    if rule == "adam":
+        known.add(DECOUPLED)
+        kind += " or AdamW"
+    unknown = sorted(map(str, group.keys() - known))
+    if not unknown:
+        return
+    raise ValueError(
+        f"group {label!r} has the keys {unknown}, which {kind} lacks, so the optimizer may be "
+        "another library's, such as timm's, whose steps cubestep would not repeat. Only if the "
+        f"class is {kind} and your program added the keys, pass --ignore-key for each "
+        "(ignore_keys= in Python)"
+    )
+
+
+def expect_known_parts(state_dict: StateDict, ignored: Collection[str]) -> None:
+    """Refuse the state of a wrapper, such as Lookahead's slow weights."""
+    numbers = {number for group in state_dict["param_groups"] for number in group["params"]}
+    unknown = (state_dict.keys() - {"state", "param_groups"}) | (
+        state_dict["state"].keys() - numbers
+    )
+    if unknown := unknown - set(ignored):
+        raise ValueError(
+            f"the optimizer's state dict has {listed(unknown)}, which PyTorch's own optimizers do "
+            "not save: pass --ignore-key for each only if the steps do not depend on it "
+            "(ignore_keys= in Python)"
+        )
+
+
+def rule_of_class(optimizer: torch.optim.Optimizer) -> str:
+    """The rule of a live optimizer, whose `step` must be PyTorch's own."""
+    inner: object = optimizer
+    while any(base.__name__ in _WRAPPERS for base in type(inner).__mro__):
+        inner = getattr(inner, "optimizer", None)
+    kind = type(inner)
+    described = f"{kind.__module__}.{kind.__name__}"
+    for name, rule in RULES.items():
+        # An older PyTorch lacks some of the classes.
+        base = getattr(torch.optim, rule.kind, None)
+        if base is None or not issubclass(kind, base):
+            continue
+        # PyTorch wraps the `step` of every class for its profiler.
+        if inspect.unwrap(inspect.getattr_static(kind, "step")) is not inspect.unwrap(base.step):
+            raise ValueError(
+                f"{described} has a step of its own, which cubestep would not repeat. If it gives "
+                f"the numbers of torch.optim.{rule.kind}, move its state dict into that class"
+            )
+        return name
+    raise ValueError(f"the optimizer is {described}, and none of PyTorch's {KINDS}")
