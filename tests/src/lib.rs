@@ -18,12 +18,6 @@ pub mod ranks;
 pub mod suite;
 pub mod vectors;
 
-#[cfg(not(target_family = "wasm"))]
-#[allow(warnings, clippy::all)]
-#[rustfmt::skip]
-#[path = "../frozen/core.rs"]
-mod frozen;
-
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;

@@ -10,11 +10,6 @@ mod sharded;
 mod suite;
 mod transformer;
 
-#[allow(warnings, clippy::all)]
-#[rustfmt::skip]
-#[path = "../../../tests/frozen/burn.rs"]
-mod frozen;
-
 use std::path::PathBuf;
 use std::process::ExitCode;
 

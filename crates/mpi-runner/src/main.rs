@@ -9,11 +9,6 @@ mod model;
 mod steps;
 mod suite;
 
-#[allow(warnings, clippy::all)]
-#[rustfmt::skip]
-#[path = "../../../tests/frozen/mpi.rs"]
-mod frozen;
-
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -35,6 +35,7 @@ mod settings;
 mod sharding;
 mod stored;
 mod stored_compact;
+mod stored_rules;
 mod sumsq;
 mod surveyed;
 mod trainer;
@@ -64,6 +65,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         durability::CASES,
         stored::CASES,
         stored_compact::CASES,
+        stored_rules::CASES,
         saved_state::CASES,
         formats::CASES,
         extremes::CASES,
