@@ -17,6 +17,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     operation: &'static str,
     kind: Box<ErrorKind>,
+    /// What to do about the error, where the kind alone does not say.
+    advice: Option<String>,
 }
 
 impl Error {
@@ -33,7 +35,11 @@ impl Error {
 
 impl std::fmt::Display for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}: {}", self.operation, self.kind)
+        write!(f, "{}: {}", self.operation, self.kind)?;
+        match &self.advice {
+            Some(advice) => write!(f, "; {advice}"),
+            None => Ok(()),
+        }
     }
 }
 
@@ -129,6 +135,13 @@ pub enum ErrorKind {
     /// A checkpoint was written by a later release.
     #[error("{path:?} has format version {found}, and this release reads up to {supported}")]
     NewerVersion { path: PathBuf, found: u32, supported: u32 },
+    /// A load failed or was dropped after it had begun to copy, and no later load has replaced
+    /// all that it may have written.
+    #[error(
+        "a load did not finish, so {name} may be a mix of old and new state; load again, with \
+         options that replace all that the unfinished load would have, or build a new optimizer"
+    )]
+    UnfinishedLoad { name: String },
     /// A file could not be read or written.
     #[error("{path:?}: {error}")]
     Io {
@@ -136,6 +149,22 @@ pub enum ErrorKind {
         #[source]
         error: std::io::Error,
     },
+    /// Carries advice to the public call, which moves it into the [`Error`]. So [`Error::kind`]
+    /// never returns this variant.
+    #[doc(hidden)]
+    #[error("{kind}; {advice}")]
+    Advised { kind: Box<ErrorKind>, advice: String },
+}
+
+impl ErrorKind {
+    /// Adds what to do about the error to its message. Callers still match on the kind itself.
+    pub(crate) fn advise(self, advice: impl Into<String>) -> Self {
+        let kind = match self {
+            Self::Advised { kind, .. } => kind,
+            kind => Box::new(kind),
+        };
+        Self::Advised { kind, advice: advice.into() }
+    }
 }
 
 fn has(subject: &str) -> &'static str {
@@ -160,7 +189,10 @@ pub(crate) type Checked<T = ()> = std::result::Result<T, ErrorKind>;
 
 /// Runs the body of the public call `operation`.
 pub(crate) fn named<T>(operation: &'static str, body: impl FnOnce() -> Checked<T>) -> Result<T> {
-    body().map_err(|kind| Error { operation, kind: Box::new(kind) })
+    body().map_err(|kind| match kind {
+        ErrorKind::Advised { kind, advice } => Error { operation, kind, advice: Some(advice) },
+        kind => Error { operation, kind: Box::new(kind), advice: None },
+    })
 }
 
 /// [`named`] for a body that waits.

@@ -1,4 +1,7 @@
 //! One file of a checkpoint: its header is read and checked, and its entries are then read on request.
+//!
+//! A load reads an entry twice, to check it and to copy it, and the file may be rewritten in
+//! between. So entries are read in *chunks*, and a chunk must have the same CRC-32 at every read.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
@@ -12,7 +15,8 @@ use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::format::{
     CHECKSUMS_KEY, COMPACT, MANIFEST_KEY, Manifest, ORIGIN_KEY, PORTABLE, SHARE_KEY, TensorRecord,
-    USER_PREFIX, VERSION_KEY, corrupt, io_error, key, metadata_checksum, storage_of,
+    USER_PREFIX, VERSION_KEY, check_keys, corrupt, io_error, key, metadata_checksum, of_pytorch,
+    storage_of, unversioned,
 };
 use crate::check;
 use crate::error::{Checked, ErrorKind};
@@ -25,8 +29,8 @@ use crate::plan::values::Values;
 const MAX_HEADER_BYTES: u64 = 1 << 33;
 /// The most elements in a tensor. Below this length, sizes in bytes cannot overflow.
 const MAX_LEN: u64 = check::addressable(1 << 48);
-/// The bytes that are checked at a time.
-const VERIFIED_BYTES: usize = 1 << 18;
+/// The bytes in a chunk. Chunks are counted from the start of their entry.
+const CHUNK_BYTES: usize = 1 << 17;
 
 pub(super) trait Source: Read + Seek + Send {}
 impl<T: Read + Seek + Send> Source for T {}
@@ -49,12 +53,25 @@ pub(super) struct FileTensor {
     pub arrays: BTreeMap<String, Entry>,
 }
 
-/// The bytes of one entry, and the CRC-32 that they must have.
-struct Checksum {
+/// Where the bytes of one entry lie, and the CRC-32 that they must have.
+struct Span {
     key: String,
     position: u64,
     len: usize,
-    value: u32,
+    /// `None` in a file with no checksums, as those of the first release are.
+    checksum: Option<u32>,
+}
+
+impl Span {
+    fn check(&self, path: &Path, found: u32) -> Checked {
+        if self.checksum.is_none_or(|checksum| checksum == found) {
+            return Ok(());
+        }
+        let (tensor, array) = self.key.rsplit_once('/').unwrap_or_default();
+        let reason =
+            format!("{array} of tensor {tensor:?} is damaged: it does not match its checksum");
+        Err(corrupt(path, reason))
+    }
 }
 
 pub(super) struct CheckpointFile<'a> {
@@ -68,8 +85,14 @@ pub(super) struct CheckpointFile<'a> {
     pub user_metadata: BTreeMap<String, String>,
     /// The CRC-32 of all its metadata, which holds the checksums of its entries.
     pub fingerprint: u32,
-    /// The checksums that have still to be verified. Files of the first release have no checksums.
-    checksums: Vec<Checksum>,
+    /// Whether every entry has been read, and has matched its checksum.
+    pub is_verified: bool,
+    /// Where the file begins in the source.
+    start: u64,
+    /// The entries, in the order of their bytes.
+    spans: Vec<Span>,
+    /// The CRC-32 of each chunk that has been read, by its position.
+    seen: HashMap<u64, u32>,
     is_metadata_damaged: bool,
 }
 
@@ -82,11 +105,31 @@ pub(super) fn open_plain(path: &Path) -> Checked<Box<dyn Source>> {
     Ok(Box::new(open().map_err(io_error(path))?))
 }
 
-/// The safetensors header, and where the arrays begin. The `safetensors` crate's reader wants the whole file in
-/// memory.
-fn read_header(path: &Path, source: &mut dyn Source) -> Checked<(Metadata, u64)> {
+/// The error for a file with no safetensors header, if its first bytes show what it is.
+fn recognise(path: &Path, source: &mut dyn Source, start: u64) -> Option<ErrorKind> {
+    let mut first = [0; 4];
+    source.seek(SeekFrom::Start(start)).ok()?;
+    source.read_exact(&mut first).ok()?;
+    of_pytorch(path, &first)
+}
+
+fn metadata_of(header: &Metadata) -> BTreeMap<String, String> {
+    header.metadata().clone().into_iter().flatten().collect()
+}
+
+fn fingerprint_of(metadata: &BTreeMap<String, String>) -> u32 {
+    crc32fast::hash(&serde_json::to_vec(metadata).unwrap_or_default())
+}
+
+fn changed(path: &Path) -> ErrorKind {
+    corrupt(path, "it has changed since it was opened")
+        .advise("wait until nothing writes to it, and then open it and load again")
+}
+
+/// The safetensors header at `start`, and where the arrays begin. The `safetensors` crate's reader
+/// wants the whole file in memory.
+fn read_header(path: &Path, source: &mut dyn Source, start: u64) -> Checked<(Metadata, u64)> {
     let failed = io_error(path);
-    let start = source.stream_position().map_err(&failed)?;
     let size = source.seek(SeekFrom::End(0)).map_err(&failed)?.saturating_sub(start);
     let truncated =
         |due: u64| corrupt(path, format!("it is truncated: it has {size} bytes, and needs {due}"));
@@ -177,8 +220,13 @@ impl<'a> CheckpointFile<'a> {
         path: &Path,
         mut source: Box<dyn Source + 'a>,
     ) -> Checked<(Self, Manifest, Vec<FileTensor>)> {
-        let (header, data_start) = read_header(path, &mut *source)?;
-        let metadata: BTreeMap<_, _> = header.metadata().clone().into_iter().flatten().collect();
+        let start = source.stream_position().map_err(io_error(path))?;
+        let (header, data_start) = read_header(path, &mut *source, start)
+            .map_err(|error| recognise(path, &mut *source, start).unwrap_or(error))?;
+        let metadata = metadata_of(&header);
+        if !metadata.contains_key(VERSION_KEY) {
+            return Err(unversioned(path, &metadata));
+        }
         let value = |key: &str| {
             metadata.get(key).ok_or_else(|| corrupt(path, format!("its metadata has no {key:?}")))
         };
@@ -193,6 +241,7 @@ impl<'a> CheckpointFile<'a> {
             }
             (_, text) => return Err(corrupt(path, format!("its format version is {text:?}"))),
         };
+        check_keys(path, &metadata)?;
         let mut manifest: Manifest = serde_json::from_str(value(MANIFEST_KEY)?)
             .map_err(|error| corrupt(path, format!("its manifest: {error}")))?;
 
@@ -206,13 +255,21 @@ impl<'a> CheckpointFile<'a> {
             label: metadata.get(SHARE_KEY).cloned(),
             origin: metadata.get(ORIGIN_KEY).cloned(),
             user_metadata: user.collect(),
-            fingerprint: crc32fast::hash(&serde_json::to_vec(&metadata).unwrap_or_default()),
-            checksums: Vec::new(),
+            fingerprint: fingerprint_of(&metadata),
+            is_verified: false,
+            start,
+            spans: Vec::new(),
+            seen: HashMap::new(),
             is_metadata_damaged: false,
         };
         let entries: BTreeMap<_, _> = header.tensors().into_iter().collect();
         let tensors =
             file.read_tensors(std::mem::take(&mut manifest.tensors), &entries, data_start)?;
+        for (key, info) in &entries {
+            let (first, end) = info.data_offsets;
+            let position = data_start + first as u64;
+            file.spans.push(Span { key: key.clone(), position, len: end - first, checksum: None });
+        }
         if version >= COMPACT || metadata.contains_key(CHECKSUMS_KEY) {
             let text = value(CHECKSUMS_KEY)?;
             let values = text
@@ -225,14 +282,11 @@ impl<'a> CheckpointFile<'a> {
             let values =
                 values.ok_or_else(|| corrupt(path, "it has not one checksum for each entry"))?;
             file.is_metadata_damaged = values[0] != metadata_checksum(&metadata);
-            file.checksums.extend(entries.into_iter().zip(&values[1..]).map(
-                |((key, info), &value)| {
-                    let (start, end) = info.data_offsets;
-                    Checksum { key, position: data_start + start as u64, len: end - start, value }
-                },
-            ));
-            file.checksums.sort_by_key(|checksum| checksum.position);
+            for (span, &value) in file.spans.iter_mut().zip(&values[1..]) {
+                span.checksum = Some(value);
+            }
         }
+        file.spans.sort_by_key(|span| span.position);
         Ok((file, manifest, tensors))
     }
 
@@ -258,7 +312,7 @@ impl<'a> CheckpointFile<'a> {
             check::same(format_args!("the type of {name}"), info.dtype, Dtype::I64)?;
             check::length(name, info.shape.iter().product(), "a step count", 1)?;
             let mut bytes = [0; 8];
-            self.read_at(position(info), &mut bytes)?;
+            self.read_chunk(position(info), &mut bytes)?;
             let step = i64::from_le_bytes(bytes);
             let step = u32::try_from(step).map_err(|_| {
                 corrupt(&self.path, format!("the step count of {:?} is {step}", record.name))
@@ -281,25 +335,44 @@ impl<'a> CheckpointFile<'a> {
         Ok(tensors)
     }
 
-    fn read_at(&mut self, position: u64, out: &mut [u8]) -> Checked {
+    fn source(&mut self) -> Checked<&mut (dyn Source + 'a)> {
         let source = match &mut self.source {
             Some(source) => source,
             closed => closed.insert(open_plain(&self.path)?),
         };
-        source
-            .seek(SeekFrom::Start(position))
-            .and_then(|_| source.read_exact(out))
-            .map_err(io_error(&self.path))
+        Ok(&mut **source)
+    }
+
+    /// Fills `out` with the chunk at `position`, and returns the chunk's hash.
+    fn read_chunk(&mut self, position: u64, out: &mut [u8]) -> Checked<crc32fast::Hasher> {
+        let source = self.source()?;
+        let read = source.seek(SeekFrom::Start(position)).and_then(|_| source.read_exact(out));
+        read.map_err(io_error(&self.path))?;
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(out);
+        let found = hasher.clone().finalize();
+        if *self.seen.entry(position).or_insert(found) != found {
+            return Err(changed(&self.path));
+        }
+        Ok(hasher)
     }
 
     /// `range` of an entry. In 8 bits, it must begin at a tile.
     pub fn read(&mut self, entry: &Entry, range: Range<usize>) -> Checked<Values<'static>> {
         let storage = entry.storage;
-        let mut bytes = vec![0; storage.bytes(range.len())];
-        self.read_at(
-            entry.position + storage.bytes(range.start - entry.range.start) as u64,
-            &mut bytes,
-        )?;
+        let first = storage.bytes(range.start - entry.range.start);
+        let len = storage.bytes(range.len());
+        let chunks_start = first / CHUNK_BYTES * CHUNK_BYTES;
+        let chunks_end =
+            (first + len).next_multiple_of(CHUNK_BYTES).min(storage.bytes(entry.range.len()));
+        let mut bytes = vec![0; chunks_end - chunks_start];
+        for (index, chunk) in bytes.chunks_mut(CHUNK_BYTES).enumerate() {
+            let position = entry.position + (chunks_start + index * CHUNK_BYTES) as u64;
+            // After a failure, the next load checks the file again before it copies.
+            self.read_chunk(position, chunk).inspect_err(|_| self.is_verified = false)?;
+        }
+        bytes.drain(..first - chunks_start);
+        bytes.truncate(len);
         Ok(Values { storage, len: range.len(), bytes: bytes.into() })
     }
 
@@ -312,25 +385,52 @@ impl<'a> CheckpointFile<'a> {
         }
     }
 
-    /// Reads every entry, and compares it with its checksum. A second call reads nothing.
+    /// Compares the step counts, as they were read at the opening, with their checksums.
+    pub fn verify_steps(&self) -> Checked {
+        let is_step = |span: &&Span| span.key.rsplit('/').next() == Some(STEP);
+        for span in self.spans.iter().filter(is_step) {
+            if let Some(&found) = self.seen.get(&span.position) {
+                span.check(&self.path, found)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads every entry, and compares it with its checksum, unless the file is already verified.
     pub fn verify_entries(&mut self) -> Checked {
-        let (checksums, mut buffer) =
-            (std::mem::take(&mut self.checksums), vec![0; VERIFIED_BYTES]);
-        let outcome = checksums.iter().try_for_each(|Checksum { key, position, len, value }| {
+        if self.is_verified {
+            return Ok(());
+        }
+        let mut buffer = vec![0; CHUNK_BYTES];
+        for index in 0..self.spans.len() {
+            let Span { position, len, .. } = self.spans[index];
             let mut hasher = crc32fast::Hasher::new();
-            for piece in pieces(*len, VERIFIED_BYTES) {
-                self.read_at(position + piece.start as u64, &mut buffer[..piece.len()])?;
-                hasher.update(&buffer[..piece.len()]);
+            for piece in pieces(len, CHUNK_BYTES) {
+                let chunk = &mut buffer[..piece.len()];
+                hasher.combine(&self.read_chunk(position + piece.start as u64, chunk)?);
             }
-            if hasher.finalize() == *value {
-                return Ok(());
-            }
-            let (tensor, array) = key.rsplit_once('/').unwrap_or_default();
-            Err(corrupt(
-                &self.path,
-                format!("{array} of tensor {tensor:?} is damaged: it does not match its checksum"),
-            ))
-        });
-        outcome.inspect_err(|_| self.checksums = checksums)
+            self.spans[index].check(&self.path, hasher.finalize())?;
+        }
+        if self.spans.iter().any(|span| span.checksum.is_none()) {
+            self.check_header_is_unchanged()?;
+        }
+        self.is_verified = true;
+        Ok(())
+    }
+
+    /// Without checksums, nothing else shows that the entries belong to the header that was read.
+    fn check_header_is_unchanged(&mut self) -> Checked {
+        let path = self.path.clone();
+        let start = self.start;
+        let (header, data_start) = read_header(&path, self.source()?, start)?;
+        let is_in_place = |span: &Span| {
+            let position = |info: &TensorInfo| data_start + info.data_offsets.0 as u64;
+            header.info(&span.key).map(position) == Some(span.position)
+        };
+        let has_same_metadata = fingerprint_of(&metadata_of(&header)) == self.fingerprint;
+        if has_same_metadata && self.spans.iter().all(is_in_place) {
+            return Ok(());
+        }
+        Err(changed(&path))
     }
 }

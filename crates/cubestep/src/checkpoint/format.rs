@@ -8,7 +8,7 @@ use cubestep_kernels::number::blocks::Code;
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use crate::error::ErrorKind;
+use crate::error::{Checked, ErrorKind};
 use crate::plan::state::{Extent, Storage};
 
 /// The format version in which every array is f32.
@@ -22,6 +22,7 @@ pub(super) const MANIFEST_KEY: &str = "cubestep.manifest";
 pub(super) const SHARE_KEY: &str = "cubestep.share";
 pub(super) const CHECKSUMS_KEY: &str = "cubestep.checksums";
 pub(super) const ORIGIN_KEY: &str = "cubestep.origin";
+const OWN_PREFIX: &str = "cubestep.";
 pub(super) const USER_PREFIX: &str = "user.";
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -127,13 +128,60 @@ pub(super) fn key(tensor: &str, array: &str) -> String {
 /// The CRC-32 of cubestep's and the user's metadata: each key and value in order, followed by a zero byte.
 pub(super) fn metadata_checksum(metadata: &BTreeMap<String, String>) -> u32 {
     let is_covered = |key: &str| {
-        key != CHECKSUMS_KEY && (key.starts_with("cubestep.") || key.starts_with(USER_PREFIX))
+        key != CHECKSUMS_KEY && (key.starts_with(OWN_PREFIX) || key.starts_with(USER_PREFIX))
     };
     let mut hasher = crc32fast::Hasher::new();
     for (key, value) in metadata.iter().filter(|(key, _)| is_covered(key)) {
         [key, "\0", value, "\0"].iter().for_each(|text| hasher.update(text.as_bytes()));
     }
     hasher.finalize()
+}
+
+/// Refuses a key that is cubestep's but unknown, or that is a damaged [`CHECKSUMS_KEY`]. Such a
+/// file would otherwise pass for one that never had checksums. Other tools' keys are ignored.
+pub(super) fn check_keys(path: &Path, metadata: &BTreeMap<String, String>) -> Checked {
+    const KNOWN: [&str; 5] = [VERSION_KEY, MANIFEST_KEY, SHARE_KEY, CHECKSUMS_KEY, ORIGIN_KEY];
+    for key in metadata.keys() {
+        if KNOWN.contains(&key.as_str()) || key.starts_with(USER_PREFIX) {
+            continue;
+        }
+        let may_be_checksums = !metadata.contains_key(CHECKSUMS_KEY) && resembles_checksums(key);
+        if key.starts_with(OWN_PREFIX) || may_be_checksums {
+            let reason = format!("its metadata is damaged: it has the unknown key {key:?}");
+            return Err(corrupt(path, reason));
+        }
+    }
+    Ok(())
+}
+
+/// Whether at least half of [`CHECKSUMS_KEY`] is in `key`, counted from either end.
+fn resembles_checksums(key: &str) -> bool {
+    let from_start = key.bytes().zip(CHECKSUMS_KEY.bytes()).filter(|(a, b)| a == b).count();
+    let from_end = key.bytes().rev().zip(CHECKSUMS_KEY.bytes().rev()).filter(|(a, b)| a == b);
+    let is_as_long = key.len().abs_diff(CHECKSUMS_KEY.len()) <= 2;
+    is_as_long && 2 * from_start.max(from_end.count()) >= CHECKSUMS_KEY.len()
+}
+
+/// The error for a safetensors file whose metadata lacks [`VERSION_KEY`].
+pub(super) fn unversioned(path: &Path, metadata: &BTreeMap<String, String>) -> ErrorKind {
+    let lack = format!("its metadata has no {VERSION_KEY:?}");
+    if metadata.contains_key(MANIFEST_KEY) {
+        return corrupt(path, format!("it is damaged: {lack}"));
+    }
+    corrupt(path, format!("it looks like a file of weights, since {lack}")).advise(
+        "load weights with the library that saved them, and give this call the file that the \
+         optimizer's `save` wrote",
+    )
+}
+
+/// The error for a file that is not safetensors, if its `first` bytes are those of `torch.save`:
+/// a zip archive, or a pickle before PyTorch 1.6.
+pub(super) fn of_pytorch(path: &Path, first: &[u8]) -> Option<ErrorKind> {
+    let is_pytorchs = matches!(first, [b'P', b'K', 3, 4, ..] | [0x80, 2 | 3, 0x8a, 0x0a, ..]);
+    is_pytorchs.then(|| {
+        corrupt(path, "it looks like a file that PyTorch saved")
+            .advise("convert it with `cubestep-torch from-torch`, and load the result")
+    })
 }
 
 pub(super) fn corrupt(path: &Path, reason: impl Display) -> ErrorKind {

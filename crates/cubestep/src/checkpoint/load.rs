@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
+use cubestep_kernels::number::blocks::Code;
 use serde_json::Value;
 
 use super::format::{Holder, corrupt, key};
@@ -47,6 +48,35 @@ fn transposed(values: &Values, rows: usize) -> Vec<f32> {
     (0..values.len()).map(|index| values[index % rows * columns + index / rows]).collect()
 }
 
+/// The error for an entry, which `name` describes, whose `array` the optimizer has no place for.
+fn unexpected_entry(name: String, array: &str) -> ErrorKind {
+    let advice = match array {
+        WEIGHTS => {
+            "the file holds the weights, but here your program or framework holds them. Load them \
+             into the model yourself, and restore with `LoadOptions::keep_weights`. PyTorch's \
+             state converts without weights under `--adopted`"
+        }
+        AVERAGE => {
+            "the saved run kept an average of these weights, and this optimizer keeps none. Give \
+             it an average too, or drop the file's with `LoadOptions::allow_extra`"
+        }
+        _ => "the saved rule has state that this one lacks. Give the rule the saved run's settings",
+    };
+    ErrorKind::Unexpected { name }.advise(advice)
+}
+
+/// The error for an entry, which `name` describes, whose `array` the optimizer needs.
+fn missing_entry(name: String, array: &str) -> ErrorKind {
+    let advice = match array {
+        WEIGHTS => {
+            "this optimizer owns the weights, but the one that was saved did not. Give it the \
+             weights yourself, and restore with `LoadOptions::keep_weights`"
+        }
+        _ => "this rule has state that the saved one lacks. Give the rule the saved run's settings",
+    };
+    ErrorKind::Missing { name }.advise(advice)
+}
+
 /// A load that is known to fit.
 #[derive(Default)]
 pub(crate) struct LoadPlan {
@@ -55,6 +85,8 @@ pub(crate) struct LoadPlan {
     /// The master copies and the averages that must start again from their weights, by tensor and array.
     pub restarts: Vec<(usize, usize)>,
     pub loaded: Loaded,
+    /// Every array that the load writes or restarts, by tensor and array.
+    pub(super) replaced: Vec<(usize, usize)>,
     transfers: Vec<Transfer>,
 }
 
@@ -92,7 +124,11 @@ impl Checkpoint<'_> {
                     .map(|()| None)
             }
             None if ours_in_use.contains(name) && !options.allow_missing => {
-                Err(ErrorKind::Missing { name: describe(name) })
+                Err(ErrorKind::Missing { name: describe(name) }.advise(
+                    "the program has this group and the file does not. To keep the program's \
+                     groups, restore with `LoadOptions::keep_settings`. If the group's tensors \
+                     are new too, use `LoadOptions::allow_missing`",
+                ))
             }
             _ => Ok(None),
         });
@@ -102,7 +138,11 @@ impl Checkpoint<'_> {
             .filter(|name| theirs_in_use.contains(*name) && !options.allow_extra)
             .min()
         {
-            Some(name) => Err(ErrorKind::Unexpected { name: describe(name) }),
+            Some(name) => Err(ErrorKind::Unexpected { name: describe(name) }.advise(
+                "the file has this group and the program does not. To keep the program's groups, \
+                 restore with `LoadOptions::keep_settings`. If the program lacks the group's \
+                 tensors too, use `LoadOptions::allow_extra`",
+            )),
             None => Ok(settings),
         }
     }
@@ -152,7 +192,8 @@ impl Checkpoint<'_> {
 
 impl LoadPlan {
     /// Plans the load of `tensors`, whose `groups` are given by name and rule. It verifies each file that the
-    /// load will read, so only an I/O error or a failure of the device can stop [`copy`](Self::copy).
+    /// load will read, so only an I/O error, a change to a file or a failure of the device can stop
+    /// [`copy`](Self::copy).
     pub fn new(
         checkpoint: &mut Checkpoint,
         groups: &[(&str, &str)],
@@ -167,7 +208,12 @@ impl LoadPlan {
                 plan.match_arrays(checkpoint, (index, ours), theirs, options)?;
             }
         }
-        plan.transfers.sort_by_key(|transfer| transfer.from.file);
+        plan.replaced.extend(&plan.restarts);
+        // In 8 bits, how a first moment is coded depends on its second moment, which so goes first.
+        plan.transfers.sort_by_key(|transfer| {
+            let storage = tensors[transfer.tensor].specs[transfer.array].storage;
+            (transfer.from.file, storage == Storage::Block8(Code::Signed))
+        });
         // The first file is always read, since the metadata and most step counts come from it.
         let files: BTreeSet<_> =
             plan.transfers.iter().map(|transfer| transfer.from.file).chain([0]).collect();
@@ -199,10 +245,23 @@ impl LoadPlan {
         self.loaded.extra =
             extra.into_iter().map(|index| checkpoint.tensors()[index].name.clone()).collect();
         if let Some(name) = self.loaded.missing.first().filter(|_| !options.allow_missing) {
-            return Err(ErrorKind::Missing { name: describe(name) });
+            let renaming = match self.loaded.extra.first() {
+                Some(other) => format!(
+                    ". If the file has it under another name, such as {other:?}, use \
+                     `LoadOptions::rename`"
+                ),
+                None => String::new(),
+            };
+            return Err(ErrorKind::Missing { name: describe(name) }.advise(format!(
+                "the program has this tensor and the file does not. To load the other tensors, \
+                 restore with `LoadOptions::allow_missing`{renaming}"
+            )));
         }
         if let Some(name) = self.loaded.extra.first().filter(|_| !options.allow_extra) {
-            return Err(ErrorKind::Unexpected { name: describe(name) });
+            return Err(ErrorKind::Unexpected { name: describe(name) }.advise(
+                "the file has this tensor and the program does not. To pass over it, restore with \
+                 `LoadOptions::allow_extra`",
+            ));
         }
 
         let our_rules: HashMap<_, _> = groups.iter().copied().collect();
@@ -220,7 +279,10 @@ impl LoadPlan {
                 check::same(format_args!("the shape of {name}"), &**theirs, ours)?;
             }
             if !options.keep_settings {
-                check::same(format_args!("the group of {name}"), &*theirs.group, &ours.group)?;
+                let advice =
+                    "to keep the program's groups, restore with `LoadOptions::keep_settings`";
+                check::same(format_args!("the group of {name}"), &*theirs.group, &ours.group)
+                    .map_err(|error| error.advise(advice))?;
             }
             let rule = check::present(
                 format_args!("the file's group {:?}", theirs.group),
@@ -261,7 +323,8 @@ impl LoadPlan {
                         return Err(not_transposable(ours, "a rule that has state only for rows"));
                     }
                 },
-                Role::Average if has(AVERAGE) => AVERAGE,
+                // The file's average is that of the file's weights.
+                Role::Average if has(AVERAGE) && !options.keep_weights => AVERAGE,
                 Role::Average => {
                     self.restarts.push((index, array));
                     continue;
@@ -280,7 +343,11 @@ impl LoadPlan {
                 }
             };
             if !has(source) {
-                return Err(ErrorKind::Missing { name: describe(source) });
+                return Err(missing_entry(describe(source), source));
+            }
+            self.replaced.push((index, array));
+            if let (Role::Weights, Some(master)) = (spec.role, ours.array_with(Role::Master)) {
+                self.replaced.push((index, master));
             }
             for mut from in checkpoint.entries_over(theirs, source, &range)? {
                 // A compact file has owned weights twice, and the master copy is the more exact.
@@ -310,14 +377,17 @@ impl LoadPlan {
                 });
             }
         }
+        if has(AVERAGE) && (options.keep_weights || ours.array_with(Role::Average).is_none()) {
+            self.loaded.dropped_averages.push(ours.name.to_string());
+        }
         let is_expected = |array: &str| match array {
             MASTER => true,
             WEIGHTS => owned || options.keep_weights,
-            AVERAGE if options.allow_extra => true,
+            AVERAGE if options.allow_extra_averages => true,
             _ => ours.specs.iter().any(|spec| spec.name == array),
         };
         match info.arrays.iter().find(|array| !is_expected(array)) {
-            Some(array) => Err(ErrorKind::Unexpected { name: describe(array) }),
+            Some(array) => Err(unexpected_entry(describe(array), array)),
             None => Ok(()),
         }
     }
@@ -366,7 +436,7 @@ impl LoadPlan {
                     None => read(piece.clone())?,
                 };
                 in_flight += values.len * size_of::<f32>();
-                arrays.write(*tensor, *array, piece.start, values)?;
+                arrays.load(*tensor, *array, piece.start, values)?;
                 if in_flight >= BYTES_IN_FLIGHT {
                     device.wait_for([]).wait().await?;
                     in_flight = 0;

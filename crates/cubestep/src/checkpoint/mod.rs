@@ -35,6 +35,7 @@ mod replace;
 mod save;
 mod schema;
 mod shares;
+mod unfinished;
 
 pub(crate) use format::{GroupRecord, Holder, LossScaleRecord};
 pub(crate) use load::LoadPlan;
@@ -43,3 +44,4 @@ pub use options::{LoadOptions, Loaded, SaveOptions};
 pub(crate) use save::Snapshot;
 pub(crate) use schema::{Arrays, TensorSchema};
 pub use shares::ShareSet;
+pub(crate) use unfinished::UnfinishedLoads;

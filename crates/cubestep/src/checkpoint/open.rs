@@ -21,6 +21,7 @@ const MAX_OPEN_FILES: usize = 128;
 ///
 /// It keeps its files open, so a later save to the same path does not change what it loads. If a set has more than
 /// 64 shares, only some of the files stay open. A later commit to that folder can then make a load fail.
+/// A file that is rewritten in place makes a load fail too: a load copies only bytes that it checked.
 pub struct Checkpoint<'a> {
     path: PathBuf,
     files: Vec<CheckpointFile<'a>>,
@@ -306,12 +307,16 @@ impl<'a> Checkpoint<'a> {
 
     /// Reads all of the checkpoint, and compares it with its checksums. Every load does this itself.
     pub fn verify(&mut self) -> Result<()> {
+        for file in &mut self.files {
+            file.is_verified = false;
+        }
         named("verify", || self.verify_files(0..self.files.len()))
     }
 
-    /// Verifies the metadata of every file, and the entries of `files`.
+    /// Verifies the metadata and the step counts of every file, and the entries of `files`.
     pub(super) fn verify_files(&mut self, files: impl IntoIterator<Item = usize>) -> Checked {
         self.files.iter().try_for_each(CheckpointFile::verify_metadata)?;
+        self.files.iter().try_for_each(CheckpointFile::verify_steps)?;
         files.into_iter().try_for_each(|file| self.with_file(file, CheckpointFile::verify_entries))
     }
 

@@ -48,6 +48,7 @@ pub struct LoadOptions {
     pub(crate) keep_settings: bool,
     pub(crate) allow_missing: bool,
     pub(super) allow_extra: bool,
+    pub(super) allow_extra_averages: bool,
     pub(crate) keep_weights: bool,
     rename: Option<OfName<String>>,
     transpose: Option<OfName<bool>>,
@@ -74,14 +75,25 @@ impl LoadOptions {
         self
     }
 
-    /// Allows the checkpoint to have tensors and groups that the optimizer lacks. The load ignores them.
+    /// Allows the checkpoint to have tensors, groups and averages of the weights that the optimizer
+    /// lacks. The load ignores them, and lists the tensors and the averages in [`Loaded`].
     #[must_use]
     pub fn allow_extra(mut self) -> Self {
+        self.allow_extra_averages = true;
+        self.allow_extra_tensors()
+    }
+
+    /// [`allow_extra`](Self::allow_extra) for tensors and groups alone, for an adapter that judges
+    /// the extra tensors itself.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn allow_extra_tensors(mut self) -> Self {
         self.allow_extra = true;
         self
     }
 
     /// Leaves the weights and their master copies alone, whether or not the checkpoint has any.
+    /// An average of the weights starts afresh, since the checkpoint's is that of other weights.
     #[must_use]
     pub fn keep_weights(mut self) -> Self {
         self.keep_weights = true;
@@ -120,6 +132,7 @@ impl fmt::Debug for LoadOptions {
             .field("keep_settings", &self.keep_settings)
             .field("allow_missing", &self.allow_missing)
             .field("allow_extra", &self.allow_extra)
+            .field("allow_extra_averages", &self.allow_extra_averages)
             .field("keep_weights", &self.keep_weights)
             .field("renames", &self.rename.is_some())
             .field("transposes", &self.transpose.is_some())
@@ -137,4 +150,7 @@ pub struct Loaded {
     pub missing: Vec<String>,
     /// The checkpoint's tensors that the optimizer lacks, by the checkpoint's names and in its order.
     pub extra: Vec<String>,
+    /// The optimizer's tensors whose average of the weights is in the checkpoint and was not loaded,
+    /// because the tensor keeps no average or because the load kept the weights.
+    pub dropped_averages: Vec<String>,
 }

@@ -60,6 +60,11 @@ pub(crate) trait Arrays {
     /// Replaces numbers from `start` on with the nearest to `values` that the array can hold.
     fn write(&self, tensor: usize, array: usize, start: usize, values: Values) -> Checked;
 
+    /// [`write`](Self::write), within a load that has already written the second moments.
+    fn load(&self, tensor: usize, array: usize, start: usize, values: Values) -> Checked {
+        self.write(tensor, array, start, values)
+    }
+
     /// The numbers that move between the device and a file at a time. A piece stays in the host's cache.
     fn piece_len(&self, tensor: usize) -> usize {
         (1usize << 20).next_multiple_of(self.granule(tensor))

@@ -27,26 +27,25 @@ impl ShareSet {
     /// It first reads all the shares, and checks that they would load: all are there, they agree in their tensors,
     /// settings and step counts, they hold each element once, and they match their checksums. If a check fails, the
     /// folder keeps its previous set.
+    ///
+    /// Commits to one folder take turns, also between processes. If two jobs save at once, the
+    /// first commit deletes the other job's shares, and that job's commit is then an error.
     pub fn commit(&self) -> Result<()> {
         named("commit", || {
             self.0.check_count()?;
-            let mut checkpoint = Checkpoint::of_set(&self.0)?;
-            checkpoint.check_whole()?;
-            checkpoint.verify_files(0..self.0.count)?;
-            self.0.write_index()?;
-            // The save has happened. A file that cannot be deleted now is tried again at the next commit.
-            for entry in fs::read_dir(&self.0.folder).into_iter().flatten().flatten() {
-                if entry
-                    .file_name()
-                    .to_str()
-                    .and_then(set_of)
-                    .is_some_and(|other| other != self.0.name())
-                {
-                    let _ = fs::remove_file(entry.path());
-                }
+            if let Err(error) = self.check_shares() {
+                // A share that has gone is the cause of whatever else went wrong.
+                self.0.check_present()?;
+                return Err(error);
             }
-            Ok(())
+            self.0.install()
         })
+    }
+
+    fn check_shares(&self) -> Checked {
+        let mut checkpoint = Checkpoint::of_set(&self.0)?;
+        checkpoint.check_whole()?;
+        checkpoint.verify_files(0..self.0.count)
     }
 
     /// The path and the label for a share that is about to be written.
@@ -61,12 +60,4 @@ impl ShareSet {
         fs::create_dir_all(&set.folder).map_err(io_error(&set.folder))?;
         Ok((set.path(share), set.label(share)))
     }
-}
-
-/// The set that a file of this name is a share of.
-fn set_of(name: &str) -> Option<&str> {
-    let (share, set) =
-        name.strip_prefix("share-")?.strip_suffix(".safetensors")?.split_once('.')?;
-    (share.parse::<usize>().is_ok() && set.len() == 16 && u64::from_str_radix(set, 16).is_ok())
-        .then_some(set)
 }

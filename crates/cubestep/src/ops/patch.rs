@@ -1,7 +1,7 @@
 //! Writes some numbers of an 8-bit array. The blocks that they share with other numbers are coded again on the device.
 
 use cubestep_kernels::number::blocks::Code;
-use cubestep_kernels::ops::patch::{PlaceLaunch, patch};
+use cubestep_kernels::ops::patch::{PlaceLaunch, patch, patch_beside};
 use cubestep_kernels::tile::walk::TILE;
 
 use crate::error::Checked;
@@ -35,6 +35,55 @@ pub(crate) fn patch_blocks(
                 PlaceLaunch::new(words.offset(), len, start, start + numbers.len()),
                 call.jobs(tiles),
                 code,
+                call.team,
+            );
+        })
+    };
+    launch::run(device, &[launch])
+}
+
+/// What a write of first moments knows of the second moments beside them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum SecondMoments {
+    /// They belong with the new first moments.
+    Written,
+    /// They may be written next, so the first moments must show a spike by themselves.
+    MayFollow,
+}
+
+/// [`patch_blocks`] for first moments. `squares` holds the `len` second moments beside them.
+pub(crate) fn patch_first_moments(
+    words: &Buffer,
+    squares: &Buffer,
+    len: usize,
+    start: usize,
+    numbers: &[f32],
+    second: SecondMoments,
+) -> Checked {
+    let device = words.device();
+    let limits = device.limits();
+    let tiles = len.div_ceil(TILE);
+    let values = Buffer::upload(device, numbers, Placement::Caller)?;
+    let address = address_for(words.end().max(squares.end()).max(len));
+    let shape = limits.shape(limits.vectors(true), Work::UpdateOne, tiles, len, address);
+    let bindings =
+        [Binding::updates([words]), Binding::reads([squares]), Binding::reads([&values])];
+    // SAFETY: the kernel touches the words of `len` numbers in both arrays, and reads
+    // `numbers.len()` values.
+    let launch = unsafe {
+        Launch::new(shape, bindings, (), |call, [array, beside, values], ()| {
+            patch_beside::launch_unchecked(
+                call.client,
+                call.cubes.clone(),
+                call.units,
+                call.address,
+                array.slice(),
+                beside.slice(),
+                values.slice(),
+                PlaceLaunch::new(words.offset(), len, start, start + numbers.len()),
+                squares.offset(),
+                u32::from(second == SecondMoments::MayFollow),
+                call.jobs(tiles),
                 call.team,
             );
         })

@@ -125,6 +125,7 @@ impl Optimizer {
     pub fn prepare_replay(&mut self, step: &CapturedStep) -> Result<()> {
         named("replay", || {
             self.check_not_swapped()?;
+            self.store.check_no_unfinished_load()?;
             if step.generation != self.generation {
                 return Err(ErrorKind::StaleRecording);
             }

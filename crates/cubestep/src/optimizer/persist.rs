@@ -83,6 +83,7 @@ impl Optimizer {
 
     async fn snapshot(&self) -> Checked<Snapshot<'_, Store>> {
         self.check_not_swapped()?;
+        self.store.check_no_unfinished_load()?;
         let groups = self.groups.list.iter().map(|group| {
             Ok(GroupRecord {
                 name: group.name.to_string(),
@@ -118,8 +119,8 @@ impl Optimizer {
     /// The groups take the checkpoint's settings.
     ///
     /// The checkpoint is read twice. The first pass only checks, so a checkpoint that does not fit or is damaged
-    /// changes nothing. An I/O error or a failure of the device in the second pass leaves some arrays loaded and
-    /// others not. Load again before you step or save.
+    /// changes nothing. The second pass copies only bytes that the first has checked. If the second pass
+    /// fails, the optimizer refuses to step and to save until another load has replaced that state.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
         let mut checkpoint = named("load", || Checkpoint::at(path.as_ref()))?;
         Ok(self.restore(&mut checkpoint, &LoadOptions::new())?.metadata)
@@ -134,8 +135,8 @@ impl Optimizer {
         blocking("load", self.restore_async(checkpoint, options))
     }
 
-    /// The [async form](crate#async) of [`restore`](Self::restore). A future that is dropped before its end leaves a
-    /// mix of old and new state, so restore again before you step.
+    /// The [async form](crate#async) of [`restore`](Self::restore). A future that is dropped halfway counts
+    /// as a load that failed in its second pass.
     pub async fn restore_async(
         &mut self,
         checkpoint: &mut Checkpoint<'_>,
@@ -143,6 +144,7 @@ impl Optimizer {
     ) -> Result<Loaded> {
         named_async("load", async {
             let CheckedLoad { plan, groups, loss_scale } = self.check(checkpoint, options)?;
+            self.store.unfinished.begin(&plan);
             plan.copy(checkpoint, &self.store, self.device()).await?;
             // A master copy or an average of zeros starts again from the weights at the next step.
             plan.restarts
@@ -160,6 +162,7 @@ impl Optimizer {
                 .copy_from(&[checkpoint.skipped_steps])?;
             (self.groups.list, self.controls.are_current, self.last) =
                 (groups, false, LastStep::Unmeasured);
+            self.store.unfinished.end(&plan);
             Ok(plan.loaded)
         })
         .await
@@ -173,7 +176,7 @@ impl Optimizer {
     }
 
     /// Makes the checks of [`restore`](Self::restore) without loading. A `restore` from the same open checkpoint
-    /// does not verify its checksums again.
+    /// skips the first pass, and fails if the file has changed meanwhile.
     pub fn check_restore(
         &self,
         checkpoint: &mut Checkpoint,

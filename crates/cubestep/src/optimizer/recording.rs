@@ -66,6 +66,7 @@ impl Optimizer {
         named("replay", || {
             let Recording { graph, generation, planned, checks_inputs } = recording;
             self.check_not_swapped()?;
+            self.store.check_no_unfinished_load()?;
             if *generation != self.generation {
                 return Err(ErrorKind::StaleRecording);
             }

@@ -142,6 +142,7 @@ impl Optimizer {
 
     fn plan(&mut self, given: &Given) -> Checked<PlannedStep> {
         self.check_not_swapped()?;
+        self.store.check_no_unfinished_load()?;
         self.plans.plan(CheckedGrads::new(given, &self.store.parts)?, &self.store.parts)
     }
 

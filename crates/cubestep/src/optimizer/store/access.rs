@@ -8,6 +8,7 @@ use super::tensors::Store;
 use crate::check;
 use crate::checkpoint::{Arrays, Holder};
 use crate::error::Checked;
+use crate::ops::SecondMoments;
 use crate::plan::span::overlap;
 use crate::plan::state::{Extent, MASTER, Role, Storage, WEIGHTS};
 use crate::plan::values::Values;
@@ -44,6 +45,26 @@ impl Store {
         let with_overlap =
             self.held(tensor, array).map(move |held| (overlap(&held.range, &range), held));
         with_overlap.filter(|(own, _)| !own.is_empty()).map(|(own, held)| (held, own))
+    }
+
+    fn write_parts(
+        &self,
+        tensor: usize,
+        array: usize,
+        start: usize,
+        values: Values,
+        second: SecondMoments,
+    ) -> Checked {
+        // Each part has a copy of its tensor's one number.
+        let is_repeated = self.tensors[tensor].specs[array].extent == Extent::Tensor;
+        for (held, own) in self.held_over(tensor, array, start..start + values.len) {
+            if own.len() == values.len && !is_repeated {
+                return held.write(own.start - held.range.start, values, second);
+            }
+            let piece = values.slice(own.start - start..own.end - start);
+            held.write(own.start - held.range.start, piece, second)?;
+        }
+        Ok(())
     }
 
     /// The buffer of an array, in each of the tensor's parts.
@@ -131,17 +152,10 @@ impl Arrays for Store {
     }
 
     fn write(&self, tensor: usize, array: usize, start: usize, values: Values) -> Checked {
-        // Each part has a copy of its tensor's one number.
-        let is_repeated = self.tensors[tensor].specs[array].extent == Extent::Tensor;
-        for (held, own) in self.held_over(tensor, array, start..start + values.len) {
-            if own.len() == values.len && !is_repeated {
-                return held.write(own.start - held.range.start, values);
-            }
-            held.write(
-                own.start - held.range.start,
-                values.slice(own.start - start..own.end - start),
-            )?;
-        }
-        Ok(())
+        self.write_parts(tensor, array, start, values, SecondMoments::MayFollow)
+    }
+
+    fn load(&self, tensor: usize, array: usize, start: usize, values: Values) -> Checked {
+        self.write_parts(tensor, array, start, values, SecondMoments::Written)
     }
 }

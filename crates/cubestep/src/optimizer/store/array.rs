@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use cubestep_kernels::number::blocks::Code;
 use cubestep_kernels::tile::walk::TILE;
 use half::bf16;
 
@@ -9,11 +10,14 @@ use super::parts::Part;
 use super::slab::StateSlab;
 use crate::checkpoint::{Holder, TensorSchema};
 use crate::error::Checked;
-use crate::ops;
+use crate::ops::{self, SecondMoments};
 use crate::plan::span::pieces;
 use crate::plan::state::{Extent, Role, Storage};
 use crate::plan::values::Values;
 use crate::runtime::Buffer;
+
+/// The numbers that are coded at a time, which bounds the memory that a long write needs.
+const PIECE: usize = 256 * TILE;
 
 pub(super) struct HeldArray {
     pub buffer: Buffer,
@@ -24,6 +28,8 @@ pub(super) struct HeldArray {
     role: Role,
     /// For weights, their master copy. For a master copy, the weights, unless they are lent.
     partner: Option<Buffer>,
+    /// For first moments in 8 bits, the rule's second moments, which decide the grid of each block.
+    squares: Vec<Buffer>,
 }
 
 impl HeldArray {
@@ -40,7 +46,15 @@ impl HeldArray {
             }
             Role::Weights => (part.weights.clone(), tensor.array_with(Role::Master).map(view)),
         };
-        Self { buffer, range, storage: spec.storage, role: spec.role, partner }
+        let mut squares = Vec::new();
+        if spec.storage == Storage::Block8(Code::Signed) {
+            for (index, other) in tensor.specs.iter().enumerate() {
+                if other.storage == Storage::Block8(Code::Square) && other.extent == spec.extent {
+                    squares.push(view(index));
+                }
+            }
+        }
+        Self { buffer, range, storage: spec.storage, role: spec.role, partner, squares }
     }
 
     /// The buffer with `range`, and the numbers that it holds. In 8 bits those are whole tiles.
@@ -82,7 +96,7 @@ impl HeldArray {
 
     /// Sets the numbers from `start` on to the nearest that the array can hold. Writing weights writes their
     /// master copy too, but writing a master copy leaves the weights alone.
-    pub fn write(&self, start: usize, values: Values) -> Checked {
+    pub fn write(&self, start: usize, values: Values, second: SecondMoments) -> Checked {
         let range = start..start + values.len;
         let (buffer, held) = self.around(&range);
         if let (Some(master), Role::Weights) = (&self.partner, self.role) {
@@ -92,6 +106,9 @@ impl HeldArray {
             return buffer.write_bytes(values.bytes);
         }
         let mut numbers = values.to_f32();
+        if !self.squares.is_empty() {
+            return self.write_first_moments(start, &numbers, second);
+        }
         if let (Storage::Block8(code), true) = (self.storage, held != range) {
             return ops::patch_blocks(&buffer, held.len(), code, start - held.start, &numbers);
         }
@@ -101,13 +118,38 @@ impl HeldArray {
         buffer.write_bytes(Values::nearest(&numbers, self.storage).bytes)
     }
 
+    /// Codes first moments on the device, where their second moments are.
+    fn write_first_moments(&self, start: usize, numbers: &[f32], second: SecondMoments) -> Checked {
+        // The kernel sees one array of second moments. A spike in another shows in the first moments.
+        let second = if self.squares.len() > 1 { SecondMoments::MayFollow } else { second };
+        let end = start + numbers.len();
+        let mut first = start;
+        while first < end {
+            // Pieces end with a tile, so that each block is coded once.
+            let piece = first..(first + 1).next_multiple_of(PIECE).min(end);
+            let (words, held) = self.around(&piece);
+            let squares = self.squares[0]
+                .view(self.storage.buffer_len(held.start)..self.storage.buffer_len(held.end));
+            let own = &numbers[piece.start - start..piece.end - start];
+            ops::patch_first_moments(
+                &words,
+                &squares,
+                held.len(),
+                first - held.start,
+                own,
+                second,
+            )?;
+            first = piece.end;
+        }
+        Ok(())
+    }
+
     pub fn write_f32(&self, start: usize, numbers: &[f32]) -> Checked {
-        self.write(start, Values::nearest(numbers, Storage::F32))
+        self.write(start, Values::nearest(numbers, Storage::F32), SecondMoments::MayFollow)
     }
 
     /// Sets every number to the nearest to `value`.
     pub fn fill(&self, value: f32) -> Checked {
-        const PIECE: usize = 256 * TILE;
         if value.to_bits() == 0 {
             return self.buffer.set_all(0u32);
         }

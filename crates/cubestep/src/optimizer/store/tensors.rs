@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use super::parts::Parts;
-use crate::checkpoint::TensorSchema;
+use crate::checkpoint::{TensorSchema, UnfinishedLoads};
+use crate::error::Checked;
 use crate::plan::slab::SlabSize;
 use crate::plan::state::{Extent, TensorFormat};
 use crate::rules::phases::KernelsId;
@@ -12,6 +13,7 @@ pub(in crate::optimizer) struct Store {
     /// In the order of [`Parts::of_tensors`].
     pub tensors: Vec<TensorSchema>,
     pub parts: Parts,
+    pub unfinished: UnfinishedLoads,
     pub(super) growth: HashMap<SlabKind, Growth>,
 }
 
@@ -35,6 +37,16 @@ pub(super) struct Growth {
 
 impl Store {
     pub fn new(parts: Parts) -> Self {
-        Self { tensors: Vec::new(), parts, growth: HashMap::new() }
+        Self {
+            tensors: Vec::new(),
+            parts,
+            unfinished: UnfinishedLoads::default(),
+            growth: HashMap::new(),
+        }
+    }
+
+    /// Refuses a call that would use or save what a load left half written.
+    pub fn check_no_unfinished_load(&self) -> Checked {
+        self.unfinished.check(|tensor| &self.tensors[tensor].name)
     }
 }
