@@ -16,7 +16,7 @@ use cubestep::{
 };
 
 use super::checkpoints::edited;
-use super::model::{adamw_on, same_state};
+use super::model::adamw_on;
 use crate::compare::{equal, refused, relatively_close, same_bits};
 use crate::data::uniform;
 use crate::oracle::widen;
@@ -50,6 +50,13 @@ fn filled(device: &Device, value: f32) -> Result<Optimizer> {
     let mut optimizer = Optimizer::new(device, Sgd::new(), Options::new())?;
     optimizer.add(["a", "b"].map(|name| Parameter::owned(name, &values)))?;
     Ok(optimizer)
+}
+
+fn is_filled_with(optimizer: &Optimizer, value: f32) -> Result<()> {
+    for name in ["a", "b"] {
+        same_bits(name, &optimizer.read(name, "weights", ..)?, &vec![value; LEN])?;
+    }
+    Ok(())
 }
 
 fn restore(
@@ -89,7 +96,7 @@ fn two_commits_at_once_leave_one_whole_set(device: &Device) -> Result<()> {
         loaded.load(&folder)?;
         let winner = loaded.read("a", "weights", ..1)?[0] as usize;
         ensure!(outcomes[winner].is_ok(), "the folder loads as a set whose commit failed");
-        same_state(&loaded, &jobs[winner])?;
+        is_filled_with(&loaded, winner as f32)?;
     }
     Ok(())
 }
@@ -104,7 +111,7 @@ fn a_commit_fails_cleanly_if_another_has_deleted_its_shares(device: &Device) -> 
     quick.commit()?;
     refused(slow.commit(), "another job has since committed")?;
     optimizer.load(&folder)?;
-    same_state(&optimizer, &filled(device, 2.0)?)?;
+    is_filled_with(&optimizer, 2.0)?;
     let left = names_in(folder.path())?.join(" ");
     equal("the files", &*left, "commit.lock index.json share-0.0000000000000002.safetensors")
 }
@@ -177,8 +184,7 @@ fn half_a_load_is_neither_stepped_nor_saved(device: &Device) -> Result<()> {
     const MESSAGE: &str = "a load did not finish";
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("state");
-    let good = filled(device, 7.0)?;
-    good.save(&path, NONE)?;
+    filled(device, 7.0)?.save(&path, NONE)?;
     let bytes = fs::read(&path)?;
     let mut optimizer = filled(device, 0.0)?;
     let grad = Buffer::zeros(device, LEN)?;
@@ -201,7 +207,7 @@ fn half_a_load_is_neither_stepped_nor_saved(device: &Device) -> Result<()> {
     refused(optimizer.to_bytes(&SaveOptions::new()), "tensor \"b\" may be a mix")?;
 
     optimizer.load(&path)?;
-    same_state(&optimizer, &good)?;
+    is_filled_with(&optimizer, 7.0)?;
     optimizer.replay(&recording)?;
     Ok(optimizer.save(&path, NONE)?)
 }
@@ -253,7 +259,7 @@ fn a_file_that_is_rewritten_in_place_never_loads_as_a_mix(device: &Device) -> Re
 
         fs::write(&file, &new)?;
         optimizer.load(&file)?;
-        same_state(&optimizer, &filled(device, 2.0)?)?;
+        is_filled_with(&optimizer, 2.0)?;
     }
     Ok(())
 }

@@ -127,7 +127,7 @@ impl Checkpoint<'_> {
                 Err(ErrorKind::Missing { name: describe(name) }.advise(
                     "the program has this group and the file does not. To keep the program's \
                      groups, restore with `LoadOptions::keep_settings`. If the group's tensors \
-                     are new too, use `LoadOptions::allow_missing`",
+                     are new too, add `LoadOptions::allow_missing`",
                 ))
             }
             _ => Ok(None),
@@ -141,7 +141,7 @@ impl Checkpoint<'_> {
             Some(name) => Err(ErrorKind::Unexpected { name: describe(name) }.advise(
                 "the file has this group and the program does not. To keep the program's groups, \
                  restore with `LoadOptions::keep_settings`. If the program lacks the group's \
-                 tensors too, use `LoadOptions::allow_extra`",
+                 tensors too, add `LoadOptions::allow_extra`",
             )),
             None => Ok(settings),
         }
@@ -247,7 +247,7 @@ impl LoadPlan {
         if let Some(name) = self.loaded.missing.first().filter(|_| !options.allow_missing) {
             let renaming = match self.loaded.extra.first() {
                 Some(other) => format!(
-                    ". If the file has it under another name, such as {other:?}, use \
+                    ". If the file has it under another name, such as {other:?}, add \
                      `LoadOptions::rename`"
                 ),
                 None => String::new(),
