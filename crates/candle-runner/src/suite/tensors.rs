@@ -1,6 +1,11 @@
 //! Variables and gradients of every kind.
 
-use anyhow::Result;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, Var};
 use candle_nn::{Optimizer, VarMap};
@@ -16,6 +21,7 @@ pub const CASES: &[Case] = list![
     a_tied_variable_steps_once_and_an_idle_variable_not_at_all,
     narrow_variables_keep_small_steps_until_they_are_set,
     thousands_of_variables_step_together,
+    steps_and_swaps_run_beside_threads_that_use_their_tensors,
     what_does_not_fit_is_refused_by_name_and_changes_nothing,
 ];
 
@@ -120,6 +126,66 @@ fn thousands_of_variables_step_together(device: &Device) -> Result<()> {
     cubestep_candle::Optimizer::new(vars.clone(), sgd(1.0))?.step(&grads)?;
     let got = vars.iter().map(|var| values(var)).collect::<Result<Vec<_>>>()?;
     same_bits("the weights", &got.concat(), &values(&all.neg()?)?)
+}
+
+fn steps_and_swaps_run_beside_threads_that_use_their_tensors(device: &Device) -> Result<()> {
+    const LEN: usize = 20_001;
+    const STEPS: u16 = 200;
+    let a = Var::zeros(LEN, DType::F32, device)?;
+    let b = Var::zeros(LEN, DType::F32, device)?;
+    let scalar = Var::zeros((), DType::BF16, device)?;
+    let still = Var::ones(LEN, DType::F32, device)?;
+    // It is the gradient of two variables, and always holds ones.
+    let ones = Var::ones(LEN, DType::F32, device)?;
+    let mut grads = only(&a, ones.as_tensor().clone());
+    grads.insert(&b, ones.as_tensor().clone());
+    grads.insert(&scalar, scalar.ones_like()?);
+    grads.insert(&still, still.zeros_like()?);
+    let vars = named(&[("a", &a), ("b", &b), ("scalar", &scalar), ("still", &still)]);
+    let mut optimizer = sgd(1.0).average("default", 0.5).init_named(vars)?;
+    device.synchronize()?;
+
+    // Each job takes the lock of its first tensor, and then waits for that of its second.
+    type Job = fn(&Var, &Var) -> candle_core::Result<()>;
+    let multiply: Job = |first, second| first.mul(second).map(drop);
+    let set: Job = |first, second| first.set(second);
+    let jobs = [
+        (multiply, a.clone(), b.clone()),
+        (multiply, b.clone(), a.clone()),
+        (multiply, scalar.clone(), scalar.clone()),
+        (set, ones, still),
+    ];
+    let is_over = Arc::new(AtomicBool::new(false));
+    let neighbours = jobs.map(|(job, first, second)| {
+        let is_over = is_over.clone();
+        std::thread::spawn(move || {
+            while !is_over.load(Relaxed) {
+                job(&first, &second)?;
+            }
+            first.device().synchronize()
+        })
+    });
+
+    let mut train = move || -> Result<Vec<f32>> {
+        for step in 0..STEPS {
+            optimizer.step(&grads)?;
+            if step % 10 == 0 {
+                optimizer.swap_in_average()?;
+                optimizer.swap_out_average()?;
+            }
+        }
+        Ok([values(&a)?, values(&b)?, values(&scalar)?].concat())
+    };
+    let (sender, receiver) = mpsc::channel();
+    std::thread::spawn(move || drop(sender.send(train())));
+    // The limit only turns a hang into a failure.
+    let trained = receiver.recv_timeout(Duration::from_mins(5));
+    is_over.store(true, Relaxed);
+    let weights = trained.context("the threads have deadlocked")??;
+    for neighbour in neighbours {
+        neighbour.join().ok().context("a thread panicked")??;
+    }
+    same_bits("the weights", &weights, &vec![-f32::from(STEPS); 2 * LEN + 1])
 }
 
 fn what_does_not_fit_is_refused_by_name_and_changes_nothing(device: &Device) -> Result<()> {

@@ -1,4 +1,8 @@
-//! Tensors on candle's CPU device. Their locks are held for the whole call, so no other thread sees half a step.
+//! Tensors on candle's CPU device. A call works on their own memory, and holds their locks.
+//!
+//! A tensor that another thread is using is the exception, since waiting for its lock could
+//! deadlock. The call works on a copy of that tensor, and writes the copy back with no other lock
+//! held.
 
 use std::ops::Range;
 
@@ -7,54 +11,64 @@ use cubestep::{Buffer, Element};
 use cubestep_foreign::CpuDevice;
 
 use super::dense;
-use super::locks::{Locked, unexpected, with_lock};
+use super::locks::{Held, try_lock_all, unexpected};
 use crate::error::Result;
-
-/// Each lock is held by a call within the call that holds the last. So the calls get a stack of their own, of this
-/// size for each tensor, of which only the pages in use cost memory.
-const STACK_BYTES: usize = 16 << 10;
 
 /// As [`Memory::lend`](super::Memory::lend).
 pub(super) unsafe fn lend(
     cpu: &CpuDevice,
     written: &[&Tensor],
     read: &[Tensor],
-    work: impl FnOnce(&[Buffer], &[Buffer]) -> Result + Send,
+    work: impl FnOnce(&[Buffer], &[Buffer]) -> Result,
 ) -> Result {
-    let with_written = |written: &[Buffer]| {
-        let locks: Vec<_> = read.iter().map(Tensor::storage_and_layout).collect();
-        let read = locks.iter().map(|(storage, layout)| match &**storage {
-            Storage::Cpu(CpuStorage::F32(values)) => readable(cpu, values, layout),
-            Storage::Cpu(CpuStorage::F16(values)) => readable(cpu, values, layout),
-            Storage::Cpu(CpuStorage::BF16(values)) => readable(cpu, values, layout),
-            _ => Err(unexpected().into()),
-        });
-        work(written, &read.collect::<Result<Vec<_>>>()?)
+    let mut tensors: Vec<Tensor> = written.iter().copied().chain(read).cloned().collect();
+    // No other thread knows a copy, so each round leaves fewer tensors that can be busy.
+    let outcome = loop {
+        let busy = match try_lock_all(&tensors, written.len()) {
+            Ok(held) => break work_on(cpu, &tensors, held, work),
+            Err(busy) => busy,
+        };
+        for position in busy {
+            tensors[position] = tensors[position].detach().force_contiguous()?;
+        }
     };
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().stack_size((written.len() + 64) * STACK_BYTES);
-        let thread = thread
-            .spawn_scoped(scope, || lock_all(cpu, written, Vec::new(), Box::new(with_written)));
-        thread
-            .map_err(candle_core::Error::Io)?
-            .join()
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+    for (original, used) in written.iter().zip(&tensors) {
+        if used.id() != original.id() {
+            original.detach().flatten_all()?.slice_set(&used.flatten_all()?, 0, 0)?;
+        }
+    }
+    outcome
 }
 
-type Work<'a> = Box<dyn FnOnce(&[Buffer]) -> Result + 'a>;
-
-fn lock_all(cpu: &CpuDevice, tensors: &[&Tensor], mut buffers: Vec<Buffer>, work: Work) -> Result {
-    let Some((first, rest)) = tensors.split_first() else { return work(&buffers) };
-    with_lock(first, |storage, layout| {
-        buffers.push(match storage {
-            Locked::Cpu(CpuStorage::F32(values)) => writable(cpu, values, layout),
-            Locked::Cpu(CpuStorage::F16(values)) => writable(cpu, values, layout),
-            Locked::Cpu(CpuStorage::BF16(values)) => writable(cpu, values, layout),
-            _ => Err(unexpected().into()),
-        }?);
-        lock_all(cpu, rest, buffers, work)
-    })
+/// Calls `work` with the buffers of `tensors`, and then gives up their locks.
+fn work_on(
+    cpu: &CpuDevice,
+    tensors: &[Tensor],
+    mut held: Held,
+    work: impl FnOnce(&[Buffer], &[Buffer]) -> Result,
+) -> Result {
+    let (written_tensors, read_tensors) = tensors.split_at(held.written.len());
+    let mut written = Vec::new();
+    for (storage, tensor) in held.written.iter_mut().zip(written_tensors) {
+        let layout = tensor.layout();
+        written.push(match &mut **storage {
+            Storage::Cpu(CpuStorage::F32(values)) => writable(cpu, values, layout)?,
+            Storage::Cpu(CpuStorage::F16(values)) => writable(cpu, values, layout)?,
+            Storage::Cpu(CpuStorage::BF16(values)) => writable(cpu, values, layout)?,
+            _ => return Err(unexpected().into()),
+        });
+    }
+    let mut read = Vec::new();
+    for (storage, tensor) in held.read.iter().zip(read_tensors) {
+        let layout = tensor.layout();
+        read.push(match &**storage {
+            Storage::Cpu(CpuStorage::F32(values)) => readable(cpu, values, layout)?,
+            Storage::Cpu(CpuStorage::F16(values)) => readable(cpu, values, layout)?,
+            Storage::Cpu(CpuStorage::BF16(values)) => readable(cpu, values, layout)?,
+            _ => return Err(unexpected().into()),
+        });
+    }
+    work(&written, &read)
 }
 
 /// Whether the allocation of `values` holds all the 32-bit words that `range` touches, as kernels need.

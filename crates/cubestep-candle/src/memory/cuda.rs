@@ -11,7 +11,7 @@ use cubestep_foreign::cudarc::driver::{
 };
 
 use super::dense;
-use super::locks::{Locked, unexpected, with_lock};
+use super::locks::{read_all, unexpected, write};
 use crate::error::Result;
 
 pub(crate) struct Gpu {
@@ -66,13 +66,13 @@ impl Gpu {
     ) -> Result {
         self.note_writes(written)?;
         // The locks keep each storage as it is until the work is queued.
-        let locks: Vec<_> =
-            written.iter().copied().chain(read).map(Tensor::storage_and_layout).collect();
-        let wrapped = locks.iter().map(|(storage, layout)| match &**storage {
+        let tensors: Vec<&Tensor> = written.iter().copied().chain(read).collect();
+        let locks = read_all(&tensors);
+        let wrapped = locks.iter().zip(&tensors).map(|(storage, tensor)| match &**storage {
             Storage::Cuda(storage) => match &storage.slice {
-                CudaStorageSlice::F32(slice) => self.wrap(slice, layout),
-                CudaStorageSlice::F16(slice) => self.wrap(slice, layout),
-                CudaStorageSlice::BF16(slice) => self.wrap(slice, layout),
+                CudaStorageSlice::F32(slice) => self.wrap(slice, tensor.layout()),
+                CudaStorageSlice::F16(slice) => self.wrap(slice, tensor.layout()),
+                CudaStorageSlice::BF16(slice) => self.wrap(slice, tensor.layout()),
                 _ => Err(unexpected().into()),
             },
             _ => Err(unexpected().into()),
@@ -103,17 +103,16 @@ impl Gpu {
         if !self.stream.context().is_managing_stream_synchronization() {
             return Ok(());
         }
-        tensors.iter().try_for_each(|tensor| {
-            with_lock(tensor, |storage, _| {
-                let Locked::Cuda(storage) = storage else { return Err(unexpected().into()) };
-                match &mut storage.slice {
-                    CudaStorageSlice::F32(slice) => drop(slice.device_ptr_mut(&self.stream)),
-                    CudaStorageSlice::F16(slice) => drop(slice.device_ptr_mut(&self.stream)),
-                    CudaStorageSlice::BF16(slice) => drop(slice.device_ptr_mut(&self.stream)),
-                    _ => return Err(unexpected().into()),
-                }
-                Ok(())
-            })
-        })
+        for tensor in tensors {
+            let mut guard = write(tensor);
+            let Storage::Cuda(storage) = &mut *guard else { return Err(unexpected().into()) };
+            match &mut storage.slice {
+                CudaStorageSlice::F32(slice) => drop(slice.device_ptr_mut(&self.stream)),
+                CudaStorageSlice::F16(slice) => drop(slice.device_ptr_mut(&self.stream)),
+                CudaStorageSlice::BF16(slice) => drop(slice.device_ptr_mut(&self.stream)),
+                _ => return Err(unexpected().into()),
+            }
+        }
+        Ok(())
     }
 }

@@ -1,51 +1,51 @@
-//! candle hands out a tensor's storage for writing only within an operation in place, which holds the tensor's lock.
+//! The locks of candle's storages.
+//!
+//! candle's operations take their operands' locks in any order. So a thread that waits for one
+//! lock while it keeps readers out of another can deadlock with them. Nothing here does that.
 
-use std::cell::Cell;
+use candle_core::{StorageMutRef, StorageRef, Tensor};
 
-use candle_core::{CpuStorage, CudaStorage, InplaceOp1, Layout, Tensor};
-
-use crate::error::Result;
-
-/// A storage whose lock is held.
-pub(super) enum Locked<'a> {
-    Cpu(&'a mut CpuStorage),
-    Cuda(#[cfg_attr(not(feature = "cuda"), expect(dead_code))] &'a mut CudaStorage),
+/// The locks of the tensors that a call writes, and of those that it reads.
+pub(super) struct Held<'a> {
+    pub written: Vec<StorageMutRef<'a>>,
+    pub read: Vec<StorageRef<'a>>,
 }
 
-struct Operation<F, T> {
-    work: Cell<Option<F>>,
-    outcome: Cell<Option<T>>,
+/// Locks the first `written` of `tensors` for writing, and the rest for reading. If other threads
+/// are in the way, it keeps no lock, and returns the positions of the tensors that they use.
+pub(super) fn try_lock_all(tensors: &[Tensor], written: usize) -> Result<Held<'_>, Vec<usize>> {
+    // Finding a lock waits for its writer, so all are found before any is taken.
+    let locks: Vec<_> =
+        tensors.iter().map(|tensor| StorageRef::rwlock(&tensor.storage_and_layout().0)).collect();
+    let mut held = Held { written: Vec::new(), read: Vec::new() };
+    let mut busy = Vec::new();
+    for (position, lock) in locks.into_iter().enumerate() {
+        let taken = if position < written {
+            lock.try_write().map(|guard| held.written.push(guard))
+        } else {
+            lock.try_read_recursive().map(|guard| held.read.push(guard))
+        };
+        if taken.is_none() {
+            busy.push(position);
+        }
+    }
+    if busy.is_empty() { Ok(held) } else { Err(busy) }
 }
 
-impl<F: FnOnce(Locked, &Layout) -> T, T> Operation<F, T> {
-    fn run(&self, storage: Locked, layout: &Layout) -> candle_core::Result<()> {
-        self.outcome.set(self.work.take().map(|work| work(storage, layout)));
-        Ok(())
-    }
+/// Locks `tensors` for reading, as candle's operations do. The tensors may share storages.
+#[cfg(feature = "cuda")]
+pub(super) fn read_all<'a>(tensors: &[&'a Tensor]) -> Vec<StorageRef<'a>> {
+    let locks: Vec<_> =
+        tensors.iter().map(|&tensor| StorageRef::rwlock(&tensor.storage_and_layout().0)).collect();
+    // A plain `read` would queue behind a writer, which may be waiting for our own earlier guard.
+    locks.into_iter().map(|lock| lock.read_recursive()).collect()
 }
 
-impl<F: FnOnce(Locked, &Layout) -> T, T> InplaceOp1 for Operation<F, T> {
-    fn name(&self) -> &'static str {
-        "cubestep"
-    }
-
-    fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> candle_core::Result<()> {
-        self.run(Locked::Cpu(storage), layout)
-    }
-
-    fn cuda_fwd(&self, storage: &mut CudaStorage, layout: &Layout) -> candle_core::Result<()> {
-        self.run(Locked::Cuda(storage), layout)
-    }
-}
-
-/// Runs `work` while no other thread can use `tensor`.
-pub(super) fn with_lock<T>(
-    tensor: &Tensor,
-    work: impl FnOnce(Locked, &Layout) -> Result<T>,
-) -> Result<T> {
-    let operation = Operation { work: Cell::new(Some(work)), outcome: Cell::new(None) };
-    tensor.inplace_op1(&operation)?;
-    operation.outcome.take().ok_or_else(unexpected)?
+/// Locks `tensor` for writing. The caller must hold no other lock.
+#[cfg(feature = "cuda")]
+pub(super) fn write(tensor: &Tensor) -> StorageMutRef<'_> {
+    let lock = StorageRef::rwlock(&tensor.storage_and_layout().0);
+    lock.write()
 }
 
 /// The error for a storage of another kind than its tensor was checked to have.

@@ -1,4 +1,4 @@
-//! candle's tensors as cubestep's buffers, for the length of one call and with no copy.
+//! candle's tensors as cubestep's buffers, for the length of one call.
 
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -66,8 +66,8 @@ impl Memory {
 
     /// Calls `work` with a buffer for each of `written`, and one for each of `read`.
     ///
-    /// All tensors must be contiguous and on this device. No written tensor may share its storage with another of the
-    /// tensors, or candle's lock would wait for itself.
+    /// All tensors must be contiguous and on this device. No written tensor may share its storage
+    /// with another of the tensors. Other threads may use any of the tensors meanwhile.
     ///
     /// # Safety
     ///
@@ -76,7 +76,7 @@ impl Memory {
         &self,
         written: &[&Tensor],
         read: &[Tensor],
-        work: impl FnOnce(&[Buffer], &[Buffer]) -> Result + Send,
+        work: impl FnOnce(&[Buffer], &[Buffer]) -> Result,
     ) -> Result {
         match self {
             // SAFETY: the caller makes the same promise.
