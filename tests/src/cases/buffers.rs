@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use cubecl::prelude::*;
-use cubestep::{AdamW, Buffer, DType, Device, Moments, Step};
+use cubestep::{AdamW, Backend, Buffer, DType, Device, Moments, Step};
 
 use super::Fenced;
 use crate::compare::{close, equal, refused, same_bits};
@@ -18,6 +18,7 @@ pub const CASES: &[Case] = list![
     the_callers_kernels_run_in_order_with_ours,
     buffers_work_in_order_from_other_threads,
     a_handle_of_another_stream_is_refused,
+    each_counted_device_opens_and_no_other,
 ];
 
 fn a_view_is_read_written_and_filled_alone(device: &Device) -> Result<()> {
@@ -125,4 +126,32 @@ fn a_handle_of_another_stream_is_refused(device: &Device) -> Result<()> {
     refused(adopted, "adopt: the handle is on another stream")?;
     let theirs = Buffer::zeros(&Device::from_client(client)?, 4)?;
     refused(cubestep::divide(&ours, &ours, &theirs), "divide: y is on another stream")
+}
+
+fn each_counted_device_opens_and_no_other(device: &Device) -> Result<()> {
+    for &backend in Backend::ALL {
+        for number in [Device::count(backend).max(1), 1 << 16, usize::MAX] {
+            let message = if backend.is_compiled() {
+                format!("{backend}: there is no device number {number}")
+            } else {
+                "was not compiled in".into()
+            };
+            refused(Device::open_nth(backend, number), &message)?;
+        }
+    }
+    // A foreign device has no backend, and a device that only compiles may name an absent one.
+    if let Some(backend) = device.backend()
+        && let Ok(default) = Device::open(backend)
+    {
+        let mut identities = Vec::new();
+        for number in 0..Device::count(backend) {
+            let opened = Device::open_nth(backend, number)?;
+            same_bits("a buffer", &Buffer::filled(&opened, 3, 1.5f32)?.read()?, &[1.5; 3])?;
+            let identity = opened.client().service_id();
+            equal("whether two numbers are one device", identities.contains(&identity), false)?;
+            identities.push(identity);
+        }
+        equal("device number 0", identities.first(), Some(&default.client().service_id()))?;
+    }
+    Ok(())
 }

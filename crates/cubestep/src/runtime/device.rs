@@ -53,14 +53,35 @@ pub(super) struct LaunchCache {
 }
 
 impl Device {
-    /// The default device of `backend`. For another device, use [`from_client`](Self::from_client).
+    /// The default device of `backend`. For another, use [`open_nth`](Self::open_nth).
     pub fn open(backend: Backend) -> Result<Self> {
         named("open", || block(Self::open_async(backend)))?
     }
 
     /// The [async form](crate#async) of [`open`](Self::open).
     pub async fn open_async(backend: Backend) -> Result<Self> {
-        named_async("open", Self::of_backend(backend)).await
+        named_async("open", Self::of_backend(backend, 0)).await
+    }
+
+    /// GPU number `number` of `backend`, where number 0 is the device that [`open`](Self::open)
+    /// gives. It is an error unless `number` is below the backend's [`count`](Self::count).
+    ///
+    /// ```
+    /// use cubestep::{Backend, Device};
+    ///
+    /// for number in 0..Device::count(Backend::Cuda) {
+    ///     println!("GPU {number} is {}", Device::open_nth(Backend::Cuda, number)?);
+    /// }
+    /// # Ok::<(), cubestep::Error>(())
+    /// ```
+    pub fn open_nth(backend: Backend, number: usize) -> Result<Self> {
+        named("open_nth", || block(Self::of_backend(backend, number))?)
+    }
+
+    /// How many devices of `backend` this process sees. It opens none of them. The CPU counts as
+    /// one device, and a backend whose feature is off has none.
+    pub fn count(backend: Backend) -> usize {
+        caught(|| Ok(backend.count())).unwrap_or(0)
     }
 
     /// The first device that opens, in the order of [`Backend::ALL`]. The CPU backend goes before a
@@ -71,27 +92,36 @@ impl Device {
 
     /// The [async form](crate#async) of [`best`](Self::best).
     pub async fn best_async() -> Result<Self> {
+        named_async("best", Self::first_that_opens(0)).await
+    }
+
+    /// [`best`](Self::best), for one of several processes on a host, which `local_rank` numbers
+    /// from 0. It opens GPU number `local_rank`, modulo the backend's [`count`](Self::count), and
+    /// no other GPU.
+    pub fn best_for(local_rank: usize) -> Result<Self> {
+        named("best_for", || block(Self::first_that_opens(local_rank))?)
+    }
+
+    async fn first_that_opens(local_rank: usize) -> Checked<Self> {
         let mut order = Backend::ALL.to_vec();
         order.retain(|backend| backend.is_compiled());
         order.sort_by_cached_key(|&backend| backend == Backend::Wgpu && !wgpu::has_gpu());
-        named_async("best", async {
-            let mut reasons = Vec::new();
-            for backend in order {
-                match Self::of_backend(backend).await {
-                    Ok(device) => {
-                        device.stream.passed_over.get_or_init(|| reasons);
-                        return Ok(device);
-                    }
-                    Err(ErrorKind::NoDevice { reason }) => reasons.push(reason),
-                    Err(other) => reasons.push(format!("{backend}: {other}")),
+        let mut reasons = Vec::new();
+        for backend in order {
+            let number = if local_rank == 0 { 0 } else { local_rank % Self::count(backend).max(1) };
+            match Self::of_backend(backend, number).await {
+                Ok(device) => {
+                    device.stream.passed_over.get_or_init(|| reasons);
+                    return Ok(device);
                 }
+                Err(ErrorKind::NoDevice { reason }) => reasons.push(reason),
+                Err(other) => reasons.push(format!("{backend}: {other}")),
             }
-            if reasons.is_empty() {
-                reasons.push("turn on one of cubestep's backend features, such as `cpu`".into());
-            }
-            Err(ErrorKind::NoDevice { reason: reasons.join("; ") })
-        })
-        .await
+        }
+        if reasons.is_empty() {
+            reasons.push("turn on one of cubestep's backend features, such as `cpu`".into());
+        }
+        Err(ErrorKind::NoDevice { reason: reasons.join("; ") })
     }
 
     /// Why [`best`](Self::best) took none of the backends that it tried before this one. Each reason begins with its
@@ -131,9 +161,9 @@ impl Device {
         locate(id).or_else(|| self.client().flush().ok().and_then(|()| locate(id)))
     }
 
-    async fn of_backend(backend: Backend) -> Checked<Self> {
+    async fn of_backend(backend: Backend, number: usize) -> Checked<Self> {
         backend.request().await?;
-        match caught(|| backend.client()) {
+        match caught(|| backend.client(number)) {
             Err(ErrorKind::Device { reason }) => {
                 Err(ErrorKind::NoDevice { reason: format!("{backend}: {reason}") })
             }

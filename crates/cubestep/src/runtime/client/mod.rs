@@ -3,12 +3,12 @@
 pub(crate) mod browser;
 pub(crate) mod faults;
 pub(crate) mod foreign;
+mod numbering;
 
 use std::fmt;
 use std::str::FromStr;
 
 use cubecl::client::Client;
-use cubecl::device::WgpuDeviceKind;
 
 use crate::backend::Backend;
 use crate::error::{Checked, Error, ErrorKind, named};
@@ -25,25 +25,25 @@ impl Backend {
         Ok(())
     }
 
-    /// The client of the backend's default device. CubeCL panics if a driver fails to start.
-    pub(crate) fn client(self) -> Checked<Client> {
+    /// The client of the backend's device `number`. CubeCL panics if a driver fails to start.
+    pub(crate) fn client(self, number: usize) -> Checked<Client> {
         if !self.is_compiled() {
             return Err(ErrorKind::NotCompiled { backend: self });
         }
         let absent =
             |reason: &dyn fmt::Display| ErrorKind::NoDevice { reason: format!("{self}: {reason}") };
-        let default = WgpuDeviceKind::DefaultDevice;
+        self.check_number(number)?;
         let device = match self {
             #[cfg(feature = "wgpu")]
             Self::Wgpu if browser::IN_BROWSER => return Ok(wgpu::browser_client()),
             _ if browser::IN_BROWSER => return Err(absent(&"a browser has only the wgpu backend")),
-            Self::Cuda => cubecl::Device::cuda(0),
-            Self::Rocm => cubecl::Device::rocm(0),
-            Self::Metal => cubecl::Device::metal_msl(default),
+            Self::Cuda => cubecl::Device::cuda(number),
+            Self::Rocm => cubecl::Device::rocm(number),
+            Self::Metal => cubecl::Device::metal_msl(self.wgpu_kind(number)),
             // `check_driver` would refuse a software driver, so none is started.
             Self::Vulkan if !wgpu::has_gpu() => return Err(absent(&"there is no GPU")),
-            Self::Vulkan => cubecl::Device::vulkan(default),
-            Self::Wgpu => cubecl::Device::wgpu(default),
+            Self::Vulkan => cubecl::Device::vulkan(self.wgpu_kind(number)),
+            Self::Wgpu => cubecl::Device::wgpu(self.wgpu_kind(number)),
             Self::Cpu => cubecl::Device::cpu(),
         };
         let client = match device.map_err(|error| absent(&error))? {
