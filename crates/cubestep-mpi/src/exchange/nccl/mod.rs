@@ -5,10 +5,15 @@
 
 mod bridge;
 mod buckets;
+mod collective;
 mod communicator;
+mod connect;
 mod gradients;
 mod library;
 mod pack;
+#[cfg(test)]
+mod tests;
+mod worker;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -17,12 +22,14 @@ use cubestep::{Buffer, DType, Device, ErrorKind};
 use mpi::collective::SystemOperation;
 
 use super::{Exchange, Grads};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ranks::Ranks;
 use crate::shares::Shares;
 use bridge::{Bridge, Located, driver};
 use buckets::{Buckets, Run};
-use communicator::{Collective, Communicator};
+use collective::Collective;
+use communicator::Communicator;
+use connect::connect;
 use gradients::Gradients;
 use library::{Library, Operation, Type};
 use pack::{Packer, zeros};
@@ -162,7 +169,7 @@ impl Nccl {
         });
         let (library, memory) = ranks.all_succeed(made)?;
         let communicator =
-            ranks.all_succeed(Communicator::new(ranks, library, &memory.bridge.side, timeout))?;
+            ranks.all_succeed(connect(ranks, library, &memory.bridge.side, timeout))?;
         Ok(Self {
             communicator,
             grads: Gradients::new(weights.len()),
@@ -261,7 +268,7 @@ impl Exchange for Nccl {
                 // SAFETY: the runs are kept. The last step's gather followed the last use of the means.
                 drop(unsafe { self.communicator.queue(&bucket.reductions) });
             }),
-            Err(error) => self.communicator.abort(&error),
+            Err(error) => self.communicator.abort(error),
         }
     }
 
@@ -298,7 +305,7 @@ impl Drop for Nccl {
     fn drop(&mut self) {
         // The other ranks may never send their half of these buckets.
         if *self.sent.get_mut() > 0 {
-            self.communicator.abort(&"it was dropped within a step");
+            self.communicator.abort(Error::Nccl("it was dropped within a step".into()));
         }
         let _failed = self.memory.bridge.side.stream().synchronize();
     }
