@@ -12,7 +12,7 @@ use mpi::traits::Communicator;
 use crate::error::Result;
 use crate::exchange::{Exchange, Host};
 use crate::optimizer::Optimizer;
-use crate::ranks::Ranks;
+use crate::ranks::{Ranks, check_world};
 use crate::shares::{Shares, Sharing};
 
 /// The most elements in a bucket, whose bytes MPI counts in an `int`.
@@ -165,6 +165,9 @@ impl Config {
     /// All ranks of `communicator` must make this call. If the ranks differ in their tensors, in the tensors' order
     /// or in any setting, or if one rank fails, every rank gets an error. Drop the optimizer before MPI's
     /// `Universe`.
+    ///
+    /// It is an error if the launcher has started more processes than MPI's world holds, as the
+    /// `mpirun` of another MPI library does. `communicator` may be any part of the world.
     pub fn init(
         self,
         communicator: &impl Communicator,
@@ -172,6 +175,7 @@ impl Config {
         tensors: impl IntoIterator<Item = Tensor>,
     ) -> Result<Optimizer> {
         let ranks = Ranks::new(communicator, self.chosen_timeout())?;
+        ranks.all_succeed(check_world())?;
         let tensors: Vec<_> = tensors.into_iter().take(MAX_TENSORS + 1).collect();
         let (mut local, mut lines) = ranks.all_succeed(self.checked(device, &tensors))?;
         lines.extend(tensors.iter().map(Tensor::describe));

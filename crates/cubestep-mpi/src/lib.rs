@@ -2,14 +2,14 @@
 //! and updates only its share of the state, as ZeRO does.
 //!
 //! ```no_run
-//! use cubestep::{AdamW, Buffer, Device, Options};
+//! use cubestep::{AdamW, Buffer, Options};
 //! use cubestep_mpi::{Config, Tensor, mpi};
 //!
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! // CubeCL has threads of its own, though only this one calls MPI.
 //! let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Funneled)
 //!     .ok_or("MPI has been started already")?;
-//! let device = Device::best()?;
+//! let device = cubestep_mpi::local_device(&universe.world())?;
 //! let (weights, grad) = (Buffer::zeros(&device, 1 << 20)?, Buffer::zeros(&device, 1 << 20)?);
 //! let mut optimizer = Config::new(AdamW::new())
 //!     .options(Options::new().max_grad_norm(1.0))
@@ -39,3 +39,4 @@ pub use {cubestep, mpi};
 pub use config::{Config, Tensor, Transport};
 pub use error::Error;
 pub use optimizer::Optimizer;
+pub use ranks::{local_device, local_device_on, local_rank};

@@ -43,7 +43,7 @@ fn ranks_may_hand_over_in_any_order_and_outlive_a_mistake(
     folder: &Path,
 ) -> Result<()> {
     let mut pair = Pair::new(rank, options(), DType::F32)?;
-    refused(pair.sharded.queue_step(), "a gradient that is handed over is missing")?;
+    refused(pair.sharded.queue_step(), "no rank has a gradient for any tensor")?;
     for step in 0..3 {
         // The second rank can send no bucket before its last gradient, and the third lacks a gradient.
         let of_rank = |of| {

@@ -5,6 +5,7 @@ mod bench;
 mod checkpoints;
 mod demo;
 mod handing_over;
+mod launching;
 mod model;
 mod steps;
 mod suite;
@@ -21,8 +22,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 use cubestep::{DType, Device};
-use cubestep_mpi::Transport;
 use cubestep_mpi::mpi::{self, Threading, topology::SimpleCommunicator};
+use cubestep_mpi::{Transport, local_device_on};
 use cubestep_tests::backend::TestBackend;
 use cubestep_tests::ranks::mpirun;
 
@@ -88,8 +89,11 @@ fn as_rank(args: &Args, expected: u32, work: impl FnOnce(&Rank) -> Result<()>) -
         "the world's size is {count}, not {expected}; is `mpirun` of the MPI that this program was built with?"
     );
     let transport = if args.nccl { Transport::Nccl(DType::F32) } else { Transport::Host };
-    let outcome =
-        args.backend.open().and_then(|device| work(&Rank { world, own, count, device, transport }));
+    let device = match args.backend {
+        TestBackend::Library(backend) => local_device_on(&world, backend).map_err(Into::into),
+        own_backend => own_backend.open(),
+    };
+    let outcome = device.and_then(|device| work(&Rank { world, own, count, device, transport }));
     if let Err(error) = outcome {
         // The others may be waiting for this one.
         eprintln!("error on rank {own}: {error:#}");

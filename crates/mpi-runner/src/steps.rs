@@ -21,6 +21,7 @@ pub const JOBS: &[Job] = list![
     twenty_clipped_steps_match_a_plain_optimizer,
     one_ranks_nonfinite_gradient_makes_all_skip,
     a_gradient_may_be_missing_on_some_ranks_or_on_all,
+    a_step_with_no_gradient_at_all_is_refused,
     narrow_weights_and_moments_round_as_in_a_plain_optimizer,
     other_rules_and_the_average_match_a_plain_optimizer,
     one_ranks_mistake_is_an_error_on_all,
@@ -82,6 +83,15 @@ fn a_gradient_may_be_missing_on_some_ranks_or_on_all(rank: &Rank, _: &Path) -> R
         grads
     })?;
     equal("the step count", pair.sharded.local().step_count("head")?, 1)?;
+    pair.check(1e-5)
+}
+
+fn a_step_with_no_gradient_at_all_is_refused(rank: &Rank, _: &Path) -> Result<()> {
+    let mut pair = Pair::new(rank, options(), DType::F32)?;
+    for step in 0..2 {
+        refused(pair.sharded.step([None::<&Buffer>; 6]), "no rank has a gradient for any tensor")?;
+        pair.train(step..step + 1)?;
+    }
     pair.check(1e-5)
 }
 

@@ -1,6 +1,7 @@
 //! The tests. A case starts ranks, and each of them does a job. A name is the promise that it checks.
 
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use cubestep_tests::backend::TestBackend;
@@ -8,7 +9,7 @@ use cubestep_tests::compare::refused;
 use cubestep_tests::ranks::mpirun;
 use cubestep_tests::suite::{self, list, run_trials, trial};
 
-use crate::{Rank, checkpoints, handing_over, steps};
+use crate::{Rank, checkpoints, handing_over, launching, steps};
 
 /// What each rank does, with a folder that all of them see.
 pub type Job = suite::Case<fn(&Rank, &Path) -> Result<()>>;
@@ -18,6 +19,8 @@ pub fn job(name: &str) -> Result<fn(&Rank, &Path) -> Result<()>> {
     let mut jobs = [
         steps::JOBS,
         checkpoints::JOBS,
+        launching::JOBS,
+        launching::JOBS_OF_CASES,
         handing_over::JOBS,
         handing_over::NCCL_JOBS,
         handing_over::FOREIGN_JOBS,
@@ -44,13 +47,25 @@ impl Launcher {
 
     /// The same, with ranks that expect a world of `expected`, and with NCCL or without.
     pub fn start(&self, ranks: u32, expected: u32, nccl: bool, job: &str) -> Result<()> {
+        Self::finish(ranks, &mut self.command(ranks, expected, nccl, job)?)
+    }
+
+    /// [`run`](Self::run), with more variables in the ranks' environment.
+    pub fn run_with(&self, ranks: u32, variables: &[(&str, &str)], job: &str) -> Result<()> {
+        let mut command = self.command(ranks, ranks, self.nccl, job)?;
+        Self::finish(ranks, command.envs(variables.iter().copied()))
+    }
+
+    fn command(&self, ranks: u32, expected: u32, nccl: bool, job: &str) -> Result<Command> {
         let mut args = vec![format!("--as-rank={expected}"), format!("--backend={}", self.backend)];
         args.extend(nccl.then(|| "--nccl".into()));
         args.extend(["job".into(), job.into(), self.folder.path().display().to_string()]);
-        let output = mpirun(ranks, &args)?
-            .env("MPIEXEC_TIMEOUT", "300")
-            .output()
-            .context("mpirun did not start")?;
+        mpirun(ranks, &args)
+    }
+
+    fn finish(ranks: u32, command: &mut Command) -> Result<()> {
+        let output =
+            command.env("MPIEXEC_TIMEOUT", "300").output().context("mpirun did not start")?;
         let said = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "{ranks} ranks ended with {}: {said}", output.status);
         Ok(())
@@ -72,6 +87,7 @@ pub fn run(backend: TestBackend, nccl: bool, filter: Option<String>) -> Result<(
     let is_foreign = nccl && matches!(backend, TestBackend::ForeignCuda);
     let lists = [
         (steps::JOBS, true),
+        (launching::JOBS, true),
         (handing_over::JOBS, true),
         (handing_over::NCCL_JOBS, nccl),
         (handing_over::FOREIGN_JOBS, is_foreign),
@@ -88,6 +104,7 @@ pub fn run(backend: TestBackend, nccl: bool, filter: Option<String>) -> Result<(
         });
     let cases = CASES
         .iter()
+        .chain(launching::CASES)
         .chain(checkpoints::CASES)
         .chain(checkpoints::NCCL_CASES.iter().filter(|_| nccl));
     let cases = cases.map(|case| trial(case.function().into(), move || (case.run)(&launcher()?)));

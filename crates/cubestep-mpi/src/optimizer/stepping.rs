@@ -23,9 +23,9 @@ impl Optimizer {
     /// bits in their weights.
     ///
     /// `grads` has a `&Buffer`, or an `Option` of one, for each tensor in order. A gradient that only some ranks
-    /// have counts as zeros on the other ranks. A tensor with no gradient on any rank is untouched. The report
-    /// covers the whole model. A bad argument changes nothing. If a device fails within the step, load a
-    /// checkpoint.
+    /// have counts as zeros on the other ranks. A tensor with no gradient on any rank is untouched,
+    /// and it is an error if that is every tensor. The report covers the whole model. A bad
+    /// argument changes nothing. If a device fails within the step, load a checkpoint.
     pub fn step<'a>(
         &mut self,
         grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>,
@@ -139,12 +139,8 @@ impl Optimizer {
         let given = self
             .begin(call, checked)
             .and_then(|()| self.ranks.reduce(given, SystemOperation::max()));
-        let given = given.and_then(|given| match call == STEP || given.contains(&1) {
-            true => Ok(given),
-            false => {
-                Err(ErrorKind::Missing { name: "a gradient that is handed over".into() }.into())
-            }
-        });
+        let given = given
+            .and_then(|given| if given.contains(&1) { Ok(given) } else { Err(Error::NoGradients) });
         let given = given.inspect_err(|_| self.exchange.forget())?;
 
         let reduced = self.exchange.reduce(&self.ranks, &grads);

@@ -1,10 +1,14 @@
 //! The ranks, and how they come to one outcome. No rank may leave a call early, or the rest would wait for it.
 
+mod devices;
+mod launcher;
 mod messages;
 
 use mpi::collective::SystemOperation;
 
 use crate::error::{Error, Result};
+pub use devices::{local_device, local_device_on, local_rank};
+pub(crate) use launcher::check_world;
 pub(crate) use messages::Messages as Ranks;
 
 impl Ranks {
