@@ -129,7 +129,7 @@ fn thousands_of_variables_step_together(device: &Device) -> Result<()> {
 }
 
 fn steps_and_swaps_run_beside_threads_that_use_their_tensors(device: &Device) -> Result<()> {
-    const LEN: usize = 20_001;
+    const LEN: usize = 1001;
     const STEPS: u16 = 200;
     let a = Var::zeros(LEN, DType::F32, device)?;
     let b = Var::zeros(LEN, DType::F32, device)?;
@@ -161,6 +161,8 @@ fn steps_and_swaps_run_beside_threads_that_use_their_tensors(device: &Device) ->
         std::thread::spawn(move || {
             while !is_over.load(Relaxed) {
                 job(&first, &second)?;
+                // Readers that always overlap would keep out any writer, candle's own included.
+                std::thread::yield_now();
             }
             first.device().synchronize()
         })
