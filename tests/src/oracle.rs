@@ -157,10 +157,16 @@ impl Packed {
         let ([w, m, v], (b1, b2)) = (old.map(|x| clean(x, self.huge)), self.betas);
         let w = if self.huge.is_infinite() { old[0] } else { w };
         let g = clean(grad.into(), column.grad_clip.unwrap_or(f64::INFINITY));
-        let (m, v) = (
+        let (mut m, mut v) = (
             clean(b1 * m + (1.0 - b1) * g, self.huge),
             clean(b2 * v + (1.0 - b2) * g * g, self.huge),
         );
+        let most = self.huge.min(f32::MAX.into());
+        if v >= most || old[2] > most {
+            let [first, second] = [b1, b2].map(|beta| 1.0 - beta.powf(step.into()));
+            m = clean(m, first * (most / second).sqrt());
+            v = most;
+        }
         let u = column.lr * m / correction(b1) / ((v.max(0.0) / correction(b2)).sqrt() + self.eps);
         let (min, max) =
             (column.min.unwrap_or(f64::NEG_INFINITY), column.max.unwrap_or(f64::INFINITY));

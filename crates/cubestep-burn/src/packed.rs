@@ -158,6 +158,11 @@ impl PackedAdam {
         grads: [Option<Tensor<2>>; N],
         visible: Option<Tensor<1, Bool>>,
     ) -> Result<Inputs> {
+        if self.queue.pinned.client().is_capturing() {
+            let reason =
+                "every replay would repeat one step's count and rates; step outside the capture";
+            return Err(Error::Capture(reason.into()));
+        }
         let (inner, mut primitives) = (locked(&self.inner), Vec::new());
         let (mut names, has_grad) =
             (inner.parts().map(|part| part.name()), grads.each_ref().map(Option::is_some));

@@ -4,10 +4,13 @@
 //! clean(x, c) = 0 if x is not finite, else x limited to [-c, c]
 //!
 //! w, m, v = clean(each, huge)              g = clean(grad, column.grad_clip)
-//! m = clean(b1 * m + (1 - b1) * g, huge)   v = clean(b2 * v + (1 - b2) * g * g, huge)
-//! u = column.lr * m / (1 - b1^t) / (sqrt(max(v, 0) / (1 - b2^t)) + eps)
+//! m = clean(b1 * m + (1 - b1) * g, huge)   v = min(b2 * v + (1 - b2) * g * g, huge)
+//! u = column.lr * m / (1 - b1^t) / (sqrt(max(v, least_v) / (1 - b2^t)) + eps)
 //! w = clamp(w - clean(u, max_update), column.min, column.max)
 //! ```
+//!
+//! A `v` that has reached `huge` is *saturated*: it understates the gradients, so `m` is then
+//! limited to match. With `huge` off, that happens at the largest f32.
 //!
 //! A region may have one `v` for each row, which `rows.rs` has brought up to date before this kernel reads it.
 //!
@@ -19,6 +22,7 @@
 use cubecl::prelude::*;
 
 use crate::number::format::{INFINITE, MAGNITUDE, is_finite};
+use crate::number::order::settled_one;
 use crate::packed::strided::Strided;
 use crate::rules::adam::{descent, moments};
 use crate::tile::slots::Slots;
@@ -37,6 +41,10 @@ const BURST: usize = 4;
 pub struct Clamps {
     pub huge: f32,
     pub max_update: f32,
+    /// The largest magnitude of an `m` whose `v` is saturated.
+    pub saturated_m: f32,
+    /// The least `v` that the update divides by.
+    pub least_v: f32,
     /// Adam's coefficients.
     pub k: Sequence<f32>,
 }
@@ -44,6 +52,15 @@ pub struct Clamps {
 #[cube]
 pub(super) fn clean(x: f32, limit: f32) -> f32 {
     select(is_finite(x), clamp(x, -limit, limit), 0.0f32)
+}
+
+/// The `v` to store, where a step has taken `old` to `new`. It is `huge` if either is past `huge`.
+#[cube]
+pub(super) fn saturating(old: f32, new: f32, huge: f32) -> f32 {
+    // Fast-math would not respect an infinity, so the bits are compared.
+    let bits = u32::reinterpret(settled_one(old));
+    let was_past = bits > u32::reinterpret(huge) && bits <= INFINITE;
+    select(is_finite(new) && !was_past, clamp(new, -huge, huge), huge)
 }
 
 /// The new weight and `[m, v]` pair of one element.
@@ -64,14 +81,14 @@ pub fn packed_adam(
         1.0f32,
         &clamps.k,
     );
-    let m = clean(m.extract(0usize), clamps.huge);
     let v = if comptime!(has_new_v) {
         pair.extract(1usize)
     } else {
-        clean(v.extract(0usize), clamps.huge)
+        saturating(pair.extract(1usize), v.extract(0usize), clamps.huge)
     };
+    let m = clean(m.extract(0usize), select(v < clamps.huge, clamps.huge, clamps.saturated_m));
     let lr = One::new(column.extract(0usize));
-    let update = descent::<Const<1>>(One::new(m), One::new(max(v, 0.0f32)), lr, &clamps.k);
+    let update = descent::<Const<1>>(One::new(m), One::new(max(v, clamps.least_v)), lr, &clamps.k);
     let moved = clean(weight, clamps.huge) - clean(update.extract(0usize), clamps.max_update);
     let mut new = Pair::new(m);
     new.insert(1usize, v);

@@ -1,7 +1,7 @@
 //! The kernels in which a unit takes a whole row: a row's one second moment, and the reset of moments.
 //!
 //! ```text
-//! v = clean(b2 * clean(v, huge) + (1 - b2) * mean(g * g over the row), huge)
+//! v = min(b2 * clean(v, huge) + (1 - b2) * mean(g * g over the row), huge)
 //! ```
 //!
 //! That reads the gradient, 4 bytes an element, before the step reads it again.
@@ -9,7 +9,7 @@
 use cubecl::prelude::*;
 
 use crate::number::order::settled_one;
-use crate::packed::adam::{Clamps, Column, Mask, Region, clean};
+use crate::packed::adam::{Clamps, Column, Mask, Region, clean, saturating};
 use crate::packed::strided::Strided;
 use crate::rules::adam::k;
 use crate::tile::walk::{Team, member, team_jobs};
@@ -54,8 +54,9 @@ pub fn row_moments<M: Numeric>(
                 fresh += settled_one(share * g) * g;
             }
             let index = region.pairs.index(row, width);
-            let old = clean(moments[index], clamps.huge);
-            moments[index] = clean(clamps.k[k::BETA2] * old + fresh, clamps.huge);
+            let old = moments[index];
+            let new = clamps.k[k::BETA2] * clean(old, clamps.huge) + fresh;
+            moments[index] = saturating(old, new, clamps.huge);
         }
     }
 }

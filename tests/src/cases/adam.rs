@@ -4,8 +4,8 @@ use anyhow::Result;
 use cubestep::{Adam, AdamW, Buffer, Device, Moments, Step, adam_run, adamw_run};
 use proptest::prelude::*;
 
-use super::{Fenced, smallest};
-use crate::compare::{close, expect, same_bits};
+use super::{Fenced, has_graphs, smallest};
+use crate::compare::{close, equal, expect, refused, same_bits};
 use crate::data::{for_all, lengths, offsets, squares, uniform};
 use crate::oracle::{self, Settings, Tensor};
 use crate::suite::{Case, list};
@@ -18,6 +18,7 @@ pub const CASES: &[Case] = list![
     any_length_offset_and_settings_match_the_oracle,
     all_arrays_may_share_one_allocation,
     the_norm_the_clip_and_the_rate_chain_on_the_device,
+    a_callers_graph_cannot_freeze_a_bias_correction,
     an_infinite_weight_stays_out_of_the_moments,
     the_helper_splits_what_no_buffer_holds,
 ];
@@ -156,6 +157,44 @@ fn the_norm_the_clip_and_the_rate_chain_on_the_device(device: &Device) -> Result
         matches(read(&weights, &moments)?, &want, 2e-6)?;
     }
     Ok(())
+}
+
+fn a_callers_graph_cannot_freeze_a_bias_correction(device: &Device) -> Result<()> {
+    // So late a step has corrections of 1, which every replay may repeat.
+    const LATE: u64 = 1_000_000;
+    let client = device.client();
+    let [w, g, m, v] = inputs(100);
+    let upload = |values: &[f32]| Buffer::from_slice(device, values);
+    let weights = upload(&w)?;
+    let grad = upload(&g)?;
+    let moments = Moments::new(upload(&m)?, upload(&v)?);
+    let step = |step: Step| cubestep::adamw(&AdamW::new(), &step, &weights, &grad, &moments);
+
+    let captures = client.graph_prepare().is_ok() && client.is_capturing();
+    equal("whether the device captures", captures, has_graphs(device))?;
+    step(Step::number(LATE))?;
+    if captures {
+        let warm_up = step(Step::number(1));
+        client.start_capture()?;
+        let early = [warm_up, step(Step::number(2)), step(Step::corrections(1.0, 0.5))];
+        let uncorrected = step(Step::corrections(1.0, 1.0));
+        let graph = client.stop_capture()?;
+        uncorrected?;
+        for outcome in early {
+            refused(outcome, "every replay would repeat this step's correction")?;
+        }
+        // SAFETY: the graph's buffers are alive.
+        unsafe { graph.replay() }?;
+    } else {
+        step(Step::corrections(1.0, 1.0))?;
+    }
+
+    let mut want = Tensor::with_moments(&w, &m, &v);
+    want.step = LATE;
+    for _ in 0..2 {
+        want.advance(&AdamW::new().into(), &g, 1.0);
+    }
+    matches(read(&weights, &moments)?, &want, 2e-6)
 }
 
 fn an_infinite_weight_stays_out_of_the_moments(device: &Device) -> Result<()> {

@@ -160,7 +160,6 @@ fn a_scene_refuses_a_file_that_does_not_fit(device: &Device) -> Result<()> {
     saved.adam.save(&file, &BTreeMap::new())?;
     for (mut scene, message) in [
         (adopting(8)?, "the file's tensor \"position\" has 27 elements, the optimizer's has 24"),
-        (Scene::owned(device, &MIXED, 9)?, "the file's entry \"position/weights\" is missing"),
         (Scene::owned(device, &MIXED[..3], 9)?, "the file's tensor \"colour\" is not expected"),
     ] {
         refused(scene.adam.load(&file), message)?;

@@ -1,14 +1,14 @@
 //! Packed Adam's step: layouts, visibility, limits and bad input.
 
 use anyhow::Result;
-use cubestep::packed::{Attribute, Column, Input, Layout, Settings};
-use cubestep::{Buffer, Device, PackedAdam, packed_adam_run};
+use cubestep::packed::{Attribute, Column, Input, Layout, Rows, Settings};
+use cubestep::{Buffer, Checkpoint, Device, LoadOptions, PackedAdam, SaveOptions, packed_adam_run};
 use proptest::prelude::*;
 
 use super::failures::failed_gradients;
 use super::scene::{MIXED, Scene, column, lay_out, random_table, settings};
-use super::{Fenced, smallest};
-use crate::compare::{close, equal, refused, relatively_close, same_bits};
+use super::{Fenced, has_graphs, smallest};
+use crate::compare::{close, equal, expect, refused, relatively_close, same_bits};
 use crate::data::{for_all, uniform};
 use crate::oracle::Packed;
 use crate::suite::{Case, list};
@@ -20,6 +20,8 @@ pub const CASES: &[Case] = list![
     masked_attributes_may_be_many_and_share_an_allocation,
     non_finite_and_huge_values_are_cleaned,
     an_eps_of_1e_15_works,
+    no_gradient_moves_a_weight_farther_than_adam_can,
+    a_callers_capture_is_refused_and_changes_nothing,
     settings_change_between_steps,
     a_scene_larger_than_one_buffer_works,
     zero_rows_are_no_error,
@@ -187,6 +189,86 @@ fn an_eps_of_1e_15_works(device: &Device) -> Result<()> {
         Column::new().lr(0.01),
         &[0.0, 1e-15, 3e-14],
     )
+}
+
+/// With the default betas, Adam's first step is the rate, and none of its first 12 steps is more
+/// than 1.1 times the rate.
+fn no_gradient_moves_a_weight_farther_than_adam_can(device: &Device) -> Result<()> {
+    const LR: f64 = 1e-3;
+    let sizes = [1e-30f32, -1e-23, 1e-19, 1.0, 1e5, -1e7, 1e12, 1e20, 1e21, -1e30, f32::MAX];
+    // Each size comes at every step, at the first step alone, or at the sixth step alone.
+    let grad_at = |step: usize| -> Vec<f32> {
+        let rows = sizes.iter().flat_map(|&size| {
+            let among_ordinary = |spike| if step == spike { size } else { 0.5 };
+            [size, among_ordinary(1), among_ordinary(6)]
+        });
+        rows.flat_map(|grad| [grad; 2]).collect()
+    };
+    let rows = 3 * sizes.len();
+    let start = vec![0.0; 2 * rows];
+    let all_settings = [
+        Settings::plain(LR),
+        Settings::plain(LR).eps(0.0),
+        Settings::plain(LR).eps(1e-30),
+        Settings::plain(LR).huge(Some(100.0)),
+        Settings::new().columns(0..2, Column::new().lr(LR).grad_clip(None)),
+    ];
+    for settings in &all_settings {
+        let plain = Attribute::owned("a", 2, Layout::RowMajor, &start);
+        for attribute in [plain.clone(), plain.second_moment_per_row()] {
+            let mut adam = PackedAdam::new(device, settings, rows, [attribute])?;
+            let mut before = start.clone();
+            for step in 1..=12 {
+                let grad = grad_at(step);
+                adam.step([&Buffer::from_slice(device, &grad)?], None)?;
+                let after = adam.read("a", "weights")?;
+                for (index, &grad) in grad.iter().enumerate() {
+                    let moved = f64::from(before[index] - after[index]) / LR;
+                    // A gradient that is too large for `v` still takes Adam's first step.
+                    let is_right = if step == 1 && grad.abs() >= 1.0 {
+                        (moved - f64::from(grad.signum())).abs() < 1e-5
+                    } else {
+                        moved.abs() <= 1.1
+                    };
+                    expect(is_right, || {
+                        format!("step {step} moved {index} by {moved} rates, under {settings:?}")
+                    })?;
+                }
+                before = after;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn a_callers_capture_is_refused_and_changes_nothing(device: &Device) -> Result<()> {
+    let client = device.client();
+    let mut scene = Scene::owned(device, &MIXED, 5)?;
+    let grads = scene.upload(&random_table(9, 5, 11))?;
+    let bytes = scene.adam.to_bytes(&SaveOptions::new())?;
+    scene.steps(1)?;
+
+    let captures = client.graph_prepare().is_ok() && client.is_capturing();
+    equal("whether the device captures", captures, has_graphs(device))?;
+    if captures {
+        let warm_up = scene.adam.step(&grads, None);
+        client.start_capture()?;
+        let outcomes = [
+            warm_up,
+            scene.adam.step(&grads, None),
+            scene.adam.densify(&[Rows::All]),
+            Checkpoint::from_bytes(&bytes)
+                .and_then(|mut file| scene.adam.restore(&mut file, &LoadOptions::new()))
+                .map(drop),
+        ];
+        let _empty_graph = client.stop_capture();
+        for outcome in outcomes {
+            refused(outcome, "call it outside the capture")?;
+        }
+    }
+    scene.steps(1)?;
+    equal("the step count", scene.adam.step_count(), 2)?;
+    scene.check()
 }
 
 fn settings_change_between_steps(device: &Device) -> Result<()> {

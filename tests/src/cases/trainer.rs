@@ -14,7 +14,10 @@ pub const CASES: &[Case] = list![
     plain_adam_has_no_limits,
     a_row_may_share_one_second_moment,
     a_lent_scene_matches_plain_adam_through_gaps_resets_growth_and_a_load,
-    adopted_weights_are_saved_once_they_have_moved,
+    adopted_weights_are_saved_and_restored,
+    a_checkpoint_from_before_a_densification_loads_whole,
+    rows_that_a_load_would_keep_must_be_in_the_files_order,
+    a_file_without_weights_fits_only_a_scene_in_its_order,
     an_attribute_that_the_file_lacks_keeps_its_step_count,
     an_unchecked_row_number_gives_zeros,
     misuse_of_lent_weights_and_row_moments_is_refused,
@@ -222,19 +225,87 @@ fn a_lent_scene_matches_plain_adam_through_gaps_resets_growth_and_a_load(
     })
 }
 
-fn adopted_weights_are_saved_once_they_have_moved(device: &Device) -> Result<()> {
-    let adopting = |values: &[f32]| {
-        let weights = Buffer::from_slice(device, values)?;
-        let attribute = Attribute::adopted("a", 1, Layout::RowMajor, &weights);
-        anyhow::Ok((
-            PackedAdam::new(device, &Settings::plain(LR), values.len(), [attribute])?,
-            weights,
-        ))
+/// A scene of one adopted column, and the caller's buffer.
+fn adopting(device: &Device, values: &[f32]) -> Result<(PackedAdam, Buffer)> {
+    let weights = Buffer::from_slice(device, values)?;
+    let attribute = Attribute::adopted("a", 1, Layout::RowMajor, &weights);
+    Ok((PackedAdam::new(device, &Settings::plain(LR), values.len(), [attribute])?, weights))
+}
+
+fn restore(adam: &mut PackedAdam, bytes: &[u8], options: &LoadOptions) -> cubestep::Result<()> {
+    adam.restore(&mut Checkpoint::from_bytes(bytes)?, options).map(drop)
+}
+
+fn keep_rows(adam: &mut PackedAdam, device: &Device, rows: &[u32]) -> cubestep::Result<()> {
+    adam.densify(&[Rows::Keep(&Buffer::from_slice(device, rows)?)])
+}
+
+fn a_checkpoint_from_before_a_densification_loads_whole(device: &Device) -> Result<()> {
+    let state = |adam: &PackedAdam| -> Result<_> {
+        Ok([adam.read("a", "weights")?, adam.read("a", "exp_avg")?].concat())
     };
+    let (mut adam, _) = adopting(device, &[1.0, 2.0])?;
+    adam.step([&Buffer::from_slice(device, &[10.0f32, -20.0])?], None)?;
+    let saved = state(&adam)?;
+    let bytes = adam.to_bytes(&SaveOptions::new())?;
+    for rows in [&[1, 0][..], &[1, 1, 0]] {
+        keep_rows(&mut adam, device, rows)?;
+        restore(&mut adam, &bytes, &LoadOptions::new())?;
+        same_bits("the scene that went back", &state(&adam)?, &saved)?;
+    }
+
+    let (mut reordered, callers) = adopting(device, &[2.5, 0.5])?;
+    restore(&mut reordered, &bytes, &LoadOptions::new())?;
+    same_bits("a new scene in another order", &state(&reordered)?, &saved)?;
+    same_bits("the caller's buffer", &callers.read()?, &saved[..2])
+}
+
+fn rows_that_a_load_would_keep_must_be_in_the_files_order(device: &Device) -> Result<()> {
+    const REFUSAL: &str = "another order of splats";
+    let keep_weights = LoadOptions::new().keep_weights();
+    let (mut adam, _) = adopting(device, &[1.0, 2.0])?;
+    adam.write("a", "exp_avg", &[3.0, 4.0])?;
+    let before = adam.to_bytes(&SaveOptions::new())?;
+    keep_rows(&mut adam, device, &[1, 0])?;
+    let after = adam.to_bytes(&SaveOptions::new())?;
+    refused(restore(&mut adam, &before, &keep_weights), REFUSAL)?;
+    same_bits("the moments", &adam.read("a", "exp_avg")?, &[4.0, 3.0])?;
+    restore(&mut adam, &after, &keep_weights)?;
+
+    // A load passes the order on, and another densification from there gives another order.
+    let (mut resumed, _) = adopting(device, &[1.0, 2.0])?;
+    restore(&mut resumed, &before, &keep_weights)?;
+    refused(restore(&mut resumed, &after, &keep_weights), REFUSAL)?;
+    keep_rows(&mut resumed, device, &[0, 0])?;
+    refused(restore(&mut resumed, &after, &keep_weights), REFUSAL)?;
+
+    let attributes =
+        ["a", "b"].map(|name| Attribute::owned(name, 1, Layout::RowMajor, &[1.0, 2.0]));
+    let mut wider = PackedAdam::new(device, &Settings::plain(LR), 2, attributes)?;
+    keep_rows(&mut wider, device, &[1, 0])?;
+    refused(restore(&mut wider, &before, &LoadOptions::new().allow_missing()), "rows of \"b\"")
+}
+
+fn a_file_without_weights_fits_only_a_scene_in_its_order(device: &Device) -> Result<()> {
+    // The first release saved adopted weights as lent weights are saved: not at all.
+    let mut lent = PackedAdam::new(device, &Settings::plain(LR), 2, [Attribute::lent("a", 1)])?;
+    lent.write("a", "exp_avg", &[3.0, 4.0])?;
+    let bytes = &lent.to_bytes(&SaveOptions::new())?;
+    let (mut adam, callers) = adopting(device, &[8.0, 9.0])?;
+    restore(&mut adam, bytes, &LoadOptions::new())?;
+    same_bits("the weights", &callers.read()?, &[8.0, 9.0])?;
+    same_bits("the moments", &adam.read("a", "exp_avg")?, &[3.0, 4.0])?;
+    keep_rows(&mut adam, device, &[1, 0])?;
+    refused(restore(&mut adam, bytes, &LoadOptions::new()), "another order of splats")
+}
+
+fn adopted_weights_are_saved_and_restored(device: &Device) -> Result<()> {
+    let adopting = |values: &[f32]| adopting(device, values);
     let (mut adam, _) = adopting(&[1.0, 2.0])?;
     let (mut loaded, callers) = adopting(&[8.0, 9.0])?;
     reload(&adam, &mut loaded)?;
-    same_bits("weights that had not moved", &callers.read()?, &[8.0, 9.0])?;
+    same_bits("weights that had not moved", &callers.read()?, &[1.0, 2.0])?;
+    callers.write(&[8.0f32, 9.0])?;
 
     adam.densify(&[Rows::All])?;
     reload(&adam, &mut loaded)?;

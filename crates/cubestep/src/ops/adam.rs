@@ -13,7 +13,7 @@ use crate::plan::state::TensorFormat;
 use crate::rules::{self, Adam, AdamW, Rule};
 use crate::runtime::launch::{self, Argument, Binding, Launch};
 use crate::runtime::operand::{self, Named};
-use crate::runtime::{Buffer, check_disjoint};
+use crate::runtime::{Buffer, Device, check_disjoint};
 
 /// Adam's state for one tensor: [`Buffer`]s on the device, or anything like a slice on the host.
 /// It starts as zeros.
@@ -135,6 +135,9 @@ impl Step {
 /// `grad` may hold f16 or bf16. The other buffers hold f32: for narrower weights or moments, use an
 /// [`Optimizer`](crate::Optimizer).
 ///
+/// A graph would freeze the bias corrections. So while the device's client is capturing, a step is
+/// refused unless both corrections are 1.
+///
 /// ```
 /// use cubestep::{AdamW, Buffer, Device, Moments, Step};
 /// # fn main() -> cubestep::Result<()> {
@@ -202,6 +205,20 @@ impl<'a> CheckedStep<'a> {
         }
     }
 
+    /// A graph freezes the bias corrections, which is right only if they no longer change.
+    fn check_capture(&self, device: &Device) -> Checked {
+        let is_one = |boost: usize| self.coefficients[boost] as f32 == 1.0;
+        if !device.client().is_capturing() || (is_one(k::BOOST1) && is_one(k::BOOST2)) {
+            return Ok(());
+        }
+        Err(ErrorKind::Combination {
+            first: "a bias correction from the host".into(),
+            second: "the capture of a graph, since every replay would repeat this step's correction; \
+                     step outside the capture, or call `Optimizer::record`, which counts on the device"
+                .into(),
+        })
+    }
+
     pub fn run<'b>(
         &self,
         weights: &'b Buffer,
@@ -223,6 +240,7 @@ impl<'a> CheckedStep<'a> {
             }
         }
         check_disjoint(&written, &read)?;
+        self.check_capture(device)?;
         if weights.is_empty() {
             return Ok(());
         }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crc32fast::Hasher;
+
 use super::held::storage::{HeldAttribute, SplatArray};
 use super::held::strided::{RowCopy, run_copies};
 use super::{MAX_ROWS, PackedAdam};
@@ -60,35 +62,62 @@ impl PackedAdam {
 
     /// The [async form](crate#async) of [`densify`](Self::densify).
     pub async fn densify_async(&mut self, runs: &[Rows<'_>]) -> Result<()> {
-        for run in runs {
-            named_async("densify", self.check_numbers(run)).await?;
-        }
-        self.densify_assuming_in_range(runs)
+        named_async("densify", async {
+            self.check_can_densify()?;
+            let mut checksum = Hasher::new();
+            for run in runs {
+                checksum.update(bytemuck::cast_slice(&self.checked_numbers(run).await?));
+            }
+            self.rebuild(runs, checksum)
+        })
+        .await
     }
 
     /// [`densify`](Self::densify), which neither reads nor waits. **A row number that is out of range gives a row of
     /// zeros, with no error.**
     pub fn densify_assuming_in_range(&mut self, runs: &[Rows]) -> Result<()> {
         named("densify", || {
-            let (mut places, mut rows) = (Vec::new(), 0usize);
-            for run in runs {
-                let count = self.count_of(run)?;
-                let total = (rows as u64).saturating_add(count as u64);
-                check::at_most("the number of rows", total, MAX_ROWS as u64)?;
-                places.push((run, rows..rows + count));
-                rows += count;
-            }
-            let (mut attributes, mut copies) = (Vec::new(), Vec::new());
-            for old in &self.attributes {
-                let new = HeldAttribute::new(&self.device, old.spec.moved(), rows, None, None)?;
-                places
-                    .iter()
-                    .for_each(|(run, place)| add_copies(&mut copies, old, &new, run, place));
-                attributes.push(new);
-            }
-            run_copies(&self.device, &copies)?;
-            self.replace_scene(rows, attributes)
+            self.check_can_densify()?;
+            self.rebuild(runs, Hasher::new())
         })
+    }
+
+    fn check_can_densify(&self) -> Checked {
+        self.check_not_capturing("a densification", "the new scene would not be filled")
+    }
+
+    /// Replaces the scene by `runs`. `checksum` has taken in the row numbers, if the host has read
+    /// them.
+    fn rebuild(&mut self, runs: &[Rows], mut checksum: Hasher) -> Checked {
+        let mut places = Vec::new();
+        let mut rows = 0usize;
+        for run in runs {
+            let count = self.count_of(run)?;
+            let total = (rows as u64).saturating_add(count as u64);
+            check::at_most("the number of rows", total, MAX_ROWS as u64)?;
+            places.push((run, rows..rows + count));
+            rows += count;
+            checksum.update(&total.to_le_bytes());
+        }
+        let mut attributes = Vec::new();
+        let mut copies = Vec::new();
+        for old in &self.attributes {
+            let new = HeldAttribute::new(&self.device, old.spec.moved(), rows, None, None)?;
+            for (run, place) in &places {
+                add_copies(&mut copies, old, &new, run, place);
+            }
+            attributes.push(new);
+        }
+        run_copies(&self.device, &copies)?;
+        self.replace_scene(rows, attributes)?;
+
+        if !matches!(runs, [Rows::All]) {
+            // A checksum, unlike a random number, gives equal runs equal checkpoints.
+            checksum.update(&self.order.unwrap_or(0).to_le_bytes());
+            checksum.update(&self.steps.to_le_bytes());
+            self.order = Some(checksum.finalize());
+        }
+        Ok(())
     }
 
     /// The number of rows in `run`.
@@ -103,16 +132,17 @@ impl PackedAdam {
         }
     }
 
-    async fn check_numbers(&self, run: &Rows<'_>) -> Checked {
+    /// Reads the row numbers of `run`, if it has any, and checks them.
+    async fn checked_numbers(&self, run: &Rows<'_>) -> Checked<Vec<u32>> {
         self.count_of(run)?;
-        let Some(numbers) = run.numbers() else { return Ok(()) };
+        let Some(numbers) = run.numbers() else { return Ok(Vec::new()) };
         let values = numbers.to_vec::<u32>().await?;
         if let Some(index) = values.iter().position(|&number| number as usize >= self.rows) {
             let (name, expected) =
                 (format_args!("item {index} of the list of rows"), format!("below {}", self.rows));
             check::setting(name, values[index].into(), false, &expected)?;
         }
-        Ok(())
+        Ok(values)
     }
 }
 

@@ -12,6 +12,7 @@ use super::held::layout::{AttributeSpec, Layout};
 use super::held::storage::RowRange;
 use super::held::strided::Strided;
 use super::mask::Mask;
+use super::settings::StepNumbers;
 use crate::plan::limits::{LaunchShape, Work, address_for};
 use crate::runtime::Buffer;
 use crate::runtime::launch::{Binding, Launch};
@@ -20,8 +21,6 @@ use crate::runtime::launch::{Binding, Launch};
 pub(super) struct Common<'a> {
     pub table: &'a Buffer,
     pub visible: Mask<'a>,
-    /// `huge` and `max_update`.
-    pub clamps: (f32, f32),
 }
 
 /// Some rows of an attribute, with their gradient. The weights and the gradient must have the attribute's layout and
@@ -31,7 +30,7 @@ pub(super) struct Region<'a> {
     pub rows: &'a RowRange,
     pub weights: Strided,
     pub grad: &'a Buffer,
-    pub coefficients: Vec<f64>,
+    pub numbers: StepNumbers,
 }
 
 impl Region<'_> {
@@ -44,6 +43,12 @@ impl Region<'_> {
     fn sharing_key(&self) -> Option<(usize, usize, u32)> {
         let (rows, spec) = (&self.rows.rows, self.spec);
         (self.across() == spec.width()).then_some((rows.start, rows.end, spec.missed_steps))
+    }
+
+    fn clamps(&self) -> ClampsLaunch {
+        let numbers = &self.numbers;
+        let k = numbers.coefficients.iter().map(|&value| value as f32).collect();
+        ClampsLaunch::new(numbers.huge, numbers.max_update, numbers.saturated_m, numbers.least_v, k)
     }
 
     fn arg(&self) -> RegionLaunch {
@@ -93,11 +98,6 @@ impl<'a> Common<'a> {
         limits.shape(limits.vectors(false), Work::Rows, jobs, elements, address)
     }
 
-    fn clamps_of(&self, region: &Region) -> ClampsLaunch {
-        let k = region.coefficients.iter().map(|&value| value as f32).collect();
-        ClampsLaunch::new(self.clamps.0, self.clamps.1, k)
-    }
-
     fn row_moments<M: Numeric>(&'a self, region: &'a Region) -> Launch<'a> {
         let rows = &region.rows.rows;
         let shape = self.shape(std::slice::from_ref(region), rows.len().div_ceil(ROWS_IN_JOB));
@@ -125,7 +125,7 @@ impl<'a> Common<'a> {
                         table.slice(),
                         self.visible.arg(mask, rows.start),
                         region.arg(),
-                        self.clamps_of(region),
+                        region.clamps(),
                         count,
                         region.spec.width(),
                         call.team,
@@ -148,7 +148,7 @@ impl<'a> Common<'a> {
             compacts: self.visible.0.is_some() && across > 1 && !team.solo(),
             aligned_pairs: team.vector_access
                 && pairs.clone().all(|pairs| pairs.offset().is_multiple_of(2)),
-            keeps_broken: self.clamps.0 == f32::MAX,
+            keeps_broken: first.numbers.huge == f32::MAX,
         };
         // About a tile, in a number of rows that keeps each job on a cache line's edge.
         let rows_in_job =
@@ -183,7 +183,7 @@ impl<'a> Common<'a> {
                         self.visible.arg(mask, first.rows.rows.start),
                         regions.iter().map(Region::arg).collect(),
                         work,
-                        self.clamps_of(first),
+                        first.clamps(),
                         walk,
                     );
                 },

@@ -48,7 +48,6 @@ use crate::check;
 use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
-use crate::runtime::capture::UploadMark;
 use crate::runtime::{Buffer, Device, DisjointRanges, Placement};
 use held::storage::{HeldAttribute, SplatArray};
 use settings::Shared;
@@ -67,8 +66,10 @@ pub struct PackedAdam {
     /// The device's copy of `columns`.
     table: Buffer,
     table_is_current: bool,
-    table_uploaded: UploadMark,
     rows: usize,
+    /// Names the order of the rows, once a densification or a load has set that order. Checkpoints
+    /// hold this number too.
+    order: Option<u32>,
     attributes: Vec<HeldAttribute>,
     written: DisjointRanges,
     steps: u32,
@@ -118,9 +119,9 @@ impl PackedAdam {
             shared: settings.shared,
             table: Buffer::allocate(device, DType::F32, 4 * columns.len(), Placement::Held)?,
             table_is_current: false,
-            table_uploaded: UploadMark::default(),
             columns,
             rows: 0,
+            order: None,
             attributes: Vec::new(),
             written: DisjointRanges::default(),
             steps: 0,
@@ -134,6 +135,18 @@ impl PackedAdam {
         attributes.iter().try_for_each(|attribute| attribute.claim(&mut written))?;
         (self.rows, self.attributes, self.written) = (rows, attributes, written);
         Ok(())
+    }
+
+    /// Refuses `action` within the caller's capture of a graph. A graph holds only the device's half
+    /// of an action, so the host's half would be out of step. `reason` says how.
+    fn check_not_capturing(&self, action: &str, reason: &str) -> Checked {
+        if !self.device.client().is_capturing() {
+            return Ok(());
+        }
+        Err(ErrorKind::Combination {
+            first: format!("{action} of packed Adam"),
+            second: format!("the capture of a graph, since {reason}; call it outside the capture"),
+        })
     }
 
     /// The number of splats.

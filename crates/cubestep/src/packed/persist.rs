@@ -16,7 +16,7 @@ use crate::checkpoint::{
     Arrays, Checkpoint, GroupRecord, Holder, LoadOptions, LoadPlan, Loaded, SaveOptions, Snapshot,
     TensorSchema,
 };
-use crate::error::{Checked, Result, named, named_async};
+use crate::error::{Checked, ErrorKind, Result, named, named_async};
 use crate::plan::state::{Extent, Role, StateSpec, Storage};
 use crate::plan::values::Values;
 use crate::rules::DEFAULT_GROUP;
@@ -33,12 +33,26 @@ struct Record {
     shared: Shared,
     /// By attribute.
     columns: BTreeMap<String, Vec<Column>>,
-    /// The adopted attributes whose weights are in the file.
+    /// The adopted attributes whose weights were still in the caller's buffers. The file has those
+    /// weights. An adopted attribute that is in neither list has no weights in the file.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    adopted: Vec<String>,
+    /// The adopted attributes whose weights had moved to new buffers. The file has those weights too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     moved: Vec<String>,
     /// The scene's step count, if some attribute has a lower one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     steps: Option<u32>,
+    /// Names the order of the rows. It is 0 for the order that the first scene was made with.
+    #[serde(default)]
+    order: Option<u32>,
+}
+
+impl Record {
+    /// The order of the rows. A file that states none has the first order, unless it has `moved`.
+    fn order(&self) -> u32 {
+        self.order.unwrap_or(u32::from(!self.moved.is_empty()))
+    }
 }
 
 impl Arrays for Vec<HeldAttribute> {
@@ -65,8 +79,8 @@ impl Arrays for Vec<HeldAttribute> {
     }
 }
 
-/// An attribute of `rows` rows as a tensor. If `is_moved`, adopted weights count as owned.
-fn schema_of(spec: &AttributeSpec, rows: usize, is_moved: bool) -> TensorSchema {
+/// An attribute of `rows` rows as a tensor. If `has_weights`, adopted weights count as owned.
+fn schema_of(spec: &AttributeSpec, rows: usize, has_weights: bool) -> TensorSchema {
     let state = |array: SplatArray| {
         let role = if array == SplatArray::Weights { Role::Weights } else { Role::Rule };
         let is_of_rows = array == SplatArray::ExpAvgSq && spec.has_row_moment;
@@ -79,7 +93,7 @@ fn schema_of(spec: &AttributeSpec, rows: usize, is_moved: bool) -> TensorSchema 
         range: 0..rows * spec.width(),
         total: rows * spec.width(),
         shape: Some([rows, spec.width()].into()),
-        holder: if is_moved && spec.holder == Holder::Adopted {
+        holder: if has_weights && spec.holder == Holder::Adopted {
             Holder::Owned
         } else {
             spec.holder
@@ -94,13 +108,14 @@ struct CheckedLoad {
     rows: usize,
     settings: Option<(Shared, Vec<Column>)>,
     steps: Option<u32>,
-    /// For each attribute, whether it is adopted and takes its weights from the file.
+    order: u32,
+    /// For each attribute, whether it is adopted and takes weights that had moved.
     moves: Vec<bool>,
 }
 
 impl PackedAdam {
-    /// Saves the moments, the settings and `metadata`, as [`Optimizer::save`](crate::Optimizer::save) does. It saves
-    /// the weights that are owned, and adopted weights that a densification has moved.
+    /// Saves the weights, the moments, the settings and `metadata`, as
+    /// [`Optimizer::save`](crate::Optimizer::save) does. Only lent weights are left out.
     pub fn save(&self, path: impl AsRef<Path>, metadata: &BTreeMap<String, String>) -> Result<()> {
         self.save_with(path, &metadata.clone().into())
     }
@@ -133,15 +148,20 @@ impl PackedAdam {
         let columns = self
             .specs()
             .map(|spec| (spec.name.to_string(), self.columns[spec.columns.clone()].to_vec()));
+        let adopted = |is_moved: bool| {
+            let specs = self.specs().filter(|spec| spec.holder == Holder::Adopted);
+            specs
+                .filter(|spec| spec.is_moved == is_moved)
+                .map(|spec| spec.name.to_string())
+                .collect()
+        };
         let record = Record {
             rows: self.rows,
             shared: self.shared,
             columns: columns.collect(),
-            moved: self
-                .specs()
-                .filter(|spec| spec.is_moved)
-                .map(|spec| spec.name.to_string())
-                .collect(),
+            adopted: adopted(false),
+            moved: adopted(true),
+            order: Some(self.order.unwrap_or(0)),
             steps: self.specs().any(|spec| spec.missed_steps > 0).then_some(self.steps),
         };
         let group = GroupRecord {
@@ -151,7 +171,7 @@ impl PackedAdam {
         };
         Snapshot {
             groups: vec![group],
-            tensors: self.specs().map(|spec| schema_of(spec, self.rows, spec.is_moved)).collect(),
+            tensors: self.specs().map(|spec| schema_of(spec, self.rows, true)).collect(),
             steps: self.specs().map(|spec| self.steps - spec.missed_steps).collect(),
             loss_scale: None,
             skipped_steps: 0,
@@ -161,9 +181,10 @@ impl PackedAdam {
 
     /// Restores what [`save`](Self::save) wrote, and returns its metadata.
     ///
-    /// The attributes must have the same names and numbers of columns, in any order and layout. If all attributes
-    /// are owned, the scene takes the file's number of rows, and gets new buffers if that number differs from its
-    /// own. That holds for lent attributes too, and for adopted ones whose weights are in the file.
+    /// The attributes must have the same names and numbers of columns, in any order and layout.
+    /// Adopted weights are restored too. The scene takes the file's number of rows, and gets new
+    /// buffers if that number differs from its own. An adopted buffer is given up for a new one only
+    /// if this scene or the saved scene has been densified.
     /// A file that does not fit or is damaged changes nothing.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
         let mut checkpoint = named("load", || Checkpoint::at(path.as_ref()))?;
@@ -172,8 +193,9 @@ impl PackedAdam {
 
     /// [`load`](Self::load), from an open checkpoint and with options.
     ///
-    /// The scene keeps its number of rows, which the file must then have, if the options keep weights that are not lent, or if
-    /// an attribute is missing from the file.
+    /// The scene keeps its rows if the options keep weights that are not lent, or if an attribute is
+    /// missing from the file. The file must then have as many rows, and is refused if the scene has
+    /// been densified since the file was saved.
     pub fn restore(
         &mut self,
         checkpoint: &mut Checkpoint,
@@ -190,12 +212,14 @@ impl PackedAdam {
         options: &LoadOptions,
     ) -> Result<Loaded> {
         named_async("load", async {
-            let CheckedLoad { plan, rows, settings, steps, moves } =
+            self.check_not_capturing("a load", "the file's arrays would not reach the device")?;
+            let CheckedLoad { plan, rows, settings, steps, order, moves } =
                 self.check(checkpoint, options)?;
             let resized = (rows != self.rows).then(|| self.blank(rows)).transpose()?;
             plan.copy(checkpoint, resized.as_ref().unwrap_or(&self.attributes), &self.device)
                 .await?;
             resized.map_or(Ok(()), |attributes| self.replace_scene(rows, attributes))?;
+            self.order = Some(order);
             if let Some(settings) = settings {
                 ((self.shared, self.columns), self.table_is_current) = (settings, false);
             }
@@ -235,15 +259,26 @@ impl PackedAdam {
         let columns: HashMap<_, _> =
             record.columns.iter().map(|(name, columns)| (options.renamed(name), columns)).collect();
         let moved: HashSet<_> = record.moved.iter().map(|name| options.renamed(name)).collect();
+        let adopted: HashSet<_> = record.adopted.iter().map(|name| options.renamed(name)).collect();
+        let had_moved = |spec: &AttributeSpec| moved.contains(&*spec.name);
+        let has_weights = |spec: &AttributeSpec| had_moved(spec) || adopted.contains(&*spec.name);
         let is_replaced = |spec: &AttributeSpec| {
-            let takes_weights = spec.holder == Holder::Owned || moved.contains(&*spec.name);
+            let takes_weights = spec.holder == Holder::Owned || has_weights(spec);
             (spec.holder == Holder::Lent || takes_weights && !options.keep_weights)
                 && (!options.allow_missing || columns.contains_key(&*spec.name))
         };
-        let rows = if self.specs().all(is_replaced) { record.rows } else { self.rows };
+        // A program that never densifies would not know to fetch new buffers.
+        let may_move = |spec: &AttributeSpec| {
+            spec.holder != Holder::Adopted || spec.is_moved || had_moved(spec)
+        };
+        let takes_rows = self.specs().all(|spec| is_replaced(spec) && may_move(spec));
+        let rows = if takes_rows { record.rows } else { self.rows };
         self.specs().try_for_each(|spec| spec.check_rows(rows))?;
+        if let Some(kept) = self.specs().find(|spec| !is_replaced(spec)) {
+            self.check_order(record.order(), kept)?;
+        }
 
-        let schemas = self.specs().map(|spec| schema_of(spec, rows, moved.contains(&*spec.name)));
+        let schemas = self.specs().map(|spec| schema_of(spec, rows, has_weights(spec)));
         let schemas: Vec<_> = schemas.collect();
         let settings =
             (!options.keep_settings).then(|| self.settings_in(&record, &columns)).transpose()?;
@@ -260,10 +295,26 @@ impl PackedAdam {
             rows,
             settings: settings.map(|columns| (record.shared, columns)),
             steps,
+            order: record.order(),
             moves: self
                 .specs()
-                .map(|spec| spec.holder == Holder::Adopted && is_replaced(spec))
+                .map(|spec| spec.holder == Holder::Adopted && is_replaced(spec) && had_moved(spec))
                 .collect(),
+        })
+    }
+
+    /// Checks that a file whose rows are in `order` can be joined with the rows that `kept` has now.
+    fn check_order(&self, order: u32, kept: &AttributeSpec) -> Checked {
+        if self.order.is_none_or(|own| own == order) {
+            return Ok(());
+        }
+        Err(ErrorKind::Combination {
+            first: "a checkpoint that a densification has left in another order of splats".into(),
+            second: format!(
+                "the present rows of {:?}, which this load would keep; load the checkpoint into a \
+                 new `PackedAdam` that has the weights from the time of the save",
+                kept.name
+            ),
         })
     }
 

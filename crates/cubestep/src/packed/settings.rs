@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use cubestep_kernels::rules::adam::k;
 use serde::{Deserialize, Serialize};
 
 use crate::check;
@@ -107,22 +108,42 @@ impl Shared {
     pub fn check(&self) -> Checked {
         check::limit("max_update", self.max_update.unwrap_or(0.0))?;
         check::limit("huge", self.huge.unwrap_or(0.0))?;
-        self.coefficients(1).map(drop)
+        self.for_step(1).map(drop)
     }
 
-    /// Adam's coefficients for step `step`.
-    pub fn coefficients(&self, step: u32) -> Checked<Vec<f64>> {
-        let mut coefficients = moment_coefficients(self.betas, self.eps)?;
-        if self.bias_correction {
-            Step::number(step.into()).correct(&mut coefficients)?;
-        }
-        Ok(coefficients)
-    }
+    /// The numbers that the kernel takes at step number `step`.
+    pub fn for_step(&self, step: u32) -> Checked<StepNumbers> {
+        let uncorrected = moment_coefficients(self.betas, self.eps)?;
+        let mut corrected = uncorrected.clone();
+        Step::number(step.into()).correct(&mut corrected)?;
 
-    /// `huge` and `max_update`.
-    pub fn clamps(&self) -> (f32, f32) {
-        (finite(self.huge, f32::MAX), finite(self.max_update, f32::MAX))
+        // A steady gradient that brings `v` to `huge` brings `m` this far, so the step is Adam's.
+        let huge = finite(self.huge, f32::MAX);
+        let steady_m = f64::from(huge).sqrt() * corrected[k::BOOST2] / corrected[k::BOOST1];
+
+        // A gradient below `least_grad` may add nothing to `v` in f32, though it adds to `m`. Only
+        // a smaller `eps` would let that gradient make a large step.
+        let coefficients = if self.bias_correction { corrected } else { uncorrected };
+        let least_grad = (f64::from(f32::MIN_POSITIVE) / coefficients[k::REST2]).sqrt();
+        let least_root =
+            if self.eps < least_grad { least_grad / coefficients[k::BOOST2] } else { 0.0 };
+        Ok(StepNumbers {
+            huge,
+            max_update: finite(self.max_update, f32::MAX),
+            saturated_m: huge.min(steady_m as f32),
+            least_v: least_root.powi(2) as f32,
+            coefficients,
+        })
     }
+}
+
+/// The kernel's [`Clamps`](cubestep_kernels::packed::adam::Clamps), for one attribute and step.
+pub(super) struct StepNumbers {
+    pub huge: f32,
+    pub max_update: f32,
+    pub saturated_m: f32,
+    pub least_v: f32,
+    pub coefficients: Vec<f64>,
 }
 
 impl Settings {
@@ -167,6 +188,9 @@ impl Settings {
 
     /// The largest magnitude of a weight or a moment. The default is 1e8. With a limit, a weight that is not finite
     /// becomes 0. With no limit, such a weight stays as it is, so that a trainer can prune it.
+    ///
+    /// A second moment stops at this limit, or at the largest f32. Its first moment is then limited
+    /// to match, so the weight moves no farther than Adam would move it.
     #[must_use]
     pub fn huge(mut self, limit: Option<f64>) -> Self {
         self.shared.huge = limit;

@@ -10,7 +10,6 @@ use crate::check;
 use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
-use crate::runtime::capture::UploadMark;
 use crate::runtime::{Buffer, DisjointRanges, launch, operand};
 
 impl PackedAdam {
@@ -18,6 +17,9 @@ impl PackedAdam {
     ///
     /// `grads` has a buffer for each of the [`parts`](Self::parts), laid out as its weights are.
     /// `visible` has a u32 or an f32 for each row. A row whose value is zero keeps its bits, and is not read.
+    ///
+    /// A step is refused while the device's client is capturing a graph. Capture the passes that
+    /// make the gradients, and step after each replay.
     pub fn step<'a>(
         &mut self,
         grads: impl IntoIterator<Item = &'a Buffer>,
@@ -82,11 +84,14 @@ impl PackedAdam {
             self.attributes.iter().map(|attribute| rest.split_off(..attribute.parts.len()));
         let grads: Vec<_> = of_attributes.flatten().collect();
         self.check_step(&grads, lent, visible)?;
-        if !self.table_is_current || self.table_uploaded.is_void(self.device.client()) {
+        self.check_not_capturing(
+            "a step",
+            "every replay would repeat this step's count and rates",
+        )?;
+        if !self.table_is_current {
             self.table
                 .copy_from(&self.columns.iter().flat_map(Column::values).collect::<Vec<_>>())?;
-            (self.table_is_current, self.table_uploaded) =
-                (true, UploadMark::now(self.device.client()));
+            self.table_is_current = true;
         }
 
         let mut regions = Vec::new();
@@ -95,14 +100,13 @@ impl PackedAdam {
             for rows in attribute.row_ranges.iter().filter(|range| !range.rows.is_empty()) {
                 let Some(grad) = grads[rows.part] else { continue };
                 let buffer = lent.unwrap_or(&rows.weights.buffer).clone();
-                let coefficients =
-                    self.shared.coefficients(step.saturating_sub(spec.missed_steps).max(1))?;
+                let numbers =
+                    self.shared.for_step(step.saturating_sub(spec.missed_steps).max(1))?;
                 let weights = Strided { buffer, ..rows.weights.clone() };
-                regions.push(Region { spec, rows, weights, grad, coefficients });
+                regions.push(Region { spec, rows, weights, grad, numbers });
             }
         }
-        let common =
-            Common { table: &self.table, visible: Mask(visible), clamps: self.shared.clamps() };
+        let common = Common { table: &self.table, visible: Mask(visible) };
         launch::run(&self.device, &common.launches(&mut regions))?;
         for (attribute, grads) in self.attributes.iter_mut().zip(grads) {
             attribute.spec.missed_steps += u32::from(grads[0].is_none() && step > self.steps);
