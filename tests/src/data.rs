@@ -57,3 +57,25 @@ pub(crate) fn for_all<S: Strategy>(
         outcome => outcome.map_err(|error| anyhow::anyhow!("{error}")),
     }
 }
+
+/// The shapes of ResNet-50's parameters, as PyTorch has them.
+pub fn resnet50_shapes() -> Vec<Vec<usize>> {
+    let mut shapes = Vec::new();
+    // Each convolution has a batch norm after it.
+    let mut convolution = |outputs: usize, inputs: usize, side: usize| {
+        shapes.extend([vec![outputs, inputs, side, side], vec![outputs], vec![outputs]]);
+    };
+    convolution(64, 3, 7);
+    let mut inputs = 64;
+    for (width, blocks) in [(64, 3), (128, 4), (256, 6), (512, 3)] {
+        convolution(4 * width, inputs, 1);
+        for _ in 0..blocks {
+            convolution(width, inputs, 1);
+            convolution(width, width, 3);
+            convolution(4 * width, width, 1);
+            inputs = 4 * width;
+        }
+    }
+    shapes.extend([vec![1000, inputs], vec![1000]]);
+    shapes
+}

@@ -54,6 +54,8 @@ enum Workload {
     Run,
     /// Every rule but Adam and Muon, on GPT-2
     Rules,
+    /// Adafactor's memory on ResNet-50, and its time on filters beside a matrix
+    Filters,
     /// Muon on the matrices of GPT-2, of LoRA and of Llama 1B
     Muon,
     /// The gated delta rule, a kernel of the examples
@@ -123,6 +125,7 @@ pub fn run(args: &Args) -> Result<()> {
                 .try_for_each(|model| whole_loop::first_steps(args.backend, &mut table, model))?,
             Workload::Run => flat::host_helper(&device, &mut table)?,
             Workload::Rules => rules::each(&device, &mut table)?,
+            Workload::Filters => rules::filters(&device, &mut table)?,
             Workload::Muon => rules::muon(&device, &mut table)?,
             Workload::Delta => own::delta_rule(&device, &mut table)?,
             Workload::Memory => memory::measure(&device, &args.choice)?,

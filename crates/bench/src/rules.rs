@@ -6,6 +6,7 @@ use cubestep::{
     NAdam, Optimizer, Options, Parameter, RAdam, RmsProp, Sgd,
 };
 use cubestep_tests::compare::close_in_norm;
+use cubestep_tests::data::resnet50_shapes;
 use cubestep_tests::oracle::widen;
 
 use crate::input;
@@ -31,7 +32,19 @@ fn stepped(
     Ok((optimizer, grads))
 }
 
-/// The suite checks these rules' numbers. Here it is enough that the step moves the weights, and leaves them finite.
+/// The suite checks these rules' numbers. Here it is enough that the step has moved the first
+/// tensor's random weights, and has left them finite.
+fn check_moved(optimizer: &Optimizer, name: &str) -> Result<()> {
+    let before = input::values(0, 0..9000);
+    let after = optimizer.read("0", "weights", 0..9000)?;
+    ensure!(
+        before.iter().zip(after).all(|(&before, after)| after.is_finite() && after != before),
+        "{name} is wrong"
+    );
+    Ok(())
+}
+
+/// Every element-wise or surveyed rule on GPT-2.
 pub fn each(device: &Device, table: &mut Table) -> Result<()> {
     // The bytes that an element must move. LAMB needs two passes, and Adafactor three.
     let rules = [
@@ -52,12 +65,7 @@ pub fn each(device: &Device, table: &mut Table) -> Result<()> {
     let shapes = gpt2_shapes();
     for (name, groups, bytes) in rules {
         let (mut optimizer, grads) = stepped(device, &groups, &shapes, true)?;
-        let (before, after) =
-            (input::values(0, 0..10_000), optimizer.read("0", "weights", 0..10_000)?);
-        ensure!(
-            before.iter().zip(after).all(|(&before, after)| after.is_finite() && after != before),
-            "{name} is wrong"
-        );
+        check_moved(&optimizer, name)?;
         let bytes = bytes * grads.iter().map(Buffer::len).sum::<usize>();
         table.push(Row::time(
             device,
@@ -67,6 +75,56 @@ pub fn each(device: &Device, table: &mut Table) -> Result<()> {
             || device.sync(),
         )?);
         optimizer.sync()?;
+    }
+    Ok(())
+}
+
+/// Adafactor on filters, which have about as many rows and columns as elements. Every row counts the
+/// 24 bytes that an element of a matrix moves, so the shares compare the times for each element.
+pub fn filters(device: &Device, table: &mut Table) -> Result<()> {
+    let adafactor = Groups::new(Adafactor::new());
+    let resnet = resnet50_shapes();
+    let webgpu = device.restricted(128 << 20, 7)?;
+    for (name, groups) in [("AdamW", &Groups::new(AdamW::new())), ("Adafactor", &adafactor)] {
+        let (optimizer, _grads) = stepped(&webgpu, groups, &resnet, false)?;
+        optimizer.sync()?;
+        let mebibytes = |bytes: u64| bytes as f64 / f64::from(1 << 20);
+        let footprint = optimizer.footprint();
+        println!(
+            "resnet50 within WebGPU's limits: {name} has {:.1} MiB of state and {:.1} of scratch",
+            mebibytes(footprint.state),
+            mebibytes(footprint.other)
+        );
+    }
+
+    // Each of these has about 2^24 elements.
+    let workloads = [
+        ("matrix", vec![vec![2048, 2048]; 4]),
+        ("filter_1x1", vec![vec![2048, 2048, 1, 1]; 4]),
+        ("filter_3x3", vec![vec![1024, 456, 3, 3]; 4]),
+        ("filter_7x7", vec![vec![512, 168, 7, 7]; 4]),
+        ("filter_16x16", vec![vec![1024, 16, 16, 16]; 4]),
+        ("filter_1", vec![vec![2048, 2048, 1]; 4]),
+        ("filter_3", vec![vec![1024, 1368, 3]; 4]),
+        ("resnet50", resnet),
+    ];
+    let mut of_matrix = None;
+    for (workload, shapes) in workloads {
+        let (mut optimizer, grads) = stepped(device, &adafactor, &shapes, true)?;
+        check_moved(&optimizer, workload)?;
+        let elements: usize = grads.iter().map(Buffer::len).sum();
+        let row = Row::time(
+            device,
+            (workload, "adafactor_step"),
+            24 * elements,
+            || optimizer.step(&grads),
+            || device.sync(),
+        )?;
+        optimizer.sync()?;
+        let of_element = row.micros / elements as f64;
+        let ratio = of_element / *of_matrix.get_or_insert(of_element);
+        table.push(row);
+        println!("{workload}: {ratio:.2} times a matrix's time for each element");
     }
     Ok(())
 }

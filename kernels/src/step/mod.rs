@@ -12,6 +12,8 @@
 pub mod advance;
 pub mod decide;
 pub mod layout;
+pub mod line_state;
+pub mod line_sums;
 pub mod lines;
 pub mod measure;
 pub mod survey;

@@ -11,7 +11,7 @@ use crate::rules::Update;
 use crate::step::layout::factor;
 use crate::step::update_tile::{Factors, Formats, Origins, update_tile};
 use crate::step::update_wide::update_wide;
-use crate::tile::lines::Lines;
+use crate::tile::lines::{LineKind, Lines};
 use crate::tile::memory::Origin;
 use crate::tile::table::{self, Segment, field, word};
 use crate::tile::walk::{Span, Team, team_jobs};
@@ -123,11 +123,17 @@ pub enum Route {
     /// From the gradients to the weights.
     Direct,
     /// The same, for a rule that also reads the state of the tensor's lines.
-    WithLines,
+    WithLines(LineKind),
     /// From the gradients to the work memory, which is bound in place of the weights.
     IntoWork,
     /// From the work memory, which is bound in place of the gradients, to the weights.
     FromWork,
+}
+
+impl Route {
+    fn lines(self) -> Option<LineKind> {
+        if let Self::WithLines(kind) = self { Some(kind) } else { None }
+    }
 }
 
 #[cube]
@@ -152,8 +158,8 @@ pub(super) fn origins_of(
     for _ in 0..arrays {
         state.push(segment.state);
     }
-    if comptime!(route == Route::WithLines) {
-        lines.push(Lines::of(words, segment.record));
+    if comptime!(route.lines().is_some()) {
+        lines.push(Lines::of(words, segment.record, comptime!(route.lines().unwrap_or_default())));
     }
     Origins {
         span: Span {

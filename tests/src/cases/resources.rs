@@ -1,17 +1,21 @@
 //! What the device is asked for: allocations, launches and compiled kernels. Nothing here is timed.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 use cubecl::MemoryScope;
 use cubestep::packed::{Attribute, Column, Input, Layout, Rows, Settings};
-use cubestep::{Buffer, Device, ErrorKind, Options, PackedAdam, Parameter, packed_adam_run};
+use cubestep::{
+    Adafactor, AdamW, Buffer, Device, ErrorKind, Groups, Optimizer, Options, PackedAdam, Parameter,
+    TILE, packed_adam_run,
+};
 
 use super::model::{Model, adamw_on, default_settings};
 use super::smallest;
 use crate::compare::{equal, expect, refused, same_bits};
-use crate::data::uniform;
+use crate::data::{resnet50_shapes, uniform};
 use crate::offline;
 use crate::suite::{Case, list};
 
@@ -22,6 +26,8 @@ pub const CASES: &[Case] = list![
     a_changing_set_of_experts_compiles_few_kernels,
     a_changing_set_of_gradients_compiles_and_allocates_nothing,
     what_no_device_could_hold_is_refused_at_once,
+    whatever_add_accepts_can_step,
+    adafactor_takes_less_memory_than_adamw_on_resnet_50,
     no_step_write_or_densification_reads,
     a_mask_is_split_with_its_scene,
     a_client_is_refused_wherever_its_backend_is,
@@ -78,7 +84,7 @@ fn tensors_that_are_added_one_by_one_share_slabs(device: &Device) -> Result<()> 
 
     let mut model = Model::new(device, Options::new(), &[])?;
     for len in (0..40).map(|index| [37, 0, 5, 600][index % 4]) {
-        model.add(cubestep::Optimizer::DEFAULT_GROUP, default_settings().into(), &[len])?;
+        model.add(Optimizer::DEFAULT_GROUP, default_settings().into(), &[len])?;
         model.step(
             &model
                 .grads(len as u64)
@@ -164,6 +170,57 @@ fn what_no_device_could_hold_is_refused_at_once(device: &Device) -> Result<()> {
     )?;
     let reason = if usize::BITS == 64 { "out of device memory" } else { "the limit is" };
     refused(scene.densify(&[Rows::Zeros(u32::MAX as usize)]), reason)
+}
+
+/// The smallest device's table has 16,384 words. A part takes 27 of them, and each tile one more.
+fn whatever_add_accepts_can_step(_: &Device) -> Result<()> {
+    type Named<'a> = &'a dyn Fn(&str) -> Result<Parameter<'static>>;
+    let device = smallest(&offline::idle_device(u64::MAX)?)?;
+    let options = Options::new().max_grad_norm(1.0);
+    // This tensor begins off a vector boundary, and so has two tiles.
+    let adopted =
+        |name: &str| Ok(Parameter::adopted(name, &Buffer::zeros(&device, TILE + 1)?.slice(1..)?));
+    let kinds: [(Named, usize); 4] = [
+        (&|name| Ok(Parameter::zeros(name, 8)), 585),
+        (&|name| Ok(Parameter::zeros(name, 0)), 606),
+        (&|name| Ok(Parameter::zeros(name, 40 * TILE)), 52),
+        (&adopted, 564),
+    ];
+    for (tensor, most) in kinds {
+        let tensors = |numbers: Range<usize>| {
+            numbers.map(|number| tensor(&number.to_string())).collect::<Result<Vec<_>>>()
+        };
+        let mut optimizer = adamw_on(&device, options, [])?;
+        refused(optimizer.add(tensors(0..1100)?), "too many or too large for a step's table")?;
+        optimizer.add(tensors(0..most)?)?;
+        refused(optimizer.add(tensors(most..most + 1)?), "share them among optimizers")?;
+
+        let mut slab = optimizer.gradient_slab()?;
+        let grads = optimizer.gradient_slab()?;
+        slab.add(grads.views())?;
+        optimizer.step(slab.views())?;
+    }
+    Ok(())
+}
+
+fn adafactor_takes_less_memory_than_adamw_on_resnet_50(_: &Device) -> Result<()> {
+    let webgpu = offline::idle_device(u64::MAX)?.restricted(128 << 20, 7)?;
+    let bytes = |groups: Groups| -> Result<u64> {
+        let mut optimizer = Optimizer::with_groups(&webgpu, &groups, Options::new())?;
+        let shapes = resnet50_shapes();
+        optimizer.add(shapes.iter().enumerate().map(|(index, shape)| {
+            Parameter::zeros(&index.to_string(), shape.iter().product()).shape(shape)
+        }))?;
+        let slab = optimizer.gradient_slab()?;
+        optimizer.step(slab.views())?;
+        let footprint = optimizer.footprint();
+        equal("the weights, in MiB", footprint.weights >> 20, 97)?;
+        Ok(footprint.state + footprint.other)
+    };
+    let adafactor = bytes(Groups::new(Adafactor::new()))?;
+    let adamw = bytes(Groups::new(AdamW::new()))?;
+    ensure!(3 * adafactor < 2 * adamw, "Adafactor takes {adafactor} bytes, and AdamW {adamw}");
+    bytes(Groups::new(Adafactor::new()).average(Optimizer::DEFAULT_GROUP, 0.9)).map(drop)
 }
 
 fn no_step_write_or_densification_reads(_: &Device) -> Result<()> {

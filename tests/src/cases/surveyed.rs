@@ -3,12 +3,13 @@
 use anyhow::{Context, Result};
 use cubecl::prelude::*;
 use cubestep::{
-    Adafactor, Buffer, Checkpoint, Device, ErrorKind, Factored, Gradients, Lamb, LoadOptions,
-    Optimizer, Options, Parameter, Passes, Rule, SaveOptions, Survey, Surveyed, TILE, Update,
+    Adafactor, Buffer, Checkpoint, DType, Device, ErrorKind, Factored, Gradients, Groups, Lamb,
+    LoadOptions, Optimizer, Options, Parameter, Passes, Rule, SaveOptions, Survey, Surveyed, TILE,
+    Update,
 };
 use serde::{Deserialize, Serialize};
 
-use super::smallest;
+use super::{Fence, Fenced, smallest};
 use crate::compare::{close, equal, refused, same_bits};
 use crate::data::uniform;
 use crate::oracle::{sumsq, transposed, widen};
@@ -17,6 +18,8 @@ use crate::suite::{Case, list};
 pub const CASES: &[Case] = list![
     lambs_norms_cover_every_part_of_a_tensor,
     adafactor_matches_its_formula_on_every_kind_of_shape,
+    adafactor_reads_16_bit_filters_at_any_offset,
+    a_skipped_step_leaves_the_lines_of_filters_alone,
     adafactors_rows_and_columns_trade_places_in_a_transposed_load,
     a_users_rule_gets_shapes_rows_and_norms,
 ];
@@ -67,15 +70,38 @@ fn mean_squares(grad: &[f32], rows: usize, columns: usize) -> [Vec<f64>; 2] {
 }
 
 fn adafactor_matches_its_formula_on_every_kind_of_shape(device: &Device) -> Result<()> {
-    let shapes: [&[usize]; 6] =
-        [&[300, 515], &[3, 260, 5], &[40, 9, 3, 3], &[1, 1], &[1, 700], &[0, 3]];
+    // Matrices that teams sum, and small or narrow matrices that units sum.
+    adafactor_matches(device, &[&[300, 515], &[0, 3], &[2, 9, 700], &[70, 11, 9], &[2, 300, 20]])?;
+    // Filters, and matrices with one short side, whose elements read the state of their lines.
+    adafactor_matches(
+        device,
+        &[&[90, 99, 1, 1], &[1, 1], &[110, 9, 3, 3], &[60, 3, 7, 7], &[14, 260, 5], &[999, 9, 1]],
+    )?;
+    adafactor_matches(device, &[&[1, 700], &[3, 4, 1100], &[999, 1, 9]])?;
+    // An average leaves 7 bindings no room for that state, so the terms go to scratch memory.
+    let few_bindings = device.restricted(u64::MAX, 7)?;
+    let shapes: &[&[usize]] = &[&[90, 99, 1, 1], &[110, 9, 3, 3], &[14, 260, 5]];
+    adafactor_matches(&few_bindings, shapes)?;
+    adafactor_matches_with(&few_bindings, shapes, true)
+}
+
+fn adafactor_matches(device: &Device, shapes: &[&[usize]]) -> Result<()> {
+    adafactor_matches_with(device, shapes, false)
+}
+
+fn adafactor_matches_with(device: &Device, shapes: &[&[usize]], has_average: bool) -> Result<()> {
     let rule = Adafactor::new().lr(0.1).weight_decay(0.3).d(1.01).maximize(true);
-    let mut optimizer = Optimizer::new(device, rule, Options::new())?;
-    let lens = shapes.map(|shape| shape.iter().product::<usize>());
-    let starts: Vec<_> = (0..).zip(lens).map(|(seed, len)| uniform(seed, len)).collect();
-    optimizer.add((0..6).map(|i| Parameter::owned(&i.to_string(), &starts[i]).shape(shapes[i])))?;
-    let elements = lens.iter().sum::<usize>() as u64;
-    equal("whether the state is factored", optimizer.footprint().state < elements / 4, true)?;
+    let mut groups = Groups::new(rule);
+    if has_average {
+        groups = groups.average(Optimizer::DEFAULT_GROUP, 0.9);
+    }
+    let mut optimizer = Optimizer::with_groups(device, &groups, Options::new())?;
+    let lens: Vec<usize> = shapes.iter().map(|shape| shape.iter().product()).collect();
+    let starts: Vec<_> = (0..).zip(&lens).map(|(seed, &len)| uniform(seed, len)).collect();
+    let tensors = starts.iter().zip(shapes).enumerate();
+    optimizer.add(
+        tensors.map(|(i, (start, shape))| Parameter::owned(&i.to_string(), start).shape(shape)),
+    )?;
     refused(optimizer.add([Parameter::zeros("w", 3)]), "the shape of \"w\"")?;
 
     let grad = |step: u64, index: usize| uniform(10 * step + index as u64, lens[index]);
@@ -87,7 +113,7 @@ fn adafactor_matches_its_formula_on_every_kind_of_shape(device: &Device) -> Resu
             .try_for_each(|(index, view)| view.write(&grad(step, index)))?;
         optimizer.step(slab.views())?;
     }
-    for (index, shape) in shapes[..5].iter().enumerate() {
+    for (index, shape) in shapes.iter().enumerate().filter(|(index, _)| lens[*index] > 0) {
         let (rows, columns, root) =
             (shape[shape.len() - 2], shape[shape.len() - 1], (lens[index] as f64).sqrt());
         let (mut weights, mut lines) =
@@ -103,10 +129,9 @@ fn adafactor_matches_its_formula_on_every_kind_of_shape(device: &Device) -> Resu
                 lines[0].chunks(rows).map(|own| own.iter().sum::<f64>() / rows as f64).collect();
             let update = grad.iter().enumerate().map(|(i, &g)| {
                 let matrix = i / (rows * columns);
-                -f64::from(g)
-                    / (lines[0][i / columns] * lines[1][matrix * columns + i % columns]
-                        / means[matrix])
-                        .sqrt()
+                let eps = f64::from(f32::EPSILON);
+                let product = lines[0][i / columns] * lines[1][matrix * columns + i % columns];
+                -f64::from(g) / (product / means[matrix].max(eps)).sqrt().max(eps)
             });
             let update: Vec<_> = update.collect();
             let rate =
@@ -116,8 +141,45 @@ fn adafactor_matches_its_formula_on_every_kind_of_shape(device: &Device) -> Resu
         for (array, want) in [("row_var", &lines[0]), ("col_var", &lines[1]), ("weights", &weights)]
         {
             close(array, &optimizer.read(&index.to_string(), array, ..)?, want, 5e-6)
-                .context(index)?;
+                .with_context(|| format!("{shape:?}"))?;
         }
+    }
+    Ok(())
+}
+
+/// The weights and the state of a tensor of `shape`, after a step on each of `grads`.
+fn stepped(shape: &[usize], options: Options, grads: &[&Buffer]) -> Result<Vec<f32>> {
+    let mut optimizer = Optimizer::new(grads[0].device(), Adafactor::new(), options)?;
+    optimizer.add([Parameter::owned("w", &uniform(0, grads[0].len())).shape(shape)])?;
+    for &grad in grads {
+        optimizer.step([grad])?;
+    }
+    let read = |array| optimizer.read("w", array, ..);
+    Ok([read("weights")?, read("row_var")?, read("col_var")?].concat())
+}
+
+fn adafactor_reads_16_bit_filters_at_any_offset(device: &Device) -> Result<()> {
+    for shape in [[555, 3, 3], [11, 151, 3]] {
+        let values = uniform(1, shape.iter().product());
+        for offset in [0, 1] {
+            let halves = Fenced::of(device, DType::Bf16, Fence::Nan, &values, offset)?;
+            let singles = Fenced::read_only(device, &halves.read()?, offset)?;
+            let got = stepped(&shape, Options::new(), &[&halves.view])?;
+            let want = stepped(&shape, Options::new(), &[&singles.view])?;
+            close("the weights and the state", &got, &widen(&want), 1e-6)?;
+        }
+    }
+    Ok(())
+}
+
+fn a_skipped_step_leaves_the_lines_of_filters_alone(device: &Device) -> Result<()> {
+    let options = Options::new().skip_nonfinite();
+    for shape in [[555, 3, 3], [11, 151, 3]] {
+        let len = shape.iter().product();
+        let good = Buffer::from_slice(device, &uniform(1, len))?;
+        let bad = Buffer::filled(device, len, f32::NAN)?;
+        let got = stepped(&shape, options, &[&good, &bad, &good])?;
+        same_bits("the weights and the state", &got, &stepped(&shape, options, &[&good, &good])?)?;
     }
     Ok(())
 }
@@ -138,6 +200,7 @@ fn adafactors_rows_and_columns_trade_places_in_a_transposed_load(device: &Device
 }
 
 /// Divides each row of the gradient by its root mean square, and then gives the step the norm `lr * columns`.
+/// It also sums the gradients.
 #[derive(Clone, Serialize, Deserialize)]
 struct RowNorm {
     lr: f64,
@@ -148,7 +211,7 @@ impl Rule for RowNorm {
     type Update = Self;
 
     fn state(&self) -> &'static [&'static str] {
-        &["square"]
+        &["sum", "square"]
     }
 
     fn passes(&self) -> Passes<Self> {
@@ -173,7 +236,9 @@ impl Update for RowNorm {
         _lr: f32,
         k: &Sequence<f32>,
     ) -> Vector<f32, N> {
-        weights - Vector::new(k[0]) * grad / state[0]
+        let sum = state[0] + grad;
+        state[0] = sum;
+        weights - Vector::new(k[0]) * grad / state[1]
     }
 
     fn prepare(_k: &mut Sequence<f32>, _step: u32) {}
@@ -187,7 +252,7 @@ impl Survey for RowNorm {
         state: &Sequence<Vector<f32, N>>,
         _k: &Sequence<f32>,
     ) -> (Vector<f32, N>, Vector<f32, N>) {
-        (grad / state[0], weights)
+        (grad / state[1], weights)
     }
 
     fn conclude(k: &mut Sequence<f32>, lr: f32, tensor: &Surveyed) {
@@ -211,10 +276,19 @@ impl Factored for RowNorm {
 }
 
 fn a_users_rule_gets_shapes_rows_and_norms(device: &Device) -> Result<()> {
-    let mut optimizer = Optimizer::new(device, RowNorm { lr: 2.0 }, Options::new())?;
-    optimizer.add([Parameter::zeros("w", 16).shape(&[2, 8])])?;
-    let grad = Buffer::from_slice(device, &[[3.0f32; 8], [-0.5; 8]].concat())?;
-    optimizer.step(&*Gradients::new().insert("w", &grad))?;
-    close("row_square", &optimizer.read("w", "row_square", ..)?, &[9.0, 0.25], 1e-6)?;
-    close("weights", &optimizer.read("w", "weights", ..)?, &[[-4.0; 8], [4.0; 8]].concat(), 1e-6)
+    // The first matrix reads the state of its rows, and the second reads their terms.
+    for (rows, columns, step) in [(2, 8, 4.0), (10, 10, 2.0)] {
+        let two_rows = |first: f64, second: f64| {
+            [vec![first; columns], vec![second; columns]].concat().repeat(rows / 2)
+        };
+        let mut optimizer = Optimizer::new(device, RowNorm { lr: 2.0 }, Options::new())?;
+        optimizer.add([Parameter::zeros("w", rows * columns).shape(&[rows, columns])])?;
+        let grad: Vec<_> = two_rows(3.0, -0.5).into_iter().map(|value| value as f32).collect();
+        optimizer.step(&*Gradients::new().insert("w", &Buffer::from_slice(device, &grad)?))?;
+        let read = |array| optimizer.read("w", array, ..);
+        same_bits("sum", &read("sum")?, &grad)?;
+        close("row_square", &read("row_square")?, &[9.0, 0.25].repeat(rows / 2), 1e-6)?;
+        close("weights", &read("weights")?, &two_rows(-step, step), 1e-6)?;
+    }
+    Ok(())
 }

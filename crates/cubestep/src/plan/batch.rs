@@ -10,20 +10,34 @@ use cubestep_kernels::tile::walk::TILE;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::limits::{LaunchShape, Limits, Vectors, Work, address_for};
+use super::lines::arrays_with_lines;
 use super::rounds::{MatrixKind, WorkRoom};
 use super::segment::{BatchKey, SegmentSpec, SurveySpec};
 use super::slots::{SlotList, slot_counts};
 use super::span::Span;
 use crate::check;
-use crate::error::Checked;
+use crate::error::{Checked, ErrorKind};
 
 /// The bindings of an update beside weights, state and gradients: the factors and the table.
 const FIXED_BINDINGS: usize = 2;
 
-/// Checks that `arrays` state arrays, with any master copy, average and scratch memory among them, leave one binding for weights and one for gradients.
+/// The bindings that WebGPU promises. No launch needs more, unless its rule has many arrays.
+const LEAST_BINDINGS: usize = 7;
+
+/// The most arrays that leave an update one binding for weights and one for gradients.
+pub(crate) fn most_arrays(limits: &Limits) -> usize {
+    limits.max_bindings.saturating_sub(FIXED_BINDINGS + 2)
+}
+
+/// Checks that a step can bind `arrays` state arrays, with any master copy, average and scratch
+/// memory among them.
 pub(crate) fn check_bindings(arrays: usize, limits: &Limits) -> Checked {
-    let room = limits.max_bindings.saturating_sub(FIXED_BINDINGS + 2);
-    check::at_most("the number of state arrays", arrays as u64, room as u64)
+    if limits.max_bindings < LEAST_BINDINGS {
+        let feature =
+            format!("room for {LEAST_BINDINGS} buffers in one kernel; use another backend");
+        return Err(ErrorKind::Unsupported { feature });
+    }
+    check::at_most("the number of state arrays", arrays as u64, most_arrays(limits) as u64)
 }
 
 /// The segments of one launch.
@@ -32,6 +46,8 @@ pub(crate) struct Batch {
     pub key: BatchKey,
     /// Its words of the table.
     pub tiles: Range<usize>,
+    /// The words of its records. Records of segments with no elements may lie among them.
+    pub records: Range<usize>,
     pub weights: SlotList,
     /// Empty if the gradients share the weights' slots.
     grads: SlotList,
@@ -148,7 +164,8 @@ fn slots_of(alike: &[SegmentSpec], limits: &Limits) -> [usize; 2] {
     if alike[0].key.shares_slots {
         weights.extend(grads.drain());
     }
-    let room = limits.max_bindings - FIXED_BINDINGS - alike[0].arrays;
+    let arrays = arrays_with_lines(alike[0].arrays, alike[0].key.lines.unwrap_or_default());
+    let room = limits.max_bindings - FIXED_BINDINGS - arrays;
     slot_counts([weights.len(), grads.len()], alike.len(), alike[0].parts_in_slab, room)
 }
 
@@ -157,6 +174,38 @@ pub(crate) fn largest_table(lengths: impl Iterator<Item = usize>) -> (usize, usi
     lengths.fold((0, 0), |(tiles, words), len| {
         (tiles + len / TILE + 2, words + field::COUNT + entry::COUNT)
     })
+}
+
+/// What a step's table must describe if every part has a gradient.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct TableSize {
+    parts: u64,
+    tiles: u64,
+}
+
+impl TableSize {
+    /// Counts a part of `len` elements. Unless it `is_aligned`, it may begin anywhere in a vector.
+    pub fn add(&mut self, len: usize, is_aligned: bool, limits: &Limits) {
+        let shift = if is_aligned || len == 0 { 0 } else { limits.vectors(false).lanes - 1 };
+        self.parts += 1;
+        self.tiles += (len + shift).div_ceil(TILE) as u64;
+    }
+
+    /// Checks that the table fits one buffer, and that the tiles' partial sums fit another.
+    pub fn check(&self, limits: &Limits) -> Checked {
+        // A buffer holds twice as many 16-bit elements as f32.
+        let word_bytes = match address_for(2 * limits.capacity()) {
+            AddressType::U32 => 4,
+            AddressType::U64 => 8,
+        };
+        let words = self.tiles + self.parts * (field::COUNT + entry::COUNT) as u64;
+        let bytes = (word_bytes * words).max(self.tiles * size_of::<[f32; 4]>() as u64);
+        let name = format_args!(
+            "the tensors are too many or too large for a step's table, which must fit one buffer, \
+             so join small tensors or share them among optimizers: the table's size in bytes"
+        );
+        check::at_most(name, bytes, limits.max_buffer_bytes)
+    }
 }
 
 /// Gives each of the sorted `segments` that is iterated its round, and its place in work memory of `room`.
@@ -197,7 +246,7 @@ impl Batches {
         work: WorkRoom,
     ) -> (Self, Vec<usize>) {
         segments.sort_by_key(|SegmentSpec { key, .. }| {
-            (key.slab, key.round, key.formats.grad as u8, key.ragged, key.shares_slots)
+            (key.slab, key.round, key.lines, key.formats.grad as u8, key.ragged, key.shares_slots)
         });
         share_out_rounds(&mut segments, work);
         let tiles = segments.iter().map(|segment| span_of(segment, limits).tiles()).sum();
@@ -250,32 +299,32 @@ impl Batches {
                 words.extend([0; field::COUNT]);
                 continue;
             }
+            let record = self.tiles + words.len();
             let mut batch = self.list.pop_if(|batch| batch.has_room(segment)).unwrap_or(Batch {
                 key: segment.key,
                 tiles: own.clone(),
+                records: record..record,
                 weights: SlotList::new(weights),
                 grads: SlotList::new(grads),
                 elements: 0,
                 vectors: vectors_of(segment, &self.limits),
             });
+            batch.records.end = record + field::COUNT;
             reach = reach.max(span.reach);
+            if let Some(SurveySpec { line_origins: [rows, columns], .. }) = &segment.survey {
+                // A tensor has no more rows, and no more columns, than elements.
+                reach = reach.max(rows.max(columns) + segment.elements.len());
+            }
             words.extend(batch.push(segment, &span, own));
             self.list.push(batch);
         }
         reach
     }
 
-    /// The jobs that share the lines of each segment of `slab`, in [`slab_shape`](Self::slab_shape).
-    pub fn jobs_for_lines(&self, slab: &AdvanceBatch) -> usize {
-        let tiles: usize =
-            self.list[slab.batches.clone()].iter().map(|batch| batch.tiles.len()).sum();
-        (tiles / slab.count / 8).clamp(1, 256)
-    }
-
-    /// The shape of a launch with `each` jobs for each segment of `slab`.
-    pub fn slab_shape(&self, slab: &AdvanceBatch, each: usize) -> LaunchShape {
+    /// The shape of a launch with `each` jobs for each of `segments` segments.
+    pub fn records_shape(&self, segments: usize, each: usize) -> LaunchShape {
         let vectors = self.limits.vectors(false);
-        self.limits.shape(vectors, Work::Rows, slab.count * each, self.tiles, self.address)
+        self.limits.shape(vectors, Work::Rows, segments * each, self.tiles, self.address)
     }
 
     /// The shape of a launch in which a team goes over the words or the partial sums of one segment's tiles.
@@ -328,7 +377,14 @@ mod tests {
             part: index,
             index_in_slab: index,
             parts_in_slab: count,
-            key: BatchKey { slab: 0, formats, ragged: false, shares_slots: false, round: None },
+            key: BatchKey {
+                slab: 0,
+                formats,
+                ragged: false,
+                shares_slots: false,
+                round: None,
+                lines: None,
+            },
             carried: None,
             work: None,
             survey: None,

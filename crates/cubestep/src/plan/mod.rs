@@ -5,6 +5,7 @@
 pub(crate) mod batch;
 mod blocks;
 pub(crate) mod limits;
+pub(crate) mod lines;
 pub(crate) mod rounds;
 pub(crate) mod segment;
 pub(crate) mod slab;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use cubestep_kernels::step::update_tile::Formats;
+use cubestep_kernels::tile::lines::LineKind;
 
 use super::rounds::MatrixKind;
 use crate::dtype::DType;
@@ -27,6 +28,8 @@ pub(crate) struct BatchKey {
     pub shares_slots: bool,
     /// For matrices that are iterated, their kind and the number of their round, which the planner fills in.
     pub round: Option<(MatrixKind, usize)>,
+    /// For tensors with state for their lines, what the kernels are compiled for.
+    pub lines: Option<LineKind>,
 }
 
 impl BatchKey {
@@ -47,6 +50,8 @@ pub(crate) struct SurveyPlace {
     pub lines: usize,
     /// Its kind, if it is iterated and has elements.
     pub kind: Option<MatrixKind>,
+    /// The kind of its lines, if it has elements and state for its lines.
+    pub line_kind: Option<LineKind>,
 }
 
 /// What the planner is told of a segment whose rule has a survey.

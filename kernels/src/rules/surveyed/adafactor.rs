@@ -9,6 +9,7 @@
 //! ```
 //!
 //! An element of a matrix moves 24 bytes: 4 for the lines, 8 in the survey and 12 in the update.
+//! A filter moves its state as well, which makes 56 bytes at 1 by 1.
 
 use cubecl::prelude::*;
 

@@ -220,6 +220,7 @@ fn segments(locations: &Locations, parts: &Parts) -> Vec<SegmentSpec> {
                     ragged,
                     shares_slots,
                     round: part.survey.and_then(|place| Some((place.kind?, 0))),
+                    lines: part.survey.and_then(|place| place.line_kind),
                 },
                 arrays: bound_arrays(&slab.specs, slab.kernels.id),
                 state: offset(Role::Rule, Extent::Element),

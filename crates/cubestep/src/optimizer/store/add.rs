@@ -145,7 +145,8 @@ impl Store {
         let (mut targets, placed) = self.place(&tensors, is_small);
         let (device, mut scratch) = (&self.parts.device, self.parts.scratch.clone());
         let surveys = placed.iter().map(|Placed { tensor, elements, .. }| {
-            let NewTensor { group, schema, .. } = &tensors[*tensor];
+            let NewTensor { parameter, group, schema, .. } = &tensors[*tensor];
+            scratch.table.add(elements.len(), parameter.holder() == Holder::Owned, device.limits());
             scratch.place(device, group.kernels.id, schema, elements.len())
         });
         let surveys: Vec<_> = surveys.collect();

@@ -4,13 +4,17 @@
 use std::collections::HashMap;
 
 use cubestep_kernels::step::survey;
-use cubestep_kernels::tile::lines;
+use cubestep_kernels::tile::lines::LineKind;
 use cubestep_kernels::tile::walk::TILE;
 
+use super::slab::bound_arrays;
 use crate::check;
 use crate::checkpoint::TensorSchema;
 use crate::dtype::DType;
 use crate::error::Checked;
+use crate::plan::batch::{TableSize, most_arrays};
+use crate::plan::limits::Limits;
+use crate::plan::lines;
 use crate::plan::rounds::{MatrixKind, WorkRoom};
 use crate::plan::segment::SurveyPlace;
 use crate::plan::state::Extent;
@@ -29,6 +33,24 @@ pub(in crate::optimizer) struct Scratch {
     pub room: WorkRoom,
     /// How many matrices of each kind are iterated.
     counts: HashMap<MatrixKind, usize>,
+    /// The size of the largest table. Each plan allocates its own table.
+    pub table: TableSize,
+}
+
+/// The kind of the lines of `tensor`, whose matrices have `rows` and `columns`, if they have state.
+fn line_kind(
+    tensor: &TensorSchema,
+    kernels: KernelsId,
+    (rows, columns): (usize, usize),
+    limits: &Limits,
+) -> Option<LineKind> {
+    let extents = tensor.specs.iter().map(|spec| spec.extent);
+    let arrays = extents.filter(|extent| matches!(extent, Extent::Row | Extent::Column)).count();
+    if arrays == 0 || tensor.range.is_empty() {
+        return None;
+    }
+    let spare_bindings = most_arrays(limits).saturating_sub(bound_arrays(&tensor.specs, kernels));
+    Some(lines::kind_of(rows, columns, arrays, spare_bindings))
 }
 
 impl Scratch {
@@ -52,20 +74,23 @@ impl Scratch {
             (None, &[.., rows, columns]) => (rows, columns),
             (None, _) => (1, 0),
         };
-        kind.into_iter().for_each(|kind| *self.counts.entry(kind).or_default() += 1);
+        if let Some(kind) = kind {
+            *self.counts.entry(kind).or_default() += 1;
+        }
 
+        let sums = self.used / 4;
         // A part that begins off a vector boundary may have one more tile.
-        let (sums, lines) =
-            (self.used / 4, self.used.saturating_add(survey::scratch_words(len / TILE + 2)));
-        let has_lines = len > 0 && tensor.specs.iter().any(|spec| spec.extent == Extent::Row);
+        let lines = self.used.saturating_add(survey::scratch_words(len / TILE + 2));
+        let line_kind = line_kind(tensor, kernels, (rows, columns), device.limits());
         let of_lines =
-            if has_lines { lines::scratch_words(len / (rows * columns), rows, columns) } else { 0 };
+            line_kind.map_or(0, |own| own.scratch_words(len / (rows * columns), rows, columns));
         self.used = lines.saturating_add(of_lines.next_multiple_of(4));
-        Some(SurveyPlace { rows, columns, sums, lines, kind })
+        Some(SurveyPlace { rows, columns, sums, lines, kind, line_kind })
     }
 
-    /// Allocates whatever has become too small.
+    /// Checks that any step can be planned, and allocates whatever has become too small.
     pub fn allocate(&mut self, device: &Device) -> Checked {
+        self.table.check(device.limits())?;
         let (held, most) = (
             self.words.as_ref().map_or(0, Buffer::len),
             MAX_WORDS.min(device.limits().capacity() as u64),

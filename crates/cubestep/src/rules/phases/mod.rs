@@ -1,6 +1,7 @@
 //! The phases of a step that a rule supplies, as launches of its kernels.
 
 mod iteration;
+mod lines;
 mod step;
 mod survey;
 mod update;
@@ -10,8 +11,9 @@ use std::any::TypeId;
 use cubestep_kernels::rules::accumulate::Accumulate;
 use cubestep_kernels::rules::surveyed::muon::MuonUpdate;
 use cubestep_kernels::rules::{Factored, Survey, Update};
+use lines::lines_phase;
 pub(crate) use step::{Allocations, SlabStep, Steering, WorkMemory};
-use survey::{conclude_phase, lines_phase, survey_phase};
+use survey::{conclude_phase, survey_phase};
 use update::{advance_phase, update_phase};
 
 use crate::plan::rounds::Iteration;
@@ -62,8 +64,8 @@ impl RuleKernels {
 
     pub fn with_lines<U: Factored>() -> Self {
         Self::new::<U>(
-            &[advance_phase::<U>, lines_phase::<U>, survey_phase::<U>],
-            &[conclude_phase::<U>, update_phase::<U>],
+            &[advance_phase::<U>, lines_phase::<U>, lines::survey_phase::<U>],
+            &[conclude_phase::<U>, lines::update_phase::<U>],
         )
     }
 

@@ -8,6 +8,7 @@ use cubestep_kernels::rules::Update;
 use cubestep_kernels::step::advance::advance;
 use cubestep_kernels::step::update::{Route, update_many};
 use cubestep_kernels::step::update_tile::Formats;
+use cubestep_kernels::tile::lines::LineKind;
 use cubestep_kernels::tile::state::StateFormat;
 use cubestep_kernels::tile::table::TilesLaunch;
 use cubestep_kernels::tile::walk::Team;
@@ -107,12 +108,15 @@ impl TilePass {
 
     /// The pass over the weights, the state and the gradients.
     pub fn direct<'a>(self, step: &SlabStep<'a>, batch: &'a Batch) -> Launch<'a> {
-        let route = if step.lines.is_empty() { Route::Direct } else { Route::WithLines };
-        let scratch = step.scratch.filter(|_| self.is_survey || route == Route::WithLines);
+        // How the lines were summed makes no difference here, and must not make another variant.
+        let kind = batch.key.lines.map(|kind| LineKind { by_units: false, ..kind });
+        let route = kind.map_or(Route::Direct, Route::WithLines);
+        let lines = &step.lines[..kind.map_or(0, |kind| kind.state_arrays)];
+        let scratch = step.scratch.filter(|_| self.is_survey || kind.is_some());
         let arrays = [
             weights_of(step, batch),
             Binding::updates(step.state.iter().copied()),
-            Binding::updates(step.copies.iter().copied().chain(scratch)),
+            Binding::updates(step.copies.iter().chain(lines).copied().chain(scratch)),
             match batch.key.shares_slots {
                 true => Binding::same_as_first(batch.weights.len()),
                 false => step.allocations.bind(Access::Read, batch.grads()),
