@@ -79,8 +79,9 @@ pub fn each(device: &Device, table: &mut Table) -> Result<()> {
     Ok(())
 }
 
-/// Adafactor on filters, which have about as many rows and columns as elements. Every row counts the
-/// 24 bytes that an element of a matrix moves, so the shares compare the times for each element.
+/// Adafactor on filters, which have about as many rows and columns as elements. Every row counts
+/// the 24 bytes that an element of a matrix moves, so the shares compare the times for each
+/// element.
 pub fn filters(device: &Device, table: &mut Table) -> Result<()> {
     let adafactor = Groups::new(Adafactor::new());
     let resnet = resnet50_shapes();

@@ -1,8 +1,8 @@
 //! Sums the squares of the gradients along each tensor's [lines](crate::tile::lines).
 //!
-//! A team sums each panel of a large matrix. A small or thin matrix would leave most of a team idle,
-//! so there one unit sums each piece of a line. An element moves the size of its gradient. Every
-//! sum has a fixed order.
+//! A team sums each panel of a large matrix. A small or thin matrix would leave most of a team
+//! idle, so there one unit sums each piece of a line. An element moves the size of its gradient.
+//! Every sum has a fixed order.
 
 use cubecl::prelude::*;
 
@@ -60,7 +60,8 @@ struct Panel {
 
 #[cube]
 impl Panel {
-    /// The squares of [`EACH`] elements of a row, which are [`ACROSS`] apart. Past the panel's edge they are 0.
+    /// The squares of [`EACH`] elements of a row, which are [`ACROSS`] apart. Past the panel's edge
+    /// they are 0.
     fn squares(
         &self,
         grads: &Words,
@@ -165,8 +166,8 @@ impl Panel {
     }
 }
 
-/// Sums the squares of the gradients over each row and each column of each panel. A job is [`PANEL_TILES`] tiles, and
-/// a segment's panels are shared out among its tiles.
+/// Sums the squares of the gradients over each row and each column of each panel. A job is
+/// [`PANEL_TILES`] tiles, and a segment's panels are shared out among its tiles.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn sum_panels(
     scratch: &mut [f32],

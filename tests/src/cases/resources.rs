@@ -191,9 +191,9 @@ fn whatever_add_accepts_can_step(_: &Device) -> Result<()> {
             numbers.map(|number| tensor(&number.to_string())).collect::<Result<Vec<_>>>()
         };
         let mut optimizer = adamw_on(&device, options, [])?;
-        refused(optimizer.add(tensors(0..1100)?), "too many or too large for a step's table")?;
+        refused(optimizer.add(tensors(0..1100)?), "the size of a step's table")?;
         optimizer.add(tensors(0..most)?)?;
-        refused(optimizer.add(tensors(most..most + 1)?), "share them among optimizers")?;
+        refused(optimizer.add(tensors(most..most + 1)?), "among several optimizers")?;
 
         let mut slab = optimizer.gradient_slab()?;
         let grads = optimizer.gradient_slab()?;

@@ -1,5 +1,8 @@
 //! What a splat trainer asks of packed Adam: plain Adam, lent weights, a moment for each row, and resets.
 
+use std::io::{self, Cursor, Read, Seek, SeekFrom};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use anyhow::Result;
 use cubestep::packed::{Attribute, Column, Layout, Rows, Settings};
 use cubestep::{Buffer, Checkpoint, Device, LoadOptions, PackedAdam, SaveOptions};
@@ -19,6 +22,7 @@ pub const CASES: &[Case] = list![
     rows_that_a_load_would_keep_must_be_in_the_files_order,
     a_file_without_weights_fits_only_a_scene_in_its_order,
     an_attribute_that_the_file_lacks_keeps_its_step_count,
+    half_a_load_of_a_scene_is_neither_stepped_nor_saved,
     an_unchecked_row_number_gives_zeros,
     misuse_of_lent_weights_and_row_moments_is_refused,
 ];
@@ -340,6 +344,51 @@ fn an_attribute_that_the_file_lacks_keeps_its_step_count(device: &Device) -> Res
     new.step([&grad, &grad], None)?;
     close("ten steps", &new.read("a", "weights")?, &[-10.0 * LR], 1e-5)?;
     close("a first step", &new.read("b", "weights")?, &[-LR], 1e-5)
+}
+
+/// A reader that fails once it has given `left` bytes.
+struct Failing<'a> {
+    bytes: Cursor<&'a [u8]>,
+    left: &'a AtomicUsize,
+}
+
+impl Read for Failing<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let len = self.bytes.read(out)?;
+        if self.left.fetch_sub(len, Ordering::Relaxed) < len {
+            return Err(io::Error::other("stale"));
+        }
+        Ok(len)
+    }
+}
+
+impl Seek for Failing<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.bytes.seek(to)
+    }
+}
+
+fn half_a_load_of_a_scene_is_neither_stepped_nor_saved(device: &Device) -> Result<()> {
+    const ROWS: usize = 1000;
+    const REFUSAL: &str = "a load did not finish";
+    let bytes = adopting(device, &[7.0; ROWS])?.0.to_bytes(&SaveOptions::new())?;
+    let (mut adam, callers) = adopting(device, &[0.0; ROWS])?;
+    let grad = Buffer::zeros(device, ROWS)?;
+
+    let left = AtomicUsize::new(usize::MAX);
+    let mut checkpoint =
+        Checkpoint::from_reader(Failing { bytes: Cursor::new(&bytes), left: &left })?;
+    checkpoint.verify()?;
+    // That is the first of the three arrays, and half of the second.
+    left.store(6 * ROWS, Ordering::Relaxed);
+    refused(adam.restore(&mut checkpoint, &LoadOptions::new()), "stale")?;
+    refused(adam.step([&grad], None), REFUSAL)?;
+    refused(adam.densify(&[Rows::All]), REFUSAL)?;
+    refused(adam.to_bytes(&SaveOptions::new()), REFUSAL)?;
+
+    restore(&mut adam, &bytes, &LoadOptions::new())?;
+    adam.step([&grad], None)?;
+    same_bits("the weights", &callers.read()?, &[7.0; ROWS])
 }
 
 fn an_unchecked_row_number_gives_zeros(device: &Device) -> Result<()> {

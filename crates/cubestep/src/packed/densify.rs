@@ -83,6 +83,7 @@ impl PackedAdam {
     }
 
     fn check_can_densify(&self) -> Checked {
+        self.check_no_unfinished_load()?;
         self.check_not_capturing("a densification", "the new scene would not be filled")
     }
 

@@ -45,7 +45,7 @@ pub use run::{Input, packed_adam_run};
 pub use settings::{Column, Settings};
 
 use crate::check;
-use crate::checkpoint::Holder;
+use crate::checkpoint::{Holder, UnfinishedLoads};
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
 use crate::runtime::{Buffer, Device, DisjointRanges, Placement};
@@ -73,6 +73,7 @@ pub struct PackedAdam {
     attributes: Vec<HeldAttribute>,
     written: DisjointRanges,
     steps: u32,
+    unfinished: UnfinishedLoads,
 }
 
 impl PackedAdam {
@@ -125,6 +126,7 @@ impl PackedAdam {
             attributes: Vec::new(),
             written: DisjointRanges::default(),
             steps: 0,
+            unfinished: UnfinishedLoads::default(),
         };
         adam.replace_scene(rows, stored.collect::<Checked<_>>()?)?;
         Ok(adam)
@@ -137,8 +139,8 @@ impl PackedAdam {
         Ok(())
     }
 
-    /// Refuses `action` within the caller's capture of a graph. A graph holds only the device's half
-    /// of an action, so the host's half would be out of step. `reason` says how.
+    /// Refuses `action` within the caller's capture of a graph. A graph holds only the device's
+    /// half of an action, so the host's half would be out of step. `reason` says how.
     fn check_not_capturing(&self, action: &str, reason: &str) -> Checked {
         if !self.device.client().is_capturing() {
             return Ok(());
@@ -147,6 +149,10 @@ impl PackedAdam {
             first: format!("{action} of packed Adam"),
             second: format!("the capture of a graph, since {reason}; call it outside the capture"),
         })
+    }
+
+    fn check_no_unfinished_load(&self) -> Checked {
+        self.unfinished.check(|attribute| &self.attributes[attribute].spec.name)
     }
 
     /// The number of splats.

@@ -37,7 +37,8 @@ struct Record {
     /// weights. An adopted attribute that is in neither list has no weights in the file.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     adopted: Vec<String>,
-    /// The adopted attributes whose weights had moved to new buffers. The file has those weights too.
+    /// The adopted attributes whose weights had moved to new buffers. The file has those weights
+    /// too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     moved: Vec<String>,
     /// The scene's step count, if some attribute has a lower one.
@@ -49,7 +50,8 @@ struct Record {
 }
 
 impl Record {
-    /// The order of the rows. A file that states none has the first order, unless it has `moved`.
+    /// The order of the rows. A file may state none. Its rows are then in the first order, or in
+    /// some other order if they had moved.
     fn order(&self) -> u32 {
         self.order.unwrap_or(u32::from(!self.moved.is_empty()))
     }
@@ -122,12 +124,12 @@ impl PackedAdam {
 
     /// [`save`](Self::save), with options. A scene is all f32, so the compact form is no smaller.
     pub fn save_with(&self, path: impl AsRef<Path>, options: &SaveOptions) -> Result<()> {
-        named("save", || self.snapshot().save(path.as_ref(), None, options))
+        named("save", || self.snapshot()?.save(path.as_ref(), None, options))
     }
 
     /// Writes a checkpoint from the writer's position on, and leaves the writer at its end.
     pub fn save_to(&self, writer: impl Write + Seek, options: &SaveOptions) -> Result<()> {
-        named("save", || self.snapshot().save_to(writer, options))
+        named("save", || self.snapshot()?.save_to(writer, options))
     }
 
     /// A checkpoint in memory.
@@ -137,14 +139,15 @@ impl PackedAdam {
 
     /// The [async form](crate#async) of [`to_bytes`](Self::to_bytes).
     pub async fn to_bytes_async(&self, options: &SaveOptions) -> Result<Vec<u8>> {
-        named_async("save", self.snapshot().into_bytes(options)).await
+        named_async("save", async { self.snapshot()?.into_bytes(options).await }).await
     }
 
     fn specs(&self) -> impl Iterator<Item = &AttributeSpec> {
         self.attributes.iter().map(|attribute| &attribute.spec)
     }
 
-    fn snapshot(&self) -> Snapshot<'_, Vec<HeldAttribute>> {
+    fn snapshot(&self) -> Checked<Snapshot<'_, Vec<HeldAttribute>>> {
+        self.check_no_unfinished_load()?;
         let columns = self
             .specs()
             .map(|spec| (spec.name.to_string(), self.columns[spec.columns.clone()].to_vec()));
@@ -169,23 +172,24 @@ impl PackedAdam {
             rule: RULE.into(),
             settings: serde_json::json!(record),
         };
-        Snapshot {
+        Ok(Snapshot {
             groups: vec![group],
             tensors: self.specs().map(|spec| schema_of(spec, self.rows, true)).collect(),
             steps: self.specs().map(|spec| self.steps - spec.missed_steps).collect(),
             loss_scale: None,
             skipped_steps: 0,
             arrays: &self.attributes,
-        }
+        })
     }
 
     /// Restores what [`save`](Self::save) wrote, and returns its metadata.
     ///
     /// The attributes must have the same names and numbers of columns, in any order and layout.
     /// Adopted weights are restored too. The scene takes the file's number of rows, and gets new
-    /// buffers if that number differs from its own. An adopted buffer is given up for a new one only
-    /// if this scene or the saved scene has been densified.
-    /// A file that does not fit or is damaged changes nothing.
+    /// buffers if that number differs from its own. An adopted buffer is given up for a new one
+    /// only if this scene or the saved scene has been densified. A file that does not fit or is
+    /// damaged changes nothing. After a load that fails halfway, the scene refuses steps,
+    /// densifications and saves until another load has replaced that state.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
         let mut checkpoint = named("load", || Checkpoint::at(path.as_ref()))?;
         Ok(self.restore(&mut checkpoint, &LoadOptions::new())?.metadata)
@@ -193,9 +197,9 @@ impl PackedAdam {
 
     /// [`load`](Self::load), from an open checkpoint and with options.
     ///
-    /// The scene keeps its rows if the options keep weights that are not lent, or if an attribute is
-    /// missing from the file. The file must then have as many rows, and is refused if the scene has
-    /// been densified since the file was saved.
+    /// The scene keeps its rows if the options keep weights that are not lent, or if an attribute
+    /// is missing from the file. The file must then have as many rows, and is refused if the scene
+    /// has been densified since the file was saved.
     pub fn restore(
         &mut self,
         checkpoint: &mut Checkpoint,
@@ -204,8 +208,8 @@ impl PackedAdam {
         blocking("load", self.restore_async(checkpoint, options))
     }
 
-    /// The [async form](crate#async) of [`restore`](Self::restore). A future that is dropped before its end leaves a
-    /// mix of old and new state, so restore again before you step.
+    /// The [async form](crate#async) of [`restore`](Self::restore). A future that is dropped
+    /// halfway counts as a load that failed halfway.
     pub async fn restore_async(
         &mut self,
         checkpoint: &mut Checkpoint<'_>,
@@ -216,6 +220,10 @@ impl PackedAdam {
             let CheckedLoad { plan, rows, settings, steps, order, moves } =
                 self.check(checkpoint, options)?;
             let resized = (rows != self.rows).then(|| self.blank(rows)).transpose()?;
+            // New buffers replace the scene only once they are full.
+            if resized.is_none() {
+                self.unfinished.begin(&plan);
+            }
             plan.copy(checkpoint, resized.as_ref().unwrap_or(&self.attributes), &self.device)
                 .await?;
             resized.map_or(Ok(()), |attributes| self.replace_scene(rows, attributes))?;
@@ -237,6 +245,7 @@ impl PackedAdam {
             for (attribute, moves) in self.attributes.iter_mut().zip(moves) {
                 attribute.spec.is_moved |= moves;
             }
+            self.unfinished.end(&plan);
             Ok(plan.loaded)
         })
         .await
@@ -303,19 +312,20 @@ impl PackedAdam {
         })
     }
 
-    /// Checks that a file whose rows are in `order` can be joined with the rows that `kept` has now.
+    /// Checks that a file whose rows are in `order` can be joined with the rows that `kept` has
+    /// now.
     fn check_order(&self, order: u32, kept: &AttributeSpec) -> Checked {
         if self.order.is_none_or(|own| own == order) {
             return Ok(());
         }
-        Err(ErrorKind::Combination {
-            first: "a checkpoint that a densification has left in another order of splats".into(),
-            second: format!(
-                "the present rows of {:?}, which this load would keep; load the checkpoint into a \
-                 new `PackedAdam` that has the weights from the time of the save",
-                kept.name
-            ),
-        })
+        let clash = ErrorKind::Combination {
+            first: "a checkpoint with another order of splats".into(),
+            second: format!("the present rows of {:?}, which this load would keep", kept.name),
+        };
+        Err(clash.advise(
+            "a densification lies between the two. Load the checkpoint into a new `PackedAdam` that \
+             has the weights from the time of the save",
+        ))
     }
 
     /// Each column's settings: those of the file if it has the attribute with the same width, and otherwise the

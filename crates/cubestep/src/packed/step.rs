@@ -84,6 +84,7 @@ impl PackedAdam {
             self.attributes.iter().map(|attribute| rest.split_off(..attribute.parts.len()));
         let grads: Vec<_> = of_attributes.flatten().collect();
         self.check_step(&grads, lent, visible)?;
+        self.check_no_unfinished_load()?;
         self.check_not_capturing(
             "a step",
             "every replay would repeat this step's count and rates",

@@ -200,11 +200,10 @@ impl TableSize {
         };
         let words = self.tiles + self.parts * (field::COUNT + entry::COUNT) as u64;
         let bytes = (word_bytes * words).max(self.tiles * size_of::<[f32; 4]>() as u64);
-        let name = format_args!(
-            "the tensors are too many or too large for a step's table, which must fit one buffer, \
-             so join small tensors or share them among optimizers: the table's size in bytes"
-        );
-        check::at_most(name, bytes, limits.max_buffer_bytes)
+        let advice = "the table describes every tensor, and must fit one buffer. Join small \
+                      tensors, or share the tensors among several optimizers";
+        check::at_most("the size of a step's table in bytes", bytes, limits.max_buffer_bytes)
+            .map_err(|error| error.advise(advice))
     }
 }
 

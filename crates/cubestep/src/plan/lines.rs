@@ -3,7 +3,8 @@
 use cubestep_kernels::tile::lines::{LineKind, SHORT};
 use cubestep_kernels::tile::walk::TILE;
 
-/// A team that sums a panel has this many units side by side, so a narrower matrix leaves some idle.
+/// A team that sums a panel has this many units side by side, so a narrower matrix leaves some
+/// idle.
 const LEAST_PANEL_COLUMNS: usize = 32;
 
 /// The arrays that the sums of pieces bind: the scratch memory, and the state of rows and columns.

@@ -38,8 +38,9 @@ impl<'a> Attribute<'a> {
         Self::new(name, columns, layout, Weights::Owned(values))
     }
 
-    /// Weights that stay the caller's, and are updated in place. A densification moves them to buffers
-    /// of the optimizer's own. Checkpoints hold them, since moments fit only their own order of rows.
+    /// Weights that stay the caller's, and are updated in place. A densification moves them to
+    /// buffers of the optimizer's own. Checkpoints hold them, since moments fit only their own
+    /// order of rows.
     pub fn adopted(name: &str, columns: usize, layout: Layout, weights: &Buffer) -> Self {
         Self::new(name, columns, layout, Weights::Adopted(weights.clone()))
     }

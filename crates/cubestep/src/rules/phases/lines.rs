@@ -70,7 +70,8 @@ fn panels<'a>(step: &SlabStep<'a>, batch: &'a Batch) -> Launch<'a> {
         Binding::reads([step.factors]),
         Binding::reads([step.table]),
     ];
-    // SAFETY: the table was planned from these gradients, and from each tensor's shape and place in the scratch memory.
+    // SAFETY: the table was planned from these gradients, and from each tensor's shape and place in
+    // the scratch memory.
     unsafe {
         Launch::new(
             step.batches.panels_shape(batch),
