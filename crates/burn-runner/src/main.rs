@@ -55,7 +55,7 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         json: Option<PathBuf>,
     },
-    /// The second half of a test that resumes in a new process
+    /// The part of a test that runs in a new process
     #[command(hide = true)]
     Resume { which: suite::Resumed, folder: PathBuf },
 }

@@ -13,7 +13,9 @@ pub enum Error {
     #[error("{0:?} or its gradient is {1:?}, and not f32, f16 or bf16")]
     ElementType(String, burn::tensor::DType),
     /// The parameter at this path, or its gradient, is on another device than the optimizer's state.
-    #[error("{0:?} or its gradient is on another device than the optimizer")]
+    #[error(
+        "{0:?} or its gradient is on another device than the optimizer; move the whole model to its device before `init`"
+    )]
     Device(String),
     /// The parameter at this path has the first shape, and its gradient the second.
     #[error("{0:?} has shape {1:?}, and its gradient {2:?}")]
@@ -26,9 +28,6 @@ pub enum Error {
         "{0:?} is not an autodiff leaf, so it gets no gradient; call `.detach().require_grad()` on it"
     )]
     NoLeaf(String),
-    /// No call returns this: the parameters of a group may have different learning rates.
-    #[error("{0:?} has another learning rate than the rest of its group")]
-    LearningRate(String),
     /// The parameter at this path has the second shape, and its state has the first.
     #[error("{0:?} has changed its shape from {1:?} to {2:?}; give it a new id to start it afresh")]
     Reshaped(String, Vec<usize>, Vec<usize>),
@@ -58,6 +57,22 @@ pub enum Error {
         "the optimizer has no average of this model's parameters; see `OptimizerConfig::average`"
     )]
     NoAverage,
+    /// The checkpoint has an average of this tensor, whose group here keeps none.
+    #[error(
+        "the checkpoint has an average of {0:?}, and this optimizer keeps none of it; call `OptimizerConfig::average`, or drop the average with `allow_extra()`"
+    )]
+    UnplacedAverage(String),
+    /// A sharded save or load was not given the model, and would leave out a part of it.
+    #[error(
+        "`inner()` cannot reach the model's running statistics or its replaced frozen parameters; call `optim.save(&model, ..)` and `optim.load(&mut model, ..)`"
+    )]
+    ModelOutOfReach,
+    /// The frozen parameter at this path has other values than in the run that wrote a sharded
+    /// checkpoint.
+    #[error(
+        "the frozen {0:?} has other values than when the checkpoint was saved; load the frozen weights before `init_sharded`, or take only the state with `keep_weights()`"
+    )]
+    FrozenDiffers(String),
     /// The parameter at this path is not one of those that the sharded optimizer was made with.
     #[error(
         "{0:?} is new or has been replaced; a sharded model changes only through its optimizer"
@@ -76,11 +91,24 @@ pub enum Error {
     /// A `Learner` resumed from a checkpoint that does not hold this optimizer's state.
     #[error("the learner's checkpoint has no state of cubestep; call `load` before `into_learner`")]
     NoState,
-    /// Under a `Learner`, the model did not multiply its loss by the dynamic loss scale.
+    /// The optimizer has a loss scale, and no loss has been multiplied by it since the last step.
     #[error(
-        "the model did not multiply its loss by the dynamic loss scale; give it the optimizer's `scaler()`"
+        "the loss was not multiplied by this optimizer's loss scale since its last step or load; pass the loss of each step through `optim.scaler()`, and give the model a new scaler with each new optimizer"
     )]
     UnscaledLoss,
+    /// The loss was multiplied by the scale of another optimizer of the same model.
+    #[error(
+        "the loss was multiplied by another optimizer's loss scale, which this one would not divide out; give the model this optimizer's `scaler()`"
+    )]
+    OtherScaler,
+    /// The closure of a recording multiplied its loss by a loss scale.
+    #[error("`record` scales the loss itself; give it a loss that has not been through a scaler")]
+    ScaledTwice,
+    /// A step was given no gradient for any of the model's parameters.
+    #[error(
+        "none of the model's parameters has a gradient; compute the loss with this model, on a device with autodiff, and not with `valid()`, a frozen model or one from before a load"
+    )]
+    NoGradients,
     /// Under a `Learner`, the model's own `optimize` did something that a whole-model step cannot follow.
     #[error(
         "the model's own `optimize` {0}; make such changes in `TrainStep::step`, in the schedule or after `optim.step`"
@@ -117,4 +145,9 @@ impl Error {
     pub(crate) fn failed_input() -> Self {
         Self::Burn("an operation that the step needs has failed".into())
     }
+}
+
+/// For calls whose signature is Burn's and has no error, where a run that went on would be wrong.
+pub(crate) fn or_stop<T>(outcome: Result<T>) -> T {
+    outcome.unwrap_or_else(|error| panic!("cubestep stops the run: {error}"))
 }

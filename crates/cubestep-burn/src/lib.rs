@@ -49,11 +49,11 @@ pub use cubestep_mpi;
 pub use config::{OptimizerConfig, Selector};
 pub use error::Error;
 #[cfg(feature = "train")]
-pub use learner::{OptimizerMetric, WithOptimizer};
+pub use learner::{OptimizerCheckpointer, OptimizerMetric, WithOptimizer};
 pub use optimizer::{Batch, LossScaler, Optimizer, PendingSummary, Recording, TorchImport};
 pub use packed::PackedAdam;
 #[cfg(feature = "mpi")]
-pub use sharded::ShardedOptimizer;
+pub use sharded::{ShardedInner, ShardedOptimizer};
 pub use walk::Parameter;
 
 /// Another name for [`OptimizerConfig`]. Importing it hides Burn's `Config` trait.

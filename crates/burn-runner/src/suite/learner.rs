@@ -60,7 +60,7 @@ impl Batcher<u64, u64> for First {
     }
 }
 
-fn training_on<M: Learnable>(
+pub fn training_on<M: Learnable>(
     device: &Device,
     folder: &Path,
     batches: &[u64],
@@ -101,7 +101,7 @@ pub fn clipped(model: &impl Module) -> Result<Optimizer> {
     Ok(Config::new(settings()).options(Options::new().max_grad_norm(0.1)).init(model)?)
 }
 
-fn run<M: Learnable>(training: SupervisedTraining<M>, learner: Learner<M>) -> Result<M> {
+pub fn run<M: Learnable>(training: SupervisedTraining<M>, learner: Learner<M>) -> Result<M> {
     let result = training.launch(learner);
     ensure!(result.error.is_none(), "the learner failed: {:?}", result.error);
     Ok(result.model)
@@ -309,7 +309,7 @@ fn a_step_that_cannot_be_right_stops_the_run(device: &Device) -> Result<()> {
     stops(|| training_on(device, folder.path(), &[0]).launch(learner), "lr")?;
     stops(
         || launch(training(device, folder.path(), 1), Small::new(device), scaled),
-        "dynamic loss scale",
+        "not multiplied by this optimizer's loss scale",
     )
 }
 

@@ -1,17 +1,23 @@
 //! The adapter's tests. Each one's name is the promise that it checks.
 
 mod buffers;
+mod failures;
 mod halves;
 mod hooks;
 mod in_place;
 mod learner;
 mod models;
+mod ranks;
+mod records;
 mod rules;
+mod scaling;
 mod settings;
 mod splats;
 mod state;
+mod stored;
 mod training;
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
 
@@ -39,6 +45,11 @@ pub fn run(device: &Device, filter: Option<String>) -> Result<()> {
         buffers::CASES,
         halves::CASES,
         splats::CASES,
+        scaling::CASES,
+        failures::CASES,
+        records::CASES,
+        stored::CASES,
+        ranks::CASES,
     ];
     let trials = cases.into_iter().flatten().map(|case| {
         let device = device.clone();
@@ -48,17 +59,21 @@ pub fn run(device: &Device, filter: Option<String>) -> Result<()> {
     Ok(())
 }
 
-/// The halves of tests that run in a new process, on what the first half left in a folder.
+/// The parts of tests that run in a new process. Each is given a folder that its test can see.
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Resumed {
     Loop,
     Learner,
+    IdleParameter,
+    Ranks,
 }
 
 pub fn resume(device: &Device, which: Resumed, folder: &Path) -> Result<()> {
     match which {
         Resumed::Loop => training::resume(device, folder),
         Resumed::Learner => learner::resume(device, folder),
+        Resumed::IdleParameter => failures::train_with_an_idle_parameter(device),
+        Resumed::Ranks => ranks::run_as_rank(device, folder),
     }
 }
 
@@ -66,14 +81,23 @@ fn is_cuda(device: &Device) -> bool {
     format!("{device:?}").contains("Cuda")
 }
 
-fn resume_in_a_new_process(device: &Device, which: &str, folder: &Path) -> Result<()> {
+/// The arguments that make this program run one of the [`Resumed`] parts.
+fn resume_arguments(device: &Device, which: &str, folder: &Path) -> Vec<OsString> {
     let backend = if is_cuda(device) { "cuda" } else { "wgpu" };
-    let status = Command::new(std::env::current_exe()?)
-        .args(["--backend", backend, "resume", which])
-        .arg(folder)
-        .status()?;
-    ensure!(status.success(), "the new process ended with {status}");
-    Ok(())
+    vec!["--backend".into(), backend.into(), "resume".into(), which.into(), folder.into()]
+}
+
+/// Runs `command` to a good end, and returns what it wrote to stderr.
+fn stderr_of(command: &mut Command) -> Result<String> {
+    let output = command.output()?;
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "the new process ended with {}: {stderr}", output.status);
+    Ok(stderr.into())
+}
+
+/// It returns what the new process wrote to stderr.
+fn resume_in_a_new_process(device: &Device, which: &str, folder: &Path) -> Result<String> {
+    stderr_of(Command::new(std::env::current_exe()?).args(resume_arguments(device, which, folder)))
 }
 
 /// `outcome` is an error whose message contains `reason`.

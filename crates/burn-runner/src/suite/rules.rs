@@ -1,21 +1,24 @@
 //! Muon, the other rules beside Adam and SGD, and the average of the weights.
 
+use std::sync::{Arc, Mutex};
+
 use anyhow::{Result, ensure};
 use burn::config::Config as _;
-use burn::module::{ModuleVisitor, Param};
+use burn::module::{Lora, ModuleVisitor, Param, ParamGroup};
 use burn::nn::conv::{Conv1d, Conv1dConfig, ConvTranspose1d, ConvTranspose1dConfig};
 use burn::nn::{Embedding, EmbeddingConfig, Linear};
 use burn::optim::{AdanConfig, GradientsParams, LambConfig, LionConfig};
 use burn::prelude::*;
+use burn::train::{InferenceStep, TrainOutput, TrainStep};
 use cubestep_burn::{
-    Adafactor, Adan, Config, Lamb, Lion, Muon, Optimizer, Options, OutputAxis, Selector,
-    TorchImport,
+    Adafactor, Adan, Config, Lamb, Lion, LoadOptions, Muon, Optimizer, Options, OutputAxis,
+    Selector, TorchImport,
 };
 use cubestep_tests::compare::{close, equal, same_bits};
 use cubestep_tests::data::uniform;
 use cubestep_tests::oracle::widen;
 
-use super::learner::training;
+use super::learner::{run, training};
 use super::models::{Seed, Small};
 use super::{
     BETAS, Case, all_close, fails, list, parameters, random, same_weights, settings, values,
@@ -30,6 +33,9 @@ pub const CASES: &[Case] = list![
     the_rules_of_muon_and_adafactor_go_on_from_pytorchs_state,
     an_averaged_model_is_a_copy_with_the_averages,
     a_learners_result_can_be_averaged,
+    a_learner_validates_with_the_average_and_keeps_the_trained_weights,
+    a_strict_load_refuses_to_drop_an_average,
+    muon_takes_the_lora_adapters_of_hidden_layers,
 ];
 
 /// Gives each parameter its own stretch of a list of numbers as its gradient, whatever the weights are.
@@ -342,4 +348,106 @@ fn a_learners_result_can_be_averaged(device: &Device) -> Result<()> {
     let averaged = result.model.optimizer().averaged(&result.model)?.into_model();
     ensure!(all_close(&averaged, &plain, 1e-3).is_err(), "the average is the last weights");
     all_close(&averaged, &optim.averaged(&plain)?, 1e-6)
+}
+
+/// A model that notes the weights that each batch is validated with.
+#[derive(Module, Debug)]
+struct Watched {
+    small: Small,
+    #[module(skip)]
+    validated: Arc<Mutex<Vec<Vec<f32>>>>,
+}
+
+impl TrainStep for Watched {
+    type Input = u64;
+    type Output = ();
+
+    fn step(&self, batch: u64) -> TrainOutput<()> {
+        TrainOutput { grads: self.small.grads(batch), item: () }
+    }
+}
+
+impl InferenceStep for Watched {
+    type Input = u64;
+    type Output = ();
+
+    fn step(&self, _: u64) {
+        self.validated.lock().expect("no holder panics").push(parameters(self).concat());
+    }
+}
+
+fn a_learner_validates_with_the_average_and_keeps_the_trained_weights(
+    device: &Device,
+) -> Result<()> {
+    let config = Config::new(settings()).average("default", 0.75);
+    let folder = tempfile::tempdir()?;
+    let model = Watched { small: Small::new(device), validated: Arc::default() };
+    let without = Config::new(settings()).init(&model)?;
+    fails(without.into_learner_with_average(model.clone(), LR), "no average")?;
+    let learner = config.clone().init(&model)?.into_learner_with_average(model.clone(), LR)?;
+    let result = run(training(device, folder.path(), 2), learner)?;
+
+    let validated = model.validated.lock().expect("no holder panics").clone();
+    equal("the validated batches", validated.len(), 8)?;
+    let mut plain = Small::new(device);
+    let mut optim = config.init(&plain)?;
+    for epoch in 0..2 {
+        plain = plain.trained(0..4, |model, grads| optim.step(LR, model, grads));
+        let average = widen(&parameters(&optim.averaged(&plain)?).concat());
+        close("the validated weights", &validated[4 * epoch], &average, 1e-6)?;
+    }
+    all_close(&model.try_load_file(folder.path().join("checkpoint/model-2.bpk"))?, &plain, 1e-6)?;
+    all_close(&result.optimizer().averaged(&result)?, &optim.averaged(&plain)?, 1e-6)?;
+    all_close(&result.into_model(), &plain, 1e-6)
+}
+
+fn a_strict_load_refuses_to_drop_an_average(device: &Device) -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    let config = || Config::new(settings()).group_by("body", settings(), "body.*");
+    let model = Small::new(device);
+    let mut optim = config().average("body", 0.75).init(&model)?;
+    let model = trained(&mut optim, model, 0..2)?;
+    optim.save(&file)?;
+
+    let frozen = Small { body: model.body.clone().no_grad(), ..model.clone() };
+    for model in [model, frozen] {
+        let mut optim = config().average("default", 0.75).init(&model)?;
+        fails(optim.load(&file), "has an average of \"body.weight\"")?;
+        fails(optim.restore(&file, &LoadOptions::new().allow_missing()), "has an average")?;
+        equal("the step count after a refusal", optim.inner().step_count("head.bias")?, 0)?;
+        optim.restore(&file, &LoadOptions::new().allow_extra())?;
+        equal("the step count", optim.inner().step_count("body.bias")?, 2)?;
+        config().average("body", 0.5).init(&model)?.load(&file)?;
+    }
+    Ok(())
+}
+
+fn muon_takes_the_lora_adapters_of_hidden_layers(device: &Device) -> Result<()> {
+    let base = Layers::new(device);
+    let head = ParamGroup::ids_from_module(base.head.clone());
+    let model = base.apply_lora(Lora::new(2, 4.0));
+    for output_layer in [Selector::from("head.*"), "head.weight".into(), head.into()] {
+        let optim = Config::new(settings()).muon(muon(), output_layer).init(&model)?;
+        let names = optim.inner().parts().iter().map(|part| part.name());
+        let has_muon = |name: &&str| optim.inner().read(name, "momentum_buffer", ..).is_ok();
+        equal(
+            "the tensors with Muon",
+            names.filter(has_muon).collect(),
+            vec![
+                "wide.weight.lora.a",
+                "wide.weight.lora.b",
+                "tall.weight.lora.a",
+                "tall.weight.lora.b",
+            ],
+        )?;
+    }
+    let other_axis = Config::new(settings()).group_by("own", muon(), "wide.weight.lora.b");
+    fails(other_axis.init(&model), "OutputAxis::Last")?;
+
+    // `b` starts at zero, and has 13 outputs for its 2 inputs.
+    let config = Config::new(settings()).muon(muon(), Selector::Any(Vec::new()));
+    let layer = trained(&mut config.init(&model.wide)?, model.wide, 0..1)?;
+    let grad = widen(&uniform(100, layer.num_params())[5 * 13 + 5 * 2..][..2 * 13]);
+    let want: Vec<_> = orthogonalized(&grad, 2).iter().map(|x| -LR * 6.5f64.sqrt() * x).collect();
+    close("the adapter", &parameters(&layer)[2], &want, 2e-5)
 }

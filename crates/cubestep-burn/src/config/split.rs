@@ -30,7 +30,9 @@ impl Split {
     pub fn group_of(&self, parameter: &Parameter) -> Option<&'static str> {
         let (name, _) =
             BY_AXIS.into_iter().find(|(_, axis)| parameter.output_axis == Some(*axis))?;
-        (!self.output_layer.includes(parameter)).then_some(name)
+        let adapts_output =
+            parameter.adapted_weight().is_some_and(|weight| self.output_layer.includes(&weight));
+        (!adapts_output && !self.output_layer.includes(parameter)).then_some(name)
     }
 
     /// Refuses a misspelt output layer, which would be trained as a hidden one.
@@ -41,9 +43,7 @@ impl Split {
         let hidden = survey.parameters().find_map(|parameter| self.group_of(parameter));
         hidden.ok_or_else(|| Error::EmptyGroup(MUON.into()))?;
         if survey.trained.iter().all(|parameter| self.group_of(parameter).is_none()) {
-            eprintln!(
-                "cubestep: warning: all of group {MUON:?} is frozen; give Muon to adapters with `group_by`"
-            );
+            eprintln!("cubestep: warning: all of group {MUON:?} is frozen");
         }
         Ok(())
     }

@@ -1,21 +1,24 @@
 //! Carries cubestep's state in a `Learner`'s own checkpoints.
 //!
 //! A `Learner` saves the record of its `ModuleOptimizer`, which holds a state for each parameter that it has
-//! stepped. Ours steps one placeholder, whose state is written as a whole cubestep checkpoint.
+//! stepped. Ours steps one placeholder, whose state is a whole cubestep checkpoint, in pieces.
 
+use std::io::Cursor;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use burn::module::{Module, ParamGroup};
 use burn::optim::{DynOptimizer, DynState, ModuleOptimizer, SgdConfig, StateSink, StateSource};
 use burn::tensor::kind::BridgeTensor;
-use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn::tensor::{Bytes, DType, Device, Tensor, TensorData};
 use cubestep::SaveOptions;
 use rustc_hash::FxHashMap;
 
-use super::support::{introduce, or_stop};
-use crate::error::{Error, Result};
-use crate::optimizer::{AdamState, BYTES, MOMENTS, Optimizer, PLACEHOLDER, TIME};
+use super::support::{introduce, pieces};
+use crate::error::{Error, Result, or_stop};
+use crate::optimizer::{
+    AdamState, Joined, MOMENTS, Optimizer, PLACEHOLDER, TIME, piece_name, take_pieces,
+};
 use crate::tensors::locked;
 use crate::walk::Survey;
 
@@ -93,8 +96,14 @@ impl DynOptimizer for Carrier {
         or_stop(optimizer.engine.settle());
         let saved = optimizer.inner().to_bytes(&optimizer.with_notes(SaveOptions::new().compact()));
         let bytes = or_stop(saved.map_err(Error::from));
-        let len = bytes.len();
-        out.push_tensor(prefix, BYTES, TensorData::from_bytes_vec(bytes, [len], DType::U8));
+        let bytes = Bytes::from_bytes_vec(bytes).shared();
+        for (index, range) in pieces(0..bytes.len() as u64).enumerate() {
+            let piece = bytes.view(range.start as usize, range.end as usize);
+            let piece = piece.expect("shared bytes have a view of any range within them");
+            let len = piece.len();
+            let data = TensorData::from_bytes(piece, [len], DType::U8);
+            out.push_tensor(prefix, &piece_name(index), data);
+        }
     }
 
     fn state_unflatten(
@@ -104,7 +113,8 @@ impl DynOptimizer for Carrier {
         source: &mut StateSource,
         _: &Device,
     ) -> Option<DynState> {
-        let Some(data) = source.take_tensor(prefix, BYTES) else {
+        let carried = take_pieces(|name| source.take_tensor(prefix, name));
+        if carried.is_empty() {
             locked(&self.foreign).push(AdamState {
                 id: prefix.parse::<u64>().ok()?.into(),
                 path: String::new(),
@@ -112,8 +122,12 @@ impl DynOptimizer for Carrier {
                 moments: MOMENTS.map(|(array, _)| source.take_tensor(prefix, array)),
             });
             return None;
-        };
-        or_stop(locked(&self.optimizer).import_carried(&data));
+        }
+        let parts = carried.iter().map(|piece| {
+            let bytes = piece.as_bytes();
+            (Cursor::new(bytes), 0..bytes.len() as u64)
+        });
+        or_stop(locked(&self.optimizer).import_carried(Joined::new(parts.collect())));
         Some(DynState::create((), 1))
     }
 }

@@ -1,11 +1,12 @@
 //! Training with Burn's `Learner`.
 
 mod carrier;
+mod checkpointer;
 mod metric;
 mod relay;
 mod support;
 
-use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::ThreadId;
 
 use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
@@ -13,21 +14,23 @@ use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param};
 use burn::optim::{GradientsParams, ModuleOptimizer, MultiGradientsParams};
 use burn::tensor::{Device, Tensor};
 use burn::train::{InferenceStep, Learner, LearnerModel, TrainOutput, TrainStep};
-use cubestep::LossScale;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, or_stop};
 use crate::optimizer::{Optimizer, SummaryLog};
 use crate::tensors::locked;
 use crate::walk;
 use carrier::Carrier;
+pub use checkpointer::OptimizerCheckpointer;
 pub use metric::OptimizerMetric;
 use relay::Relay;
-use support::or_stop;
 
 /// A model that a `Learner` steps with cubestep's [`Optimizer`]. It has the model's own paths and record.
 #[derive(Clone)]
 pub struct WithOptimizer<M> {
     model: M,
+    /// What validates in place of `model`. Only `valid` makes it, and any change of `model` drops
+    /// it.
+    averaged: Option<M>,
     run: Arc<Run>,
 }
 
@@ -39,7 +42,7 @@ struct Run {
     log: Arc<SummaryLog>,
     /// The thread of the one replica that distributed data parallel training may have.
     replica: OnceLock<ThreadId>,
-    scale_check: Once,
+    validates_average: bool,
 }
 
 impl Optimizer {
@@ -53,36 +56,39 @@ impl Optimizer {
         model: M,
         scheduler: impl Into<ModuleLrScheduler>,
     ) -> Learner<WithOptimizer<M>> {
+        self.learner(model, scheduler.into(), false)
+    }
+
+    /// [`into_learner`](Self::into_learner), for a `Learner` that validates with the
+    /// [averaged](Self::averaged) weights. So they also decide on early stopping, and on which
+    /// checkpoints are kept. The checkpoints' model and the result's keep the trained weights.
+    ///
+    /// It is an error if the optimizer keeps no average.
+    pub fn into_learner_with_average<M: LearnerModel>(
+        self,
+        model: M,
+        scheduler: impl Into<ModuleLrScheduler>,
+    ) -> Result<Learner<WithOptimizer<M>>, Error> {
+        self.averaged(&model)?;
+        Ok(self.learner(model, scheduler.into(), true))
+    }
+
+    fn learner<M: LearnerModel>(
+        self,
+        model: M,
+        scheduler: ModuleLrScheduler,
+        validates_average: bool,
+    ) -> Learner<WithOptimizer<M>> {
         let (log, optimizer) = (self.log.clone(), Arc::new(Mutex::new(self)));
         let ((carrier, burns), relay) =
             (Carrier::new(optimizer.clone()), Relay::new(optimizer.clone()));
-        let run = Run {
-            optimizer,
-            carrier,
-            relay,
-            log,
-            replica: OnceLock::new(),
-            scale_check: Once::new(),
-        };
-        Learner::new(WithOptimizer { model, run: Arc::new(run) }, burns, scheduler)
+        let run =
+            Run { optimizer, carrier, relay, log, replica: OnceLock::new(), validates_average };
+        Learner::new(WithOptimizer { model, averaged: None, run: Arc::new(run) }, burns, scheduler)
     }
 }
 
 impl Run {
-    /// Refuses gradients that the step would divide by a scale that the loss was never multiplied by.
-    fn check_scaled(&self) -> Result {
-        let optimizer = locked(&self.optimizer);
-        match (optimizer.options().get_loss_scale(), optimizer.scale.take_was_read()) {
-            (None, _) | (_, true) => {}
-            // The model may know a fixed scale by itself.
-            (Some(LossScale::Fixed(scale)), false) => self.scale_check.call_once(|| {
-                eprintln!("cubestep: warning: the model does not use `scaler()`, so it must multiply its loss by {scale}");
-            }),
-            (Some(_), false) => return Err(Error::UnscaledLoss),
-        }
-        Ok(())
-    }
-
     /// Refuses a second replica, which would step the same state.
     fn check_replica(&self, model: &impl Module) -> Result {
         struct AnyDistributed(bool);
@@ -106,13 +112,13 @@ impl<M> WithOptimizer<M> {
         locked(&self.run.optimizer)
     }
 
-    /// The model.
+    /// The model, with the trained weights.
     pub fn into_model(self) -> M {
         self.model
     }
 
     fn with(self, change: impl FnOnce(M) -> M) -> Self {
-        Self { model: change(self.model), ..self }
+        Self { model: change(self.model), averaged: None, run: self.run }
     }
 }
 
@@ -125,13 +131,13 @@ impl<M: Module> WithOptimizer<M> {
         grads: GradientsParams,
         own: impl FnOnce(M, &mut ModuleOptimizer, ModuleLearningRate, GradientsParams) -> M,
     ) -> Self {
-        let Self { model, run } = self;
+        let Self { model, run, .. } = self;
         let earlier = locked(&run.optimizer).engine.take_failure();
-        or_stop(earlier.and_then(|()| run.check_scaled()));
+        or_stop(earlier);
         or_stop(run.carrier.check_resumed(burns, &model));
         let model = walk::retie(or_stop(run.relay.optimize(model, lr, grads, own)));
         run.log.push(|| locked(&run.optimizer).summary());
-        Self { model, run }
+        Self { model, averaged: None, run }
     }
 }
 
@@ -154,10 +160,15 @@ impl<M: Module> Module for WithOptimizer<M> {
 
     /// A `Learner` validates after each epoch, so this is where the failure of an epoch's last step stops the run.
     fn valid(&self) -> Self {
-        // The caller may hold the optimizer.
-        let settled = self.run.optimizer.try_lock().map(|optimizer| optimizer.engine.settle());
-        or_stop(settled.unwrap_or(Ok(())));
-        Self { model: self.model.valid(), run: self.run.clone() }
+        let mut averaged = None;
+        // The caller may hold the optimizer, as `Optimizer::averaged` does.
+        if let Ok(optimizer) = self.run.optimizer.try_lock() {
+            or_stop(optimizer.engine.settle());
+            if self.run.validates_average {
+                averaged = Some(or_stop(optimizer.averaged(&self.model)));
+            }
+        }
+        Self { model: self.model.valid(), averaged, run: self.run.clone() }
     }
 
     fn materialize(self) -> Self {
@@ -234,7 +245,7 @@ impl<M: InferenceStep> InferenceStep for WithOptimizer<M> {
     type Output = M::Output;
 
     fn step(&self, item: M::Input) -> M::Output {
-        self.model.step(item)
+        self.averaged.as_ref().unwrap_or(&self.model).step(item)
     }
 }
 

@@ -21,8 +21,8 @@ use burn::tensor::{Device, Tensor};
 use burn_cubecl::Cube;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::support::{introduce, or_stop};
-use crate::error::{Error, Result};
+use super::support::introduce;
+use crate::error::{Error, Result, or_stop};
 use crate::optimizer::{Optimizer, rates};
 use crate::tensors::{Bridge, Primitive, locked, tensor_of};
 use crate::walk::{self, Gathered, Parameter};
@@ -94,6 +94,8 @@ impl Relay {
         let (burns, mut optimizer) = (&mut *locked(&self.burns), locked(&self.hook.optimizer));
         let (model, mut given, others) = walk::offer(model, &mut grads, &optimizer.device);
         given.error.take().map_or(Ok(()), Err)?;
+        optimizer.check_scaled(&given.parameters)?;
+        optimizer.warn_once(&given.parameters, &given.unreached);
         let ids = given.parameters.iter().chain(&others).map(|parameter| parameter.id);
         optimizer.notice(ids.clone());
         let mut number = None;
@@ -130,6 +132,10 @@ impl Relay {
         else {
             return Ok(model);
         };
+        // The hook may have made gradients of its own.
+        if round.identities.is_empty() && round.questions == 0 {
+            return Err(Error::NoGradients);
+        }
         if let Some(index) = round.answers.iter().flatten().position(Option::is_some) {
             return Err(round.refusal("does not step", index));
         }

@@ -1,14 +1,19 @@
 //! What the adapter's optimizers within Burn have in common.
 
+use std::ops::Range;
+
 use burn::module::{Param, ParamId};
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::Tensor;
 
-use crate::error::Result;
+/// The most bytes in a piece of the state. Burn reads no tensor above 10 GiB, and no record with
+/// more than 100,000 tensors.
+const PIECE_BYTES: u64 = 16 << 20;
 
-/// A hook of `Learner` cannot return an error, and a run that went on would be wrong.
-pub(super) fn or_stop<T>(outcome: Result<T>) -> T {
-    outcome.unwrap_or_else(|error| panic!("cubestep stops the run: {error}"))
+/// `bytes`, cut into the pieces of a record.
+pub(super) fn pieces(bytes: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let end = bytes.end;
+    bytes.step_by(PIECE_BYTES as usize).map(move |start| start..end.min(start + PIECE_BYTES))
 }
 
 /// Gives `burns` a state for the parameter `id`, by a step on `number` in place of that parameter.

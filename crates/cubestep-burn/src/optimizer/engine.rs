@@ -6,7 +6,7 @@ use burn_cubecl::Cube;
 use burn_cubecl::tensor::CubeTensor;
 use cubestep::Buffer;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, or_stop};
 use crate::tensors::{
     Bridge, Primitive, Queue, adopt, between_streams, fit, locked, writable_copy,
 };
@@ -34,13 +34,22 @@ struct Shared {
     grads: Mutex<Option<(u64, Vec<CubeTensor>)>>,
     /// The number of steps that have been dealt with.
     done: Mutex<u64>,
-    /// The first failure that has not been returned yet.
-    failure: Mutex<Option<Error>>,
+    failure: Failure,
+}
+
+/// The first failure of a step that has not been returned yet. Clones share it.
+#[derive(Clone, Default)]
+pub(crate) struct Failure(Arc<Mutex<Option<Error>>>);
+
+impl Failure {
+    pub fn take(&self) -> Result {
+        locked(&self.0).take().map_or(Ok(()), Err)
+    }
 }
 
 impl Shared {
     fn fail(&self, error: Error) {
-        locked(&self.failure).get_or_insert_with(|| {
+        locked(&self.failure.0).get_or_insert_with(|| {
             eprintln!("cubestep: the optimizer's step was not taken: {error}");
             error
         });
@@ -102,7 +111,11 @@ impl Engine {
 
     /// Returns the kept error, if any is known by now.
     pub fn take_failure(&self) -> Result {
-        locked(&self.shared.failure).take().map_or(Ok(()), Err)
+        self.shared.failure.take()
+    }
+
+    pub fn failure(&self) -> Failure {
+        self.shared.failure.clone()
     }
 
     /// Returns the kept error, once every queued step has had its chance to fail.
@@ -186,6 +199,15 @@ impl Engine {
         });
         Cube::start(&self.queue.device);
         Ok(())
+    }
+}
+
+/// No step follows a run's last, so only this keeps its failure from going unnoticed.
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            or_stop(self.settle());
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Takes over the state of a run that used Burn's Adam or AdamW, or PyTorch.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::{Read, Seek};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Optimizer;
 use super::persist::Notes;
+use super::record_file::{Joined, carried_ranges};
 use crate::error::{Error, Result};
 use crate::walk::{Parameter, Place};
 
@@ -22,16 +24,6 @@ pub(crate) const MOMENTS: [(&str, &str); 3] = [
     ("momentum.max_moment_2", "max_exp_avg_sq"),
 ];
 pub(crate) const TIME: &str = "momentum.time";
-
-/// The id of the placeholder that carries cubestep's state in a `Learner`'s record, and the name of its tensor of bytes.
-pub(crate) const PLACEHOLDER: u64 = u64::from_be_bytes(*b"cubestep");
-pub(crate) const BYTES: &str = "checkpoint";
-
-/// What the record of a `ModuleOptimizer` holds.
-enum Record {
-    Burns(Vec<AdamState>),
-    Carried(TensorData),
-}
 
 /// One parameter's state in the record of one of Burn's optimizers.
 pub(crate) struct AdamState {
@@ -45,8 +37,9 @@ pub(crate) struct AdamState {
 /// How a PyTorch model's parameters correspond to Burn's, for [`Optimizer::import_torch`].
 ///
 /// By default a name is the parameter's path, but for these differences: the variant of an enum has no name, a
-/// norm's `gamma` and `beta` are `weight` and `bias`, and so is a `PRelu`'s `alpha`. The state of each `Linear`'s
-/// weight is transposed.
+/// norm's `gamma` and `beta` are `weight` and `bias`, and so is a `PRelu`'s `alpha`. LoRA's
+/// adapters have PEFT's names, such as `layer.lora_A.weight`. The state of each `Linear`'s weight
+/// and adapters is transposed.
 #[derive(Clone)]
 pub struct TorchImport {
     rename: Arc<dyn Fn(&str) -> String + Send + Sync>,
@@ -127,12 +120,9 @@ impl Optimizer {
             paths.insert(tensor.name.clone(), place.map_or(name, |place| place.first_path.clone()));
         }
         let rename = move |name: &str| paths.get(name).map_or(name, String::as_str).to_owned();
-        let options = import
-            .options
-            .clone()
-            .transpose(move |path| transposed.contains(path))
-            .rename(rename.clone());
-        self.load_state(&mut checkpoint, &options, &Notes::default(), &rename)
+        let options =
+            import.options.clone().transpose(move |path| transposed.contains(path)).rename(rename);
+        self.load_state(&mut checkpoint, &options, &Notes::default())
     }
 
     /// Refuses a group of Muon that would count other outputs of a matrix than PyTorch did, which are its rows.
@@ -154,21 +144,19 @@ impl Optimizer {
     /// Parameters are matched by id if the model was loaded from Burn's record before `init`, and else by path.
     /// As in Burn, a parameter that the record lacks starts afresh. The result lists those as `missing`.
     ///
-    /// It also takes the record that a `Learner` wrote of a cubestep optimizer.
+    /// It also takes the record that a `Learner` wrote of a cubestep optimizer, whatever its size.
     pub fn import_burn(&mut self, path: impl AsRef<Path>) -> Result<Loaded, Error> {
         let path = path.as_ref();
-        match read_record(path).map_err(|error| Error::Import(format!("{path:?}: {error}")))? {
-            Record::Burns(states) => self.import_states(states),
-            Record::Carried(bytes) => self.import_carried(&bytes),
+        let unreadable = |error| Error::Import(format!("{path:?}: {error}"));
+        match carried_ranges(path).map_err(unreadable)? {
+            Some((file, ranges)) => self.import_carried(Joined::of_file(&file, ranges)),
+            None => self.import_states(read_record(path).map_err(unreadable)?),
         }
     }
 
     /// Burn's own records have no settings, so a run that resumes from a record has those of its program.
-    pub(crate) fn import_carried(&mut self, bytes: &TensorData) -> Result<Loaded> {
-        self.restore_from(
-            &mut Checkpoint::from_bytes(bytes.as_bytes())?,
-            &LoadOptions::new().keep_settings(),
-        )
+    pub(crate) fn import_carried(&mut self, state: impl Read + Seek + Send) -> Result<Loaded> {
+        self.restore_from(&mut Checkpoint::from_reader(state)?, &LoadOptions::new().keep_settings())
     }
 
     pub(crate) fn import_states(&mut self, states: Vec<AdamState>) -> Result<Loaded> {
@@ -278,16 +266,13 @@ impl Optimizer {
 }
 
 /// The states in a burnpack file, whose metadata maps each parameter's id to its path.
-fn read_record(path: &Path) -> Result<Record, Box<dyn std::error::Error>> {
+fn read_record(path: &Path) -> Result<Vec<AdamState>, Box<dyn std::error::Error>> {
     let reader = burn_pack::Reader::from_file(path)?;
     let (paths, scalars) = (reader.metadata().clone(), reader.scalars().clone());
     let mut tensors = FxHashMap::default();
     for tensor in reader.into_tensors()? {
         let (name, dtype, shape, _, bytes) = tensor.into_parts()?;
         tensors.insert(name, TensorData::try_from_bytes(bytes, shape, dtype)?);
-    }
-    if let Some(bytes) = tensors.remove(&format!("{PLACEHOLDER}.{BYTES}")) {
-        return Ok(Record::Carried(bytes));
     }
     let states = paths.into_iter().filter_map(|(id, path)| {
         Some(AdamState {
@@ -297,5 +282,5 @@ fn read_record(path: &Path) -> Result<Record, Box<dyn std::error::Error>> {
             moments: MOMENTS.map(|(array, _)| tensors.remove(&format!("{id}.{array}"))),
         })
     });
-    Ok(Record::Burns(states.collect()))
+    Ok(states.collect())
 }

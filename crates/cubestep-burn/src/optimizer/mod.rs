@@ -5,6 +5,7 @@ mod batch;
 mod engine;
 mod import;
 mod persist;
+mod record_file;
 mod recording;
 mod roster;
 mod scaler;
@@ -25,11 +26,15 @@ pub use batch::Batch;
 use engine::Engine;
 pub use import::TorchImport;
 #[cfg(feature = "train")]
-pub(crate) use import::{AdamState, BYTES, MOMENTS, PLACEHOLDER, TIME};
+pub(crate) use import::{AdamState, MOMENTS, TIME};
+#[cfg(feature = "mpi")]
+pub(crate) use persist::{NOTES, has_option};
+#[cfg(feature = "train")]
+pub(crate) use record_file::{Joined, PLACEHOLDER, carried_ranges, piece_name, take_pieces};
 pub use recording::Recording;
 use roster::Roster;
 pub use scaler::LossScaler;
-use scaler::Scale;
+pub(crate) use scaler::Scale;
 #[cfg(feature = "train")]
 pub(crate) use stepping::rates;
 pub use summary::PendingSummary;
@@ -48,11 +53,13 @@ pub struct Optimizer {
     /// The model as `init` saw it. Its trained parameters have the first slots.
     survey: Survey,
     roster: Roster,
-    pub(crate) scale: Arc<Scale>,
+    scale: Arc<Scale>,
     #[cfg(feature = "train")]
     pub(crate) log: Arc<SummaryLog>,
     /// Whether the state came from a checkpoint or a record.
     pub(crate) was_loaded: bool,
+    /// Whether some step has had gradients.
+    has_stepped: bool,
 }
 
 impl OptimizerConfig {
@@ -69,7 +76,7 @@ impl OptimizerConfig {
         let queue = Queue::new(device, inner.loss_scale());
         let engine = Engine::new(inner, queue);
         Ok(Optimizer {
-            scale: Arc::new(Scale::new(&engine)),
+            scale: Scale::new(engine.queue.clone(), engine.get(), &survey.trained),
             engine,
             device: burn_device,
             config: self,
@@ -78,6 +85,7 @@ impl OptimizerConfig {
             #[cfg(feature = "train")]
             log: Default::default(),
             was_loaded: false,
+            has_stepped: false,
         })
     }
 }
@@ -90,7 +98,11 @@ impl Optimizer {
 
     /// The one number that the next loss must be multiplied by, under a [`LossScale`](crate::LossScale).
     /// It is a copy that is made on the device, so nothing waits. It has autodiff off.
+    ///
+    /// Call it anew for each step, in place of the [`scaler`](Self::scaler). To log the scale, use
+    /// [`summary`](Self::summary).
     pub fn loss_scale(&self) -> Tensor<1> {
+        self.scale.note_read();
         self.scale.factor()
     }
 

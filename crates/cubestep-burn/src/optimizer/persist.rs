@@ -5,17 +5,25 @@ use std::path::Path;
 
 use burn::module::ParamId;
 use cubestep::checkpoint::{Loaded, TensorInfo};
-use cubestep::{Checkpoint, DType, LoadOptions, SaveOptions};
+use cubestep::{Checkpoint, DType, LoadOptions, OutputAxis, SaveOptions};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::Optimizer;
 use super::roster::path_in;
 use crate::error::{Error, Result};
-use crate::walk::Parameter;
+use crate::walk::{Parameter, TorchLayout};
 
 /// The key of the [`Notes`] in a checkpoint's metadata.
-const NOTES: &str = "cubestep-burn";
+pub(crate) const NOTES: &str = "cubestep-burn";
+
+/// The name of a tensor's average among its arrays.
+const AVERAGE: &str = "average_weights";
+
+/// Whether `options` have the option that `set` turns on, such as `LoadOptions::allow_extra`.
+pub(crate) fn has_option(options: &LoadOptions, set: fn(LoadOptions) -> LoadOptions) -> bool {
+    format!("{options:?}") == format!("{:?}", set(options.clone()))
+}
 
 /// What a checkpoint says of the model, as JSON. Checkpoints of the first release have none.
 #[derive(Default, Serialize, Deserialize)]
@@ -27,6 +35,8 @@ pub(super) struct Notes {
     frozen: BTreeSet<String>,
     /// The type of each tensor that `init` did not make, or that has been renamed since.
     later: BTreeMap<String, String>,
+    #[serde(flatten)]
+    layout: TorchLayout,
 }
 
 impl Optimizer {
@@ -60,6 +70,9 @@ impl Optimizer {
             later: later
                 .map(|slot| (slot.name.clone(), slot.parameter.dtype.to_string()))
                 .collect(),
+            layout: self
+                .survey
+                .torch_layout(roster.slots.iter().map(|slot| (&*slot.name, &slot.parameter))),
         };
         options.metadata(NOTES, serde_json::json!(notes).to_string())
     }
@@ -73,7 +86,8 @@ impl Optimizer {
     }
 
     /// Restores what [`save`](Self::save) wrote, and gives the groups the file's settings. The model must have the
-    /// same parameters, but others may be frozen.
+    /// same parameters, but others may be frozen. An average that this optimizer has no place for
+    /// is an error.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<(), Error> {
         self.restore(path, &LoadOptions::new()).map(drop)
     }
@@ -102,10 +116,11 @@ impl Optimizer {
         let notes = notes
             .transpose()
             .map_err(|error| Error::Import(error.to_string()))?
-            .unwrap_or_default();
+            .unwrap_or_default()
+            .renamed(options);
 
         let renamed = self.step_aside(checkpoint)?;
-        let outcome = self.load_state(checkpoint, options, &notes, &str::to_owned);
+        let outcome = self.load_state(checkpoint, options, &notes);
         if outcome.is_err() {
             renamed.into_iter().try_for_each(|(slot, name)| {
                 self.roster.rename(self.engine.get_mut(), slot, name)
@@ -138,14 +153,13 @@ impl Optimizer {
         Ok(renamed)
     }
 
-    /// Loads `checkpoint`, with `options` that rename its tensors as `rename` does. The checkpoint may have state for
-    /// frozen parameters and for later ones, and may lack it.
+    /// Loads `checkpoint`, which may have state for frozen parameters and for later ones, and may
+    /// lack it. The `notes` name each tensor as `options` rename it.
     pub(super) fn load_state(
         &mut self,
         checkpoint: &mut Checkpoint,
         options: &LoadOptions,
         notes: &Notes,
-        rename: &dyn Fn(&str) -> String,
     ) -> Result<Loaded> {
         let (inner, lenient) = (self.inner(), options.clone().allow_missing().allow_extra());
         let Loaded { missing, extra, .. } = inner.check_restore(checkpoint, &lenient)?;
@@ -162,11 +176,12 @@ impl Optimizer {
             self.survey.frozen.iter().map(|parameter| (&*parameter.path, parameter)).collect();
         let (mut new, mut unknown, is_extra) = (Vec::new(), None, BTreeSet::from_iter(&extra));
         for tensor in checkpoint.tensors().iter().filter(|tensor| is_extra.contains(&tensor.name)) {
-            let name = rename(&tensor.name);
+            let name = options.renamed(&tensor.name);
             let as_frozen = frozen
                 .get(&*name)
                 .map(|&parameter| (parameter.clone(), self.config.group_of(parameter).to_owned()));
-            match as_frozen.or_else(|| Some((notes.later_parameter(tensor)?, tensor.group.clone())))
+            match as_frozen
+                .or_else(|| Some((notes.later_parameter(&name, tensor)?, tensor.group.clone())))
             {
                 Some(parameter) if self.roster.named(&name).is_none() => new.push(parameter),
                 _ => _ = unknown.get_or_insert(tensor.name.clone()),
@@ -175,6 +190,10 @@ impl Optimizer {
         if let Some(name) = unknown {
             let allowed = inner.check_restore(checkpoint, &options.clone().allow_missing());
             allowed.map_err(|error| mismatch(error, &extra, &name, "is not expected"))?;
+        }
+
+        if !has_option(options, LoadOptions::allow_extra) {
+            self.check_averages(checkpoint, options, &new)?;
         }
 
         let inner = self.engine.get_mut();
@@ -186,8 +205,32 @@ impl Optimizer {
         loaded.missing.iter().try_for_each(|name| inner.reset_state(name))?;
         self.roster.release(&loaded.missing, |name| notes.ids.get(name).map(|&id| id.into()));
         loaded.metadata.remove(NOTES);
+        self.scale.note_load();
         self.was_loaded = true;
         Ok(loaded)
+    }
+
+    /// Refuses an average that the load would drop. `new` has the parameters that the load adds,
+    /// each with its group.
+    fn check_averages(
+        &self,
+        checkpoint: &Checkpoint,
+        options: &LoadOptions,
+        new: &[(Parameter, String)],
+    ) -> Result {
+        let present = self.roster.slots.iter().map(|slot| (&slot.name, &slot.group));
+        let added = new.iter().map(|(parameter, group)| (&parameter.path, group));
+        let groups: FxHashMap<_, _> = present.chain(added).collect();
+        for tensor in checkpoint.tensors() {
+            let name = options.renamed(&tensor.name);
+            if let Some(group) = groups.get(&name)
+                && tensor.arrays.iter().any(|array| array == AVERAGE)
+                && self.inner().average_decay(group)?.is_none()
+            {
+                return Err(Error::UnplacedAverage(name));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -200,17 +243,28 @@ fn mismatch(error: cubestep::Error, names: &[String], name: &str, fault: &str) -
 }
 
 impl Notes {
+    /// These notes, with the names that `options` give the tensors.
+    fn renamed(mut self, options: &LoadOptions) -> Self {
+        let rename = |name: String| options.renamed(&name);
+        self.ids = self.ids.into_iter().map(|(name, id)| (rename(name), id)).collect();
+        self.frozen = self.frozen.into_iter().map(rename).collect();
+        self.later = self.later.into_iter().map(|(name, dtype)| (rename(name), dtype)).collect();
+        self.layout.transposed = self.layout.transposed.into_iter().map(rename).collect();
+        self
+    }
+
     /// A parameter for one of the later tensors, until the real one claims its state.
-    fn later_parameter(&self, tensor: &TensorInfo) -> Option<Parameter> {
-        let dtype = self.later.get(&tensor.name)?;
+    fn later_parameter(&self, name: &str, tensor: &TensorInfo) -> Option<Parameter> {
+        let dtype = self.later.get(name)?;
         Some(Parameter {
             id: ParamId::new(),
-            path: tensor.name.clone(),
+            path: name.into(),
             shape: tensor.shape.clone()?.into(),
             dtype: [DType::F32, DType::F16, DType::Bf16]
                 .into_iter()
                 .find(|own| own.to_string() == *dtype)?,
-            output_axis: None,
+            output_axis: self.layout.transposed.contains(name).then_some(OutputAxis::Last),
+            adapted_id: None,
         })
     }
 }

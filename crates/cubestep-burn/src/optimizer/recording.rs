@@ -102,7 +102,7 @@ impl<M: Module, B> Pass<'_, M, B> {
         model: &mut M,
         batch: B,
     ) -> Result<Outcome> {
-        let loss = (self.loss)(model, batch);
+        let loss = optim.scale.unscaled(|| (self.loss)(model, batch))?;
         let scaled =
             optim.config.options.get_loss_scale().map(|_| optim.scaler().scale(loss.clone()));
         if !loss.is_tracked() {
@@ -143,7 +143,8 @@ impl<M: Module, B> Pass<'_, M, B> {
 
 impl Optimizer {
     /// Records a whole training step as one graph, without training: `loss` of `model` on a batch, the backward
-    /// pass, and a [step in place](Self::step_in_place). With a loss scale, the step scales the loss itself.
+    /// pass, and a [step in place](Self::step_in_place). With a loss scale, the step scales the
+    /// loss itself, and a `loss` that uses a scaler is refused.
     ///
     /// `example` gives the shapes of a batch. `loss` runs several times now, and not at all in a replay of the
     /// graph. So all that changes between steps must come from the batch or the model, and `loss` must neither read
@@ -306,6 +307,7 @@ impl Optimizer {
         let inner = self.engine.get_mut();
         inner.set_lrs(&job.tensors, &job.rates)?;
         inner.prepare_replay(&graph.step)?;
+        self.scale.forget_uses();
         // SAFETY: the recording holds the model's tensors, the inputs, the loss and the step's plan, and the
         // optimizer, which has just accepted the step as its own, holds the state. CubeCL keeps all other memory of
         // the graph from being used again. This is the stream of the capture.

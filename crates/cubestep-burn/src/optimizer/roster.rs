@@ -187,6 +187,7 @@ impl Roster {
     fn assign(&mut self, index: usize, parameter: &Parameter) {
         let slot = &mut self.slots[index];
         let old = std::mem::replace(&mut slot.parameter.id, parameter.id);
+        slot.parameter.output_axis = parameter.output_axis;
         slot.is_claimed = true;
         if self.by_id.get(&old) == Some(&index) {
             self.by_id.remove(&old);

@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Optimizer;
 use super::engine::Job;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, or_stop};
 use crate::tensors::{Bridge, Primitive, adopt};
 use crate::walk::{self, Gathered, Parameter};
 
@@ -29,10 +29,15 @@ impl Optimizer {
     /// It waits neither for the device nor for Burn's fusion thread. Weights are updated in place if nothing else
     /// holds them, so a clone of the model never changes.
     ///
-    /// A step that fails leaves the weights as they were and prints why, and the next call of
+    /// A step that fails leaves the weights as they were, and the next call of
     /// [`report`](Self::report) or [`save`](Self::save) returns the error. To get it at once, call
-    /// [`try_step`](Self::try_step). Under fusion, if a weight is itself the result of a failure in Burn,
-    /// all that had a gradient come back as failed.
+    /// [`try_step`](Self::try_step). Under fusion, if a weight is itself the result of a failure in
+    /// Burn, all that had a gradient come back as failed.
+    ///
+    /// # Panics
+    ///
+    /// If an earlier step has failed and no call has returned its error. Dropping the optimizer
+    /// panics then too.
     #[must_use = "the model is returned"]
     pub fn step<M: Module>(
         &mut self,
@@ -40,12 +45,15 @@ impl Optimizer {
         model: M,
         grads: GradientsParams,
     ) -> M {
+        or_stop(self.engine.take_failure());
         let (model, outcome) = self.step_model(&lr.into(), model, grads, None);
         outcome.unwrap_or_else(|error| self.engine.fail(error));
         model
     }
 
     /// [`step`](Self::step), with its outcome beside the model. It waits for the fusion thread.
+    /// It also returns the error of an earlier `step` that no call has returned, and then takes no
+    /// step.
     #[must_use = "the model is returned"]
     pub fn try_step<M: Module>(
         &mut self,
@@ -53,6 +61,9 @@ impl Optimizer {
         model: M,
         grads: GradientsParams,
     ) -> (M, Result<(), Error>) {
+        if let Err(earlier) = self.engine.settle() {
+            return (model, Err(earlier));
+        }
         let (sender, receiver) = mpsc::channel();
         let (model, queued) = self.step_model(&lr.into(), model, grads, Some(sender));
         let waited = queued.and_then(|()| self.engine.queue.wait());
@@ -66,14 +77,42 @@ impl Optimizer {
         grads: GradientsParams,
         refused: Option<mpsc::Sender<Result>>,
     ) -> (M, Result) {
-        let (model, Gathered { parameters, weights, grads, idle, error }, places) =
-            walk::take(model, grads, &self.device);
-        self.notice(idle);
-        match error.map_or_else(|| self.job(&parameters, rates(lr, &parameters)), Err) {
+        let (model, mut gathered, places) = walk::take(model, grads, &self.device);
+        let admitted = self.admit(&mut gathered);
+        let Gathered { parameters, weights, grads, .. } = gathered;
+        match admitted.and_then(|()| self.job(&parameters, rates(lr, &parameters))) {
             Ok(job) => {
                 (places.apply(model, self.step_weights(job, weights, grads, refused)), Ok(()))
             }
             Err(error) => (places.apply(model, weights), Err(error)),
+        }
+    }
+
+    /// Refuses gradients that a step cannot use, or that would train nothing or at the wrong scale.
+    fn admit(&mut self, gathered: &mut Gathered) -> Result {
+        let scaled = self.check_scaled(&gathered.parameters);
+        self.notice(gathered.idle.iter().copied());
+        if let Some(error) = gathered.error.take() {
+            return Err(error);
+        }
+        if gathered.parameters.is_empty() {
+            return Err(Error::NoGradients);
+        }
+        scaled?;
+        self.warn_once(&gathered.parameters, &gathered.unreached);
+        Ok(())
+    }
+
+    /// Refuses the gradients of `parameters`, unless their loss had the scale that a step divides
+    /// by.
+    pub(crate) fn check_scaled(&self, parameters: &[Parameter]) -> Result {
+        self.scale.check_step(parameters)
+    }
+
+    /// In the first step that has gradients, names the `unreached` parameters.
+    pub(crate) fn warn_once(&mut self, reached: &[Parameter], unreached: &[(ParamId, String)]) {
+        if !reached.is_empty() && !std::mem::replace(&mut self.has_stepped, true) {
+            walk::warn_of_unreached(reached, unreached);
         }
     }
 
@@ -134,7 +173,8 @@ impl Optimizer {
     /// forward pass whose backward pass has not run. Other threads must not use the model meanwhile.
     ///
     /// It waits for the fusion thread, but not for the device. If it returns an error, it has taken no step. A failure
-    /// that Burn or the device reports later is printed, and the next call returns it.
+    /// that Burn or the device reports later is returned by the next call. If there is none,
+    /// dropping the optimizer panics.
     ///
     /// ```no_run
     /// # use burn::{nn::Linear, prelude::*};
@@ -162,10 +202,9 @@ impl Optimizer {
         model: &mut M,
         grads: Gradients,
     ) -> Result<Vec<Parameter>> {
-        let (Gathered { parameters, weights, grads, idle, error }, parted) =
-            walk::visit_with_gradients(model, grads, &self.device);
-        error.map_or(Ok(()), Err)?;
-        self.notice(idle);
+        let (mut gathered, parted) = walk::visit_with_gradients(model, grads, &self.device);
+        self.admit(&mut gathered)?;
+        let Gathered { parameters, weights, grads, .. } = gathered;
         let job = self.job(&parameters, lr.map_or_else(Vec::new, |lr| rates(lr, &parameters)))?;
         self.fix(model, &job, weights, &parted)?;
         let slots = job.tensors.iter().flat_map(|&slot| &self.roster.slots[slot].fixed);

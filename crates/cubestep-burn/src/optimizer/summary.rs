@@ -5,12 +5,14 @@ use std::sync::{Arc, Mutex};
 use cubestep::Summary;
 
 use super::Optimizer;
+use super::engine::Failure;
 use crate::error::{Error, Result};
 use crate::tensors::{Queue, locked};
 
 /// A [`Summary`] on its way from the device, from [`Optimizer::summary`]. Later steps do not change it.
 pub struct PendingSummary {
     queue: Arc<Queue>,
+    failure: Failure,
     /// Empty until the fusion thread has come to the step.
     started: Arc<Mutex<Option<cubestep::Result<cubestep::PendingSummary>>>>,
 }
@@ -18,10 +20,12 @@ pub struct PendingSummary {
 impl Optimizer {
     /// Starts to read the last step's summary, without waiting. Queue the next step before you wait for the
     /// summary, and the device is never idle.
-    ///
-    /// A step that failed was not taken, so the summary is then that of the step before it.
     pub fn summary(&mut self) -> PendingSummary {
-        let pending = PendingSummary { queue: self.engine.queue.clone(), started: Arc::default() };
+        let pending = PendingSummary {
+            queue: self.engine.queue.clone(),
+            failure: self.engine.failure(),
+            started: Arc::default(),
+        };
         let started = pending.started.clone();
         self.engine.look(move |optimizer| *locked(&started) = Some(optimizer.summary()));
         pending
@@ -29,8 +33,16 @@ impl Optimizer {
 }
 
 impl PendingSummary {
-    /// Waits for the summary's own step, but not for the device's later work.
+    /// Waits for the summary's own step, but not for the device's later work. If a step has
+    /// failed and no call has returned its error yet, this one does.
     pub fn wait(self) -> Result<Summary, Error> {
+        let summary = self.read();
+        self.failure.take().and(summary)
+    }
+
+    /// The summary of the last step that was taken. It leaves a failure for the optimizer to
+    /// return.
+    fn read(&self) -> Result<Summary> {
         if locked(&self.started).is_none() {
             self.queue.wait()?;
         }
@@ -89,7 +101,8 @@ mod log {
                 return;
             };
             let pending = start();
-            summaries.push_back((*batches, Arc::new(LazyLock::new(Box::new(|| pending.wait())))));
+            summaries
+                .push_back((*batches, Arc::new(LazyLock::new(Box::new(move || pending.read())))));
             summaries.drain(..summaries.len().saturating_sub(KEPT));
         }
 

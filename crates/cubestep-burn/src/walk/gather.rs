@@ -21,11 +21,41 @@ pub(crate) struct Gathered {
     pub grads: Vec<Primitive>,
     /// The ids of the parameters that have no gradient.
     pub idle: Vec<ParamId>,
+    /// The places that require a gradient and have none.
+    pub unreached: Vec<(ParamId, String)>,
     /// Why the first parameter that is left out could not be gathered.
     pub error: Option<Error>,
 }
 
+/// Names the parameters that had no gradient in a run's first step. That is no error, since an
+/// expert may be idle.
+pub(crate) fn warn_of_unreached(reached: &[Parameter], unreached: &[(ParamId, String)]) {
+    const SHOWN: usize = 8;
+    // A tied parameter is named once, and not at all if one of its places has a gradient.
+    let mut seen: FxHashSet<_> = reached.iter().map(|parameter| parameter.id).collect();
+    let unreached = unreached.iter().filter(|(id, _)| seen.insert(*id));
+    let paths: Vec<_> = unreached.map(|(_, path)| &**path).collect();
+    if paths.is_empty() {
+        return;
+    }
+    let shown = paths[..paths.len().min(SHOWN)].join(", ");
+    let more = if paths.len() > SHOWN { ", ..." } else { "" };
+    eprintln!(
+        "cubestep: warning: the first step has no gradient for {} of the trained parameters: \
+         {shown}{more}; if that is not meant, check that the loss depends on them",
+        paths.len()
+    );
+}
+
 impl Gathered {
+    /// Notes that the parameter that `trail` leads to has no gradient.
+    fn pass_over<const D: usize>(&mut self, trail: &Trail, param: &Param<Tensor<D>>) {
+        self.idle.push(param.id);
+        if param.is_require_grad() {
+            self.unreached.push((param.id, trail.text.clone()));
+        }
+    }
+
     /// Whether the parameter that `trail` leads to can be stepped. If not, it keeps the reason.
     fn accepts<const D: usize>(
         &mut self,
@@ -100,7 +130,7 @@ impl ModuleMapper for Take<'_> {
             (Some(index), param.consume().2)
         } else {
             let Some(grad) = self.grads.remove(id) else {
-                self.gathered.idle.push(id);
+                self.gathered.pass_over(&self.trail, &param);
                 return param;
             };
             if !self.gathered.accepts(&self.trail, self.device, &param, &grad) {
@@ -200,7 +230,7 @@ impl ModuleVisitor for Visit<'_> {
                 self.indices.extend(index.map(|index| (id, index)));
             }
         } else {
-            self.gathered.idle.push(id);
+            self.gathered.pass_over(&self.trail, param);
         }
     }
 }
@@ -245,6 +275,7 @@ pub(crate) fn offer<M: Module>(
                 return param;
             }
             let Some(grad) = self.grads.get::<D>(id) else {
+                self.gathered.pass_over(&self.trail, &param);
                 self.others
                     .extend(self.trail.parameter(id, param.base()).map(|(parameter, _)| parameter));
                 return param;

@@ -13,11 +13,11 @@ use crate::error::{Error, Result};
 use crate::tensors::{Primitive, dtype_of, primitive_of};
 #[cfg(feature = "train")]
 pub(crate) use gather::offer;
-pub(crate) use gather::{Gathered, take, visit_with_gradients};
+pub(crate) use gather::{Gathered, take, visit_with_gradients, warn_of_unreached};
 #[cfg(feature = "train")]
 pub(crate) use replace::retie;
 pub(crate) use replace::{Tracking, replace};
-pub(crate) use survey::{Devices, Identities, Place, Survey, trained, untrained};
+pub(crate) use survey::{Devices, Identities, Place, Survey, TorchLayout, trained, untrained};
 
 /// One of a model's parameters, as a group's filter sees it.
 #[derive(Clone, Debug)]
@@ -26,8 +26,11 @@ pub struct Parameter {
     pub(crate) path: String,
     pub(crate) shape: Shape,
     pub(crate) dtype: cubestep::DType,
-    /// Known for the weights of a `Linear`, and of a convolution that is not transposed.
+    /// Known for the weights of a `Linear`, for their LoRA adapters, and for the filters of a
+    /// convolution that is not transposed.
     pub(crate) output_axis: Option<OutputAxis>,
+    /// For a LoRA adapter that a survey found, the id of the weight that it adapts.
+    pub(crate) adapted_id: Option<ParamId>,
 }
 
 impl Parameter {
@@ -41,9 +44,16 @@ impl Parameter {
         self.shape.len()
     }
 
-    /// Whether this is the weight of a `Linear`, whose shape is [in, out].
+    /// Whether this is the weight of a `Linear`, or one of the two matrices of its LoRA adapter.
+    /// The shape of each is [in, out].
     pub fn is_linear_weight(&self) -> bool {
         self.output_axis == Some(OutputAxis::Last)
+    }
+
+    /// For a LoRA adapter, a parameter with the path and the id of the weight that it adapts.
+    pub(crate) fn adapted_weight(&self) -> Option<Self> {
+        let path = self.path.strip_suffix(".lora.a").or(self.path.strip_suffix(".lora.b"))?;
+        Some(Self { id: self.adapted_id.unwrap_or(self.id), path: path.into(), ..self.clone() })
     }
 
     /// Refuses a group of Muon that would read the parameter's outputs from the wrong axis.
@@ -88,31 +98,55 @@ pub(crate) fn check_pair<const D: usize>(
 
 /// The names from the model down to where a walk is, joined by dots.
 #[derive(Default)]
-struct Trail {
-    text: String,
-    lengths: Vec<usize>,
-    /// That of the last field that was entered.
-    output_axis: Option<OutputAxis>,
+pub(crate) struct Trail {
+    pub text: String,
+    /// For each field that has been entered: the length of `text` before it, and what it is.
+    fields: Vec<(usize, Field)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Field {
+    Matrix(OutputAxis),
+    /// What Burn attaches to the weight of a `Linear`, such as a LoRA adapter.
+    Reparameterization,
+    Other,
 }
 
 impl Trail {
-    fn enter(&mut self, name: &str, container: &str) {
-        self.lengths.push(self.text.len());
-        if self.lengths.len() > 1 {
+    pub fn enter(&mut self, name: &str, container: &str) {
+        let outer = self.fields.last().map(|&(_, field)| field);
+        let field = match (name, container) {
+            ("weight", "Struct:Linear") => Field::Matrix(OutputAxis::Last),
+            (
+                "weight",
+                "Struct:Conv1d" | "Struct:Conv2d" | "Struct:Conv3d" | "Struct:DeformConv2d",
+            ) => Field::Matrix(OutputAxis::First),
+            (_, "Reparameterization") if outer == Some(Field::Matrix(OutputAxis::Last)) => {
+                Field::Reparameterization
+            }
+            // The adapter adds `a` times `b` to the weight, so both are [in, out].
+            ("a" | "b", "Struct:LoraAdapter") if outer == Some(Field::Reparameterization) => {
+                Field::Matrix(OutputAxis::Last)
+            }
+            _ => Field::Other,
+        };
+        self.fields.push((self.text.len(), field));
+        if outer.is_some() {
             self.text.push('.');
         }
         self.text.push_str(name);
-        self.output_axis = match (name, container.strip_prefix("Struct:")) {
-            ("weight", Some("Linear")) => Some(OutputAxis::Last),
-            ("weight", Some("Conv1d" | "Conv2d" | "Conv3d" | "DeformConv2d")) => {
-                Some(OutputAxis::First)
-            }
-            _ => None,
-        };
     }
 
-    fn exit(&mut self) {
-        self.text.truncate(self.lengths.pop().unwrap_or(0));
+    pub fn exit(&mut self) {
+        let length = self.fields.pop().map_or(0, |(length, _)| length);
+        self.text.truncate(length);
+    }
+
+    fn output_axis(&self) -> Option<OutputAxis> {
+        match self.fields.last() {
+            Some(&(_, Field::Matrix(axis))) => Some(axis),
+            _ => None,
+        }
     }
 
     /// The parameter that the walk has come to, and its weights.
@@ -123,7 +157,8 @@ impl Trail {
     ) -> Result<(Parameter, Primitive)> {
         let (weights, dtype) = primitive(tensor, &self.text)?;
         let (path, shape) = (self.text.clone(), weights.shape());
-        Ok((Parameter { id, path, shape, dtype, output_axis: self.output_axis }, weights))
+        let output_axis = self.output_axis();
+        Ok((Parameter { id, path, shape, dtype, output_axis, adapted_id: None }, weights))
     }
 }
 
@@ -139,4 +174,4 @@ macro_rules! follow_trail {
         }
     };
 }
-use follow_trail;
+pub(crate) use follow_trail;

@@ -1,10 +1,13 @@
 //! Lists a module's parameters.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Flag, Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Bool, Device, Int, Tensor};
 use burn_cubecl::{Cube, CubeDevice};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::{Parameter, Trail, primitive};
 use crate::error::{Error, Result};
@@ -29,6 +32,16 @@ pub(crate) struct Place {
     pub torch_name: String,
 }
 
+/// How a checkpoint's tensors differ from PyTorch's. The converter reads it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct TorchLayout {
+    /// The tensors whose two axes are swapped, relative to PyTorch.
+    pub transposed: BTreeSet<String>,
+    /// PyTorch's name for each tensor, where it is known.
+    pub torch_names: BTreeMap<String, String>,
+}
+
 /// One device, as Burn's tensors have it and as its backend does.
 pub(crate) type Devices = (Device, CubeDevice);
 
@@ -39,6 +52,8 @@ struct Surveyor {
     torch_names: Vec<Option<String>>,
     first_paths: FxHashMap<(ParamId, bool), String>,
     survey: Survey,
+    /// The last parameter that was not a LoRA adapter. Adapters follow the weight that they adapt.
+    last_weight: Option<ParamId>,
     /// The device of the first trained parameter, and of the first frozen one.
     device: Option<Devices>,
     frozen_device: Option<Result<Devices>>,
@@ -49,13 +64,18 @@ impl Surveyor {
     fn note<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Result {
         let (tensor, survey) = (param.val(), &mut self.survey);
         let (is_trained, device) = (tensor.is_require_grad(), tensor.device().without_autodiff());
-        let (parameter, weights) = match self.trail.parameter(param.id, tensor) {
+        let adapted_id = self.last_weight.replace(param.id);
+        let (mut parameter, weights) = match self.trail.parameter(param.id, tensor) {
             Err(error) if !is_trained => {
                 self.frozen_device.get_or_insert(Err(error));
                 return Ok(());
             }
             found => found?,
         };
+        if parameter.adapted_weight().is_some() {
+            parameter.adapted_id = adapted_id;
+            self.last_weight = adapted_id;
+        }
         let own = (device, weights.device());
         if !is_trained {
             self.frozen_device.get_or_insert(Ok(own));
@@ -71,10 +91,20 @@ impl Surveyor {
         survey.places.push(Place {
             parameter,
             first_path: first_path.clone(),
-            torch_name: names.join("."),
+            torch_name: as_in_peft(names.join(".")),
         });
         Ok(())
     }
+}
+
+/// Gives the LoRA adapter of a `Linear` the name that it has in PEFT's files. Other names stay.
+fn as_in_peft(name: String) -> String {
+    for (burns, pefts) in [("weight.lora.a", "lora_A.weight"), ("weight.lora.b", "lora_B.weight")] {
+        if let Some(layer) = name.strip_suffix(burns) {
+            return format!("{layer}{pefts}");
+        }
+    }
+    name
 }
 
 impl ModuleVisitor for Surveyor {
@@ -114,6 +144,25 @@ impl Survey {
     /// The frozen parameters come first. So in a map by id, a trained one replaces its frozen clone.
     pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
         self.frozen.iter().chain(&self.trained)
+    }
+
+    /// The layout of a checkpoint with these tensors, each given by its name and its parameter.
+    pub fn torch_layout<'a>(
+        &self,
+        tensors: impl Iterator<Item = (&'a str, &'a Parameter)>,
+    ) -> TorchLayout {
+        let by_path: FxHashMap<_, _> =
+            self.places.iter().map(|place| (&*place.parameter.path, &place.torch_name)).collect();
+        let mut layout = TorchLayout::default();
+        for (name, parameter) in tensors {
+            if parameter.is_linear_weight() {
+                layout.transposed.insert(name.into());
+            }
+            if let Some(&torch_name) = by_path.get(name) {
+                layout.torch_names.insert(name.into(), torch_name.clone());
+            }
+        }
+        layout
     }
 }
 
