@@ -16,6 +16,7 @@ pub mod oracle;
 pub mod programs;
 pub mod ranks;
 pub mod suite;
+pub mod table;
 pub mod vectors;
 
 #[cfg(doctest)]
@@ -49,6 +50,10 @@ struct OwnKernelsPage;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/precision.md")]
 struct PrecisionPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/recipes.md")]
+struct RecipesPage;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/rules.md")]

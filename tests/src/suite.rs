@@ -7,7 +7,7 @@ use cubestep::Device;
 use libtest_mimic::{Arguments, Failed, Trial};
 
 use crate::backend::TestBackend;
-use crate::{cases, foreign, offline, programs, vectors};
+use crate::{cases, foreign, offline, programs, table, vectors};
 
 /// A named function that checks one promise. In this crate it does so on any device.
 pub struct Case<Run = fn(&Device) -> Result<()>> {
@@ -71,7 +71,10 @@ fn trials(backend: TestBackend, large: bool) -> Vec<Trial> {
     let vectors = vectors::built_in().map(|(name, json)| {
         on_device(&format!("vectors::{name}"), Box::new(|device| vectors::run(device, json)))
     });
-    cases.chain(vectors).collect()
+    let table = table::all().map(|case| {
+        on_device(case.name(), Box::new(|device| (case.run)(&table::core::Core::new(device)?)))
+    });
+    cases.chain(table).chain(vectors).collect()
 }
 
 /// Which tests to run.

@@ -50,6 +50,9 @@ enum Command {
     /// The middle of a test that begins and ends in PyTorch
     #[command(hide = true)]
     ContinueTorch { folder: PathBuf },
+    /// The second half of a test that resumes in a new process
+    #[command(hide = true)]
+    Resume { folder: PathBuf },
 }
 
 #[derive(Subcommand)]
@@ -68,6 +71,7 @@ fn run(args: Args) -> Result<()> {
         Command::Example(Example::CandleDigits) => digits::run(&device),
         Command::Suite { filter } => suite::run(&device, filter),
         Command::Bench { workload, json } => bench::run(&device, &workload, json.as_deref()),
+        Command::Resume { folder } => suite::fine_tuning::resume(&device, &folder),
         Command::ContinueTorch { folder } => continue_torch::run(&device, &folder),
     }
 }

@@ -36,30 +36,22 @@ pub enum Error {
         "the state is of several parameters at {0:?}; load the model from Burn's record, which keeps their ids"
     )]
     SharedPath(String),
-    /// The group of this name takes none of the model's parameters.
-    #[error("group {0:?} takes none of the model's parameters")]
+    /// A group or another choice takes no parameter. The text says which, and has some real paths.
+    #[error("{0}")]
     EmptyGroup(String),
-    /// This selector for the output layer takes no parameter with two or more axes.
-    #[error(
-        "the output layer {0} takes none of the model's matrices; give a pattern such as \"head.*\""
-    )]
-    OutputLayer(String),
     /// The parameter at this path has its outputs on this axis, and its group of Muon has the other axis.
     #[error(
         "{0:?} needs a group of Muon with `output_axis(OutputAxis::{1:?})`; `OptimizerConfig::muon` sets each layer's axis"
     )]
     OutputAxis(String, cubestep::OutputAxis),
-    /// The group of this name has this factor for its learning rate.
-    #[error("group {0:?} has the lr_factor {1}, which must be finite and not negative")]
-    LrFactor(String, f64),
     /// The optimizer keeps an average of none of the model's parameters.
     #[error(
-        "the optimizer has no average of this model's parameters; see `OptimizerConfig::average`"
+        "the optimizer has no average of this model's parameters; see `OptimizerConfig::average_all`"
     )]
     NoAverage,
     /// The checkpoint has an average of this tensor, whose group here keeps none.
     #[error(
-        "the checkpoint has an average of {0:?}, and this optimizer keeps none of it; call `OptimizerConfig::average`, or drop the average with `allow_extra()`"
+        "the checkpoint has an average of {0:?}, and this optimizer keeps none of it; call `OptimizerConfig::average_all`, or drop the average with `allow_extra()`"
     )]
     UnplacedAverage(String),
     /// A sharded save or load was not given the model, and would leave out a part of it.
@@ -75,7 +67,7 @@ pub enum Error {
     FrozenDiffers(String),
     /// The parameter at this path is not one of those that the sharded optimizer was made with.
     #[error(
-        "{0:?} is new or has been replaced; a sharded model changes only through its optimizer"
+        "{0:?} is new or has been replaced; call `add` for a new parameter, and change a sharded model only through its optimizer"
     )]
     Replaced(String),
     /// A call of the sharded optimizer failed, on this rank or on another.
@@ -114,6 +106,11 @@ pub enum Error {
         "the model's own `optimize` {0}; make such changes in `TrainStep::step`, in the schedule or after `optim.step`"
     )]
     OwnOptimize(String),
+    /// Gradients have been accumulated for a step, and this call would leave them out.
+    #[error(
+        "gradients have been accumulated, and this call would leave them out; call `step_accumulated` with their model, or `discard_accumulated`"
+    )]
+    Accumulated,
     /// The options neither clip, skip nor scale, so steps do not measure their gradients.
     #[error("steps measure nothing; turn on `max_grad_norm`, `skip_nonfinite` or a loss scale")]
     Unmeasured,
@@ -136,7 +133,16 @@ pub enum Error {
     Burn(String),
     /// cubestep refused, or the device failed.
     #[error(transparent)]
-    Step(#[from] cubestep::Error),
+    Step(cubestep::Error),
+}
+
+impl From<cubestep::Error> for Error {
+    fn from(error: cubestep::Error) -> Self {
+        match error.kind() {
+            cubestep::ErrorKind::EmptyChoice { .. } => Self::EmptyGroup(error.to_string()),
+            _ => Self::Step(error),
+        }
+    }
 }
 
 pub(crate) type Result<T = (), E = Error> = std::result::Result<T, E>;

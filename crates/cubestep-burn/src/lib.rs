@@ -5,12 +5,12 @@
 //! use burn::nn::Linear;
 //! use burn::optim::GradientsParams;
 //! use burn::prelude::*;
-//! use cubestep_burn::{AdamW, OptimizerConfig, Options};
+//! use cubestep_burn::{AdamW, OptimizerConfig, Options, Selector};
 //!
 //! # fn train(mut model: Linear, x: Tensor<2>) -> Result<(), cubestep_burn::Error> {
 //! let mut optim = OptimizerConfig::new(AdamW::new())
 //!     .options(Options::new().max_grad_norm(1.0))
-//!     .group("no decay", AdamW::new().weight_decay(0.0), |parameter| parameter.rank() < 2)
+//!     .no_decay(Selector::RankBelow(2))
 //!     .init(&model)?;
 //!
 //! let grads = GradientsParams::from_grads(model.forward(x).sum().backward(), &model);
@@ -38,9 +38,10 @@ mod packed;
 mod sharded;
 
 pub use cubestep::{
-    self, Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, DynamicScale, Lamb,
-    Lion, LoadOptions, LossScale, MomentType, Muon, NAdam, Options, OutputAxis, Precision, RAdam,
-    Report, RmsProp, Rounding, SaveOptions, Sgd, Summary,
+    self, Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, AnyRule, Average,
+    DynamicScale, Lamb, Lion, LoadOptions, LossScale, MomentType, Muon, NAdam, Options, OutputAxis,
+    Overview, Precision, RAdam, Recipe, Report, RmsProp, Rounding, SaveOptions, Schedule, Sgd,
+    Summary,
 };
 
 #[cfg(feature = "mpi")]

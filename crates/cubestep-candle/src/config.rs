@@ -1,81 +1,50 @@
-//! The rule, the groups and the options of an optimizer.
-
-use std::sync::Arc;
+//! The recipe of an optimizer, in candle's terms.
 
 use candle_core::Tensor;
 use candle_nn::ParamsAdamW;
-use cubestep::{AdamW, Groups, Options, Precision, Rule};
+use cubestep::{AdamW, AnyRule, Recipe, Selector};
+use serde::{Deserialize, Serialize};
 
-type Takes = Arc<dyn Fn(&str, &Tensor) -> bool + Send + Sync>;
-
-/// What an [`Optimizer`](crate::Optimizer) is made from. candle's `ParamsAdamW` converts to it.
-#[derive(Clone)]
+/// What an [`Optimizer`](crate::Optimizer) is made from: a [`Recipe`], with the same calls and the same
+/// JSON. candle's `ParamsAdamW` converts to it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
 pub struct OptimizerConfig {
-    pub(crate) groups: Groups,
-    pub(crate) options: Options,
-    takers: Vec<(String, Takes)>,
+    pub(crate) recipe: Recipe,
 }
 
 impl OptimizerConfig {
     /// `rule` for every variable that no group takes. Those variables form the group `"default"`.
-    pub fn new(rule: impl Rule) -> Self {
-        Self { groups: Groups::new(rule), options: Options::new(), takers: Vec::new() }
+    pub fn new(rule: impl Into<AnyRule>) -> Self {
+        Recipe::new(rule).into()
     }
 
-    /// Sets clipping, skipping, the loss scale and the precision.
-    #[must_use]
-    pub fn options(self, options: Options) -> Self {
-        Self { options, ..self }
-    }
+    cubestep::recipe_methods!(Selector);
 
-    /// Gives `rule` to the variables for whose name and tensor `takes` is true. Of several groups, the last one
-    /// counts. A group inherits no setting, not even the learning rate. A group that takes no variable is an error.
+    /// [`group_by`](Self::group_by), for the variables for whose name and tensor `takes` is true.
     #[must_use]
     pub fn group(
-        mut self,
+        self,
         name: &str,
-        rule: impl Rule,
+        rule: impl Into<AnyRule>,
         takes: impl Fn(&str, &Tensor) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.takers.push((name.into(), Arc::new(takes)));
-        Self { groups: self.groups.group(name, rule), ..self }
+        let selector = Selector::test(move |variable| {
+            let tensor = variable.native.and_then(|native| native.downcast_ref());
+            tensor.is_some_and(|tensor| takes(variable.name, tensor))
+        });
+        self.group_by(name, rule, selector)
     }
+}
 
-    /// Gives a group that has been named above its own precision, in place of that in the options.
-    #[must_use]
-    pub fn precision(self, group: &str, precision: Precision) -> Self {
-        Self { groups: self.groups.precision(group, precision), ..self }
-    }
-
-    /// Makes a group that has been named above keep an exponential average of its weights, for
-    /// [`swap_in_average`](crate::Optimizer::swap_in_average).
-    #[must_use]
-    pub fn average(self, group: &str, decay: f64) -> Self {
-        Self { groups: self.groups.average(group, decay), ..self }
-    }
-
-    pub(crate) fn group_of(&self, name: &str, tensor: &Tensor) -> &str {
-        let group = self.takers.iter().rfind(|(_, takes)| takes(name, tensor));
-        group.map_or(cubestep::Optimizer::DEFAULT_GROUP, |(group, _)| group)
-    }
-
-    /// The names of the groups that were added.
-    pub(crate) fn added(&self) -> impl Iterator<Item = &str> {
-        self.takers.iter().map(|(group, _)| &**group)
+impl From<Recipe> for OptimizerConfig {
+    fn from(recipe: Recipe) -> Self {
+        Self { recipe }
     }
 }
 
 impl From<ParamsAdamW> for OptimizerConfig {
     fn from(ParamsAdamW { lr, beta1, beta2, eps, weight_decay }: ParamsAdamW) -> Self {
         Self::new(AdamW::new().lr(lr).betas((beta1, beta2)).eps(eps).weight_decay(weight_decay))
-    }
-}
-
-impl std::fmt::Debug for OptimizerConfig {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("OptimizerConfig")
-            .field("groups", &self.groups)
-            .field("options", &self.options)
-            .finish_non_exhaustive()
     }
 }

@@ -23,8 +23,8 @@ pub enum Error {
     /// The variable of this name has the first shape, and its gradient the second.
     #[error("{0:?} has shape {1:?}, and its gradient {2:?}")]
     Shape(String, Vec<usize>, Vec<usize>),
-    /// The group of this name takes no variable.
-    #[error("group {0:?} takes none of the variables")]
+    /// A group or another choice takes no variable. The text says which, and has some real names.
+    #[error("{0}")]
     EmptyGroup(String),
     /// These two names are of one variable, and different groups take them.
     #[error("{0:?} and {1:?} are tied, so one group must take both")]
@@ -32,17 +32,17 @@ pub enum Error {
     /// There is no float variable to train.
     #[error("there is no float variable; build the model before the optimizer")]
     NoVariables,
-    /// The group of this name got its rate while the default group's was 0, so `set_learning_rate` cannot scale it.
+    /// No variable of the optimizer has a gradient.
     #[error(
-        "the rate of group {0:?} has no ratio to the default group's, which was 0; start that rate above 0, or call `set_lr` for each group"
+        "no variable has a gradient, so the step would train nothing; check that the loss is computed from these variables, and only by operations that have a backward pass"
     )]
-    NoRatio(String),
+    NoGradients,
     /// The optimizer is made from a list, which has no names, and whose order may differ in the next process.
     #[error(
-        "groups and checkpoints need the variables' names; make the optimizer with `OptimizerConfig::init`"
+        "groups, selectors and checkpoints need the variables' names; make the optimizer with `OptimizerConfig::init`"
     )]
     Unnamed,
-    /// The optimizer has a loss scale, which has not been used since the last step.
+    /// The optimizer has a loss scale, and these gradients are of a loss that has not been scaled.
     #[error(
         "the optimizer has a loss scale; call `backward_step`, or pass the loss through `scale_loss`"
     )]
@@ -55,18 +55,27 @@ pub enum Error {
     /// The averages are in the place of the weights.
     #[error("the averages are swapped in; call `swap_out_average` first")]
     Swapped,
-    /// There is no average to swap in, or none to swap out.
+    /// No variable has an average, or none is swapped in.
     #[error("there is no average to swap {0}")]
     NoAverage(&'static str),
     /// cubestep refused the call, or the device failed.
     #[error(transparent)]
-    Step(#[from] cubestep::Error),
+    Step(cubestep::Error),
     /// candle's memory could not be reached.
     #[error(transparent)]
     Foreign(#[from] cubestep_foreign::Error),
     /// One of candle's operations failed.
     #[error(transparent)]
     Candle(#[from] candle_core::Error),
+}
+
+impl From<cubestep::Error> for Error {
+    fn from(error: cubestep::Error) -> Self {
+        match error.kind() {
+            cubestep::ErrorKind::EmptyChoice { .. } => Self::EmptyGroup(error.to_string()),
+            _ => Self::Step(error),
+        }
+    }
 }
 
 impl From<Error> for candle_core::Error {

@@ -4,13 +4,13 @@
 //! ```
 //! use candle_core::{DType, Device, Module, Tensor};
 //! use candle_nn::{Optimizer, VarBuilder, VarMap};
-//! use cubestep_candle::{AdamW, OptimizerConfig, Options};
+//! use cubestep_candle::{AdamW, OptimizerConfig, Options, Selector};
 //!
 //! let vars = VarMap::new();
 //! let model = candle_nn::linear(4, 2, VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu))?;
 //! let mut optimizer = OptimizerConfig::new(AdamW::new())
 //!     .options(Options::new().max_grad_norm(1.0))
-//!     .group("no decay", AdamW::new().weight_decay(0.0), |_name, tensor| tensor.rank() < 2)
+//!     .no_decay(Selector::RankBelow(2))
 //!     .init(&vars)?;
 //!
 //! let loss = model.forward(&Tensor::ones((1, 4), DType::F32, &Device::Cpu)?)?.sum_all()?;
@@ -29,9 +29,10 @@ mod config;
 mod optimizer;
 
 pub use cubestep::{
-    self, Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, DynamicScale, Lamb,
-    Lion, LoadOptions, LossScale, MomentType, Muon, NAdam, Options, OutputAxis, Precision, RAdam,
-    Report, RmsProp, Rounding, SaveOptions, Sgd, Summary,
+    self, Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, AnyRule, Average,
+    DynamicScale, Lamb, Lion, LoadOptions, LossScale, MomentType, Muon, NAdam, Options, OutputAxis,
+    Overview, Precision, RAdam, Recipe, Report, RmsProp, Rounding, SaveOptions, Schedule, Selector,
+    Sgd, Summary,
 };
 
 pub use config::OptimizerConfig;

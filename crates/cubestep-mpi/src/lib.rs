@@ -30,13 +30,17 @@ mod ranks;
 
 mod exchange;
 
+mod model;
+
 mod optimizer;
 
 mod config;
 
 pub use {cubestep, mpi};
 
-pub use config::{Config, Tensor, Transport};
+pub use config::Config;
 pub use error::Error;
+pub use exchange::Transport;
+pub use model::Tensor;
 pub use optimizer::Optimizer;
 pub use ranks::{local_device, local_device_on, local_rank};

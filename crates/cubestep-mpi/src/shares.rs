@@ -23,6 +23,7 @@ pub(crate) struct Piece {
 }
 
 /// A rank's *share* is the elements that it updates: at most one piece of each tensor.
+#[derive(Clone)]
 pub(crate) struct Shares {
     /// For each tensor, its pieces in order, each with its rank.
     of_tensors: Vec<Vec<(usize, Range<usize>)>>,
@@ -62,10 +63,19 @@ fn even_ends(loads: &[usize], total: usize) -> Vec<usize> {
 }
 
 impl Shares {
-    /// Deals out the matrices by their arithmetic, and then the other whole tensors by their lengths. The remaining
+    /// The empty shares of `ranks` ranks.
+    pub fn empty(ranks: usize) -> Self {
+        Self { of_tensors: Vec::new(), of_ranks: vec![Vec::new(); ranks] }
+    }
+
+    /// These shares, and further `tensors`. No earlier piece moves.
+    ///
+    /// It deals out the matrices by their arithmetic, and then the other whole tensors by their lengths. The remaining
     /// tensors are laid end to end and even out the shares, with each cut at the nearest edge of a tile or a tensor.
-    pub fn new(tensors: &[(usize, Sharing)], ranks: usize) -> Self {
-        let (mut of_tensors, mut loads) = (vec![Vec::new(); tensors.len()], vec![0; ranks]);
+    pub fn with(&self, tensors: &[(usize, Sharing)]) -> Self {
+        let mut of_tensors = vec![Vec::new(); tensors.len()];
+        let length = |pieces: &Vec<(Piece, usize)>| pieces.last().map_or(0, |(_, end)| *end);
+        let mut loads: Vec<_> = self.of_ranks.iter().map(length).collect();
         let filled = || tensors.iter().copied().enumerate().filter(|(_, (len, _))| *len > 0);
         for are_matrices in [true, false] {
             let jobs = filled().filter_map(|(tensor, (len, sharing))| match sharing {
@@ -95,14 +105,14 @@ impl Shares {
             before += len;
         }
 
-        let mut of_ranks = vec![Vec::<(Piece, usize)>::new(); ranks];
-        for (tensor, pieces) in of_tensors.iter().enumerate() {
+        let mut of_ranks = self.of_ranks.clone();
+        for (tensor, pieces) in (self.of_tensors.len()..).zip(&of_tensors) {
             for (rank, elements) in pieces.iter().cloned() {
                 let end = of_ranks[rank].last().map_or(0, |(_, end)| *end) + elements.len();
                 of_ranks[rank].push((Piece { tensor, elements }, end));
             }
         }
-        Self { of_tensors, of_ranks }
+        Self { of_tensors: [self.of_tensors.clone(), of_tensors].concat(), of_ranks }
     }
 
     /// The length of the longest share.
@@ -153,7 +163,7 @@ mod tests {
     fn shares_are_even_to_within_a_tile() {
         let total: usize = LENGTHS.iter().sum();
         for ranks in [1, 2, 3, 7, 1024] {
-            let shares = Shares::new(&cut(&LENGTHS), ranks);
+            let shares = Shares::empty(ranks).with(&cut(&LENGTHS));
             assert!(
                 (0..ranks).all(|rank| length(&shares, rank).abs_diff(total / ranks) <= TILE + 1)
             );
@@ -167,7 +177,7 @@ mod tests {
         let tensors = [cut(&LENGTHS), layer.repeat(12), vec![(1 << 20, Sharing::Whole)]].concat();
         let total: usize = tensors.iter().map(|(len, _)| len).sum();
         for ranks in [2, 3, 8] {
-            let shares = Shares::new(&tensors, ranks);
+            let shares = Shares::empty(ranks).with(&tensors);
             assert!(
                 (LENGTHS.len()..tensors.len()).all(|tensor| shares.of_tensor(tensor).len() == 1)
             );
@@ -191,7 +201,7 @@ mod tests {
             (vec![], 2),
             (heavy, 3),
         ] {
-            let shares = Shares::new(&tensors, ranks);
+            let shares = Shares::empty(ranks).with(&tensors);
             let mut next = vec![0; tensors.len()];
             for rank in 0..ranks {
                 for at in (0..shares.longest()).step_by(100_001) {

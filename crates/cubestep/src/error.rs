@@ -95,6 +95,12 @@ pub enum ErrorKind {
     /// Two choices cannot be made together.
     #[error("{first} cannot be used with {second}")]
     Combination { first: String, second: String },
+    /// A choice of a recipe takes no tensor. `examples` has some names of the model's tensors.
+    #[error("{choice} takes none of the model's tensors, whose names are such as {examples:?}")]
+    EmptyChoice { choice: String, examples: Vec<String> },
+    /// The call would make a wrong run. The message has the cause, and what to do.
+    #[error("{cause}; {remedy}")]
+    Misuse { cause: String, remedy: String },
     /// A size is past a limit of the device or of the library.
     #[error("{name} is {size}, and the limit is {limit}")]
     TooLarge { name: String, size: u64, limit: u64 },

@@ -7,7 +7,8 @@
 //! - Device operations work on [`Buffer`]s, and never wait for the device: [`adamw`], [`adam`],
 //!   [`sumsq`], [`norm`], [`clip_factor`], [`divide`] and [`divide_backward`].
 //! - An [`Optimizer`] steps a whole model in a few launches, and saves checkpoints. Its weights and
-//!   gradients can have 16 bits, and its state 16 or 8: see [`Precision`].
+//!   gradients can have 16 bits, and its state 16 or 8: see [`Precision`]. A [`Recipe`] chooses
+//!   each tensor's rule, rate, decay, precision and average by its name and shape.
 //!   [`PackedAdam`] does the same for a scene of Gaussian splats.
 //!
 //! For an update of your own, implement [`Rule`] and [`Update`]. For any other kernel, see [`custom`].
@@ -51,6 +52,8 @@ mod runtime;
 
 mod rules;
 
+mod recipe;
+
 pub mod checkpoint;
 
 mod ops;
@@ -78,14 +81,21 @@ pub use ops::{
 #[doc(hidden)]
 pub use optimizer::CapturedStep;
 pub use optimizer::{
-    DynamicScale, Footprint, GradientSlab, Gradients, IntoGradients, LossScale, MAX_TENSORS,
-    Measurement, Optimizer, Options, Parameter, Part, PendingSummary, Recording, Report, Summary,
-    TensorId, TensorKey,
+    Footprint, GradientSlab, Gradients, IntoGradients, MAX_TENSORS, Measurement, Optimizer,
+    Overview, Parameter, Part, PendingSummary, Recording, Report, Summary, TensorId, TensorKey,
+    TensorOverview,
 };
 pub use packed::{PackedAdam, packed_adam_run};
+#[doc(hidden)]
+pub use recipe::Layer;
+pub use recipe::{
+    Assignment, DynamicScale, Groups, LossScale, ModelTensor, Options, Recipe, Schedule, Selector,
+    Test,
+};
 pub use rules::{
-    Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, Groups, Lamb, Lion,
-    MomentType, Muon, NAdam, OutputAxis, Passes, Precision, RAdam, RmsProp, Rounding, Rule, Sgd,
+    Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, AnyRule, Average, Lamb,
+    Lion, MomentType, Muon, NAdam, OutputAxis, Passes, Precision, RAdam, RmsProp, Rounding, Rule,
+    Sgd,
 };
 #[doc(hidden)]
 pub use runtime::DisjointRanges;

@@ -9,6 +9,7 @@ mod launching;
 mod model;
 mod steps;
 mod suite;
+mod table;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -113,7 +114,7 @@ fn run(args: Args) -> Result<()> {
         (Task::Suite { filter }, _) => suite::run(args.backend, args.nccl, filter.clone()),
         (Task::Job { name, folder }, ranks) => {
             as_rank(&args, ranks.context("a job needs --as-rank")?, |rank| {
-                suite::job(name)?(rank, folder)
+                suite::do_job(name, rank, folder)
             })
         }
     }

@@ -9,15 +9,19 @@ use cubestep_tests::compare::refused;
 use cubestep_tests::ranks::mpirun;
 use cubestep_tests::suite::{self, list, run_trials, trial};
 
-use crate::{Rank, checkpoints, handing_over, launching, steps};
+use crate::{Rank, checkpoints, handing_over, launching, steps, table};
 
 /// What each rank does, with a folder that all of them see.
 pub type Job = suite::Case<fn(&Rank, &Path) -> Result<()>>;
 pub type Case = suite::Case<fn(&Launcher) -> Result<()>>;
 
-pub fn job(name: &str) -> Result<fn(&Rank, &Path) -> Result<()>> {
+pub fn do_job(name: &str, rank: &Rank, folder: &Path) -> Result<()> {
+    if let Some(case) = cubestep_tests::table::all().find(|case| case.function() == name) {
+        return (case.run)(&table::Sharded { rank, folder });
+    }
     let mut jobs = [
         steps::JOBS,
+        table::JOBS,
         checkpoints::JOBS,
         launching::JOBS,
         launching::JOBS_OF_CASES,
@@ -27,10 +31,8 @@ pub fn job(name: &str) -> Result<fn(&Rank, &Path) -> Result<()>> {
     ]
     .into_iter()
     .flatten();
-    Ok(jobs
-        .find(|job| job.function() == name)
-        .with_context(|| format!("there is no job {name:?}"))?
-        .run)
+    let job = jobs.find(|job| job.function() == name);
+    (job.with_context(|| format!("there is no job {name:?}"))?.run)(rank, folder)
 }
 
 pub struct Launcher {
@@ -87,6 +89,7 @@ pub fn run(backend: TestBackend, nccl: bool, filter: Option<String>) -> Result<(
     let is_foreign = nccl && matches!(backend, TestBackend::ForeignCuda);
     let lists = [
         (steps::JOBS, true),
+        (table::JOBS, true),
         (launching::JOBS, true),
         (handing_over::JOBS, true),
         (handing_over::NCCL_JOBS, nccl),
@@ -108,6 +111,12 @@ pub fn run(backend: TestBackend, nccl: bool, filter: Option<String>) -> Result<(
         .chain(checkpoints::CASES)
         .chain(checkpoints::NCCL_CASES.iter().filter(|_| nccl));
     let cases = cases.map(|case| trial(case.function().into(), move || (case.run)(&launcher()?)));
-    ensure!(run_trials(jobs.chain(cases).collect(), filter, Vec::new()), "not all tests passed");
+    let table = cubestep_tests::table::all().map(|case| {
+        trial(format!("table::{}", case.function()), move || launcher()?.run(2, case.function()))
+    });
+    ensure!(
+        run_trials(jobs.chain(cases).chain(table).collect(), filter, Vec::new()),
+        "not all tests passed"
+    );
     Ok(())
 }

@@ -4,8 +4,12 @@
 
 use cubecl::prelude::*;
 
-use crate::number::format::{Format, UPPER_HALF, float_of, nearest};
+use crate::number::format::{Format, UPPER_HALF, nearest, widen};
+use crate::number::order::settled_one;
+use crate::step::average::owed;
+use crate::step::layout::clock;
 use crate::tile::walk::{TILE, Team, member, team_jobs};
+use crate::tile::words::Words;
 
 /// One tensor's weights: `len` elements from index `first` on.
 #[derive(CubeType, CubeLaunch)]
@@ -14,56 +18,162 @@ pub struct Run {
     pub len: usize,
 }
 
-/// Replaces each weight by its number in `source`, which begins at index `origin`.
+/// The elements that one word holds.
+fn in_word(format: Format) -> usize {
+    if format == Format::F32 { 1 } else { 2 }
+}
+
+/// The bits of element number `index`, given the word that holds it. A 16-bit number is returned
+/// in the upper half.
+#[cube]
+fn element_of(word: u32, index: usize, #[comptime] format: Format) -> u32 {
+    if comptime!(format == Format::F32) {
+        word
+    } else {
+        select(index % 2 == 1, word & UPPER_HALF, word << 16)
+    }
+}
+
+/// `word`, with `bits` for element number `index`.
+#[cube]
+fn with_element(word: u32, index: usize, bits: u32, #[comptime] format: Format) -> u32 {
+    if comptime!(format == Format::F32) {
+        bits
+    } else {
+        select(index % 2 == 1, word & 0xffff | bits & UPPER_HALF, word & UPPER_HALF | bits >> 16)
+    }
+}
+
+#[cube]
+fn number_of(bits: u32, #[comptime] format: Format) -> f32 {
+    widen::<Const<1>>(Vector::new(bits), format).extract(0usize)
+}
+
+/// Replaces each number of `out` by the nearest to its average, which begins at index `origin`. A
+/// number whose average has not started stays.
 ///
-/// With `is_average`, `source` is an average in f32: it is rounded, and a weight whose average has not started
-/// stays. Otherwise `source` has the weights' own format.
+/// The average's clock begins at `clock_origin` in `factors`. What the average owes is taken from
+/// `weights`, from `weights_origin` on. If no `weights` are bound, `out` holds them.
 #[cube(launch_unchecked, address_type = "dynamic")]
-pub fn replace_weights(
-    weights: &mut [u32],
-    source: &[u32],
+pub fn write_average(
+    out: &mut [u32],
+    average: &[u32],
+    weights: &Words,
+    factors: &[u32],
     run: &Run,
     origin: usize,
+    weights_origin: usize,
+    clock_origin: usize,
     tiles: usize,
     #[comptime] format: Format,
-    #[comptime] is_average: bool,
+    #[comptime] weights_format: Format,
     #[comptime] team: Team,
 ) {
-    let in_word = comptime!(if format == Format::F32 { 1usize } else { 2usize });
-    let (first_word, end_word) = (run.first / in_word, (run.first + run.len).div_ceil(in_word));
+    let per_word = comptime!(in_word(format));
+    let weights_per_word = comptime!(in_word(weights_format));
+    let bound_weights = weights.count();
+    let end_word = (run.first + run.len).div_ceil(per_word);
     let (first, end) = team_jobs(tiles, team);
     for tile in first..end {
-        let start = first_word + tile * TILE;
+        let missed = owed(factors, clock_origin, factors[clock_origin + clock::RUN_LEN]);
+        let start = run.first / per_word + tile * TILE;
+        for index in
+            range_stepped(start + member(team), min(start + TILE, end_word), comptime!(team.units))
+        {
+            let mut word = out[index];
+            #[unroll]
+            for half in 0..per_word {
+                let element = index * per_word + half;
+                if element >= run.first && element < run.first + run.len {
+                    let bits = average[origin + (element - run.first)];
+                    let weight = if comptime!(bound_weights == 0) {
+                        number_of(element_of(word, element, format), format)
+                    } else {
+                        let place = weights_origin + (element - run.first);
+                        let held = weights.word(0, place / weights_per_word);
+                        number_of(element_of(held, place, weights_format), weights_format)
+                    };
+                    let stored = f32::reinterpret(bits);
+                    let moved = stored + settled_one(missed * (weight - stored));
+                    let number =
+                        select(missed == 0.0, stored, select(missed >= 1.0, weight, moved));
+                    let rounded = nearest::<Const<1>>(Vector::new(number), format).extract(0usize);
+                    word = select(bits == 0, word, with_element(word, element, rounded, format));
+                }
+            }
+            out[index] = word;
+        }
+    }
+}
+
+/// Replaces each weight by its number in `source`, which begins at index `origin`. If `marks` binds
+/// an array, and its word number `mark` is not 0, the weights stay.
+#[cube(launch_unchecked, address_type = "dynamic")]
+pub fn copy_weights(
+    weights: &mut [u32],
+    source: &[u32],
+    marks: &Words,
+    run: &Run,
+    origin: usize,
+    mark: usize,
+    tiles: usize,
+    #[comptime] format: Format,
+    #[comptime] team: Team,
+) {
+    let per_word = comptime!(in_word(format));
+    let bound_marks = marks.count();
+    let (first, end) = team_jobs(tiles, team);
+    for tile in first..end {
+        let mut end_word = (run.first + run.len).div_ceil(per_word);
+        if comptime!(bound_marks != 0) {
+            end_word = select(marks.word(0, mark) == 0, end_word, 0);
+        }
+        let start = run.first / per_word + tile * TILE;
         for index in
             range_stepped(start + member(team), min(start + TILE, end_word), comptime!(team.units))
         {
             let mut word = weights[index];
             #[unroll]
-            for half in 0..in_word {
-                let element = index * in_word + half;
+            for half in 0..per_word {
+                let element = index * per_word + half;
                 if element >= run.first && element < run.first + run.len {
                     let place = origin + (element - run.first);
-                    let mut bits =
-                        source[if comptime!(is_average) { place } else { place / in_word }];
-                    let mut is_taken = true;
-                    if comptime!(is_average) {
-                        is_taken = bits != 0;
-                        bits = nearest(float_of::<Const<1>>(Vector::new(bits)), format)
-                            .extract(0usize);
-                    } else if comptime!(in_word == 2) {
-                        bits = select(place % 2 == 1, bits, bits << 16);
-                    }
-                    if comptime!(in_word == 2) {
-                        bits = select(
-                            half == 1,
-                            word & 0xffff | bits & UPPER_HALF,
-                            word & UPPER_HALF | bits >> 16,
-                        );
-                    }
-                    word = select(is_taken, bits, word);
+                    let bits = element_of(source[place / per_word], place, format);
+                    word = with_element(word, element, bits, format);
                 }
             }
             weights[index] = word;
+        }
+    }
+}
+
+/// Sets word number `mark` of `marks` to 1 if any weight has other bits than its number in
+/// `expected`, which begins at index `origin`. All units that write, write the same value.
+#[cube(launch_unchecked, address_type = "dynamic")]
+pub fn mark_change(
+    marks: &mut [u32],
+    weights: &[u32],
+    expected: &[u32],
+    run: &Run,
+    origin: usize,
+    mark: usize,
+    tiles: usize,
+    #[comptime] format: Format,
+    #[comptime] team: Team,
+) {
+    let per_word = comptime!(in_word(format));
+    let (first, end) = team_jobs(tiles, team);
+    for tile in first..end {
+        let start = tile * TILE;
+        for index in
+            range_stepped(start + member(team), min(start + TILE, run.len), comptime!(team.units))
+        {
+            let place = run.first + index;
+            let other = origin + index;
+            let found = element_of(weights[place / per_word], place, format);
+            if found != element_of(expected[other / per_word], other, format) {
+                marks[mark] = 1;
+            }
         }
     }
 }

@@ -227,7 +227,7 @@ fn coarse_signed_header(block: &Array<u32>) -> u32 {
 /// [`patch`] for first moments, whose second moments begin at word `squares_origin` of `squares`.
 ///
 /// A block that the fine grid cannot hold takes the coarse grid if its second moments have. If
-/// `may_follow` is not 0, those may be written next, so the first moments can ask for that grid too.
+/// `has_others` is not 0, the rule has more second moments, so the first moments can ask for that grid too.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn patch_beside(
     array: &mut [u32],
@@ -235,7 +235,7 @@ pub fn patch_beside(
     values: &[f32],
     at: &Place,
     squares_origin: usize,
-    may_follow: u32,
+    has_others: u32,
     tiles: usize,
     #[comptime] team: Team,
 ) {
@@ -250,7 +250,7 @@ pub fn patch_beside(
             let beside = block_place(squares_origin, burst, unit);
             let second_header = squares[beside.headers] >> beside.shift & 0xff;
             let has_spike =
-                !is_fine(second_header) || (may_follow != 0 && shows_spike(header, &block));
+                !is_fine(second_header) || (has_others != 0 && shows_spike(header, &block));
             if has_spike && lost_under(header, &block) > 0 {
                 if lost_under(coarse_signed_header(&block), &block) > 0 {
                     // As in a step, a first moment beside an infinite second moment, which can never
@@ -259,7 +259,7 @@ pub fn patch_beside(
                         let word = squares[beside.codes + index % NARROW_LANES];
                         let second = decoded(word, second_header, index, Code::Square);
                         let overflows =
-                            may_follow != 0 && block[index] & MAGNITUDE >= SQUARE_OVERFLOWS;
+                            has_others != 0 && block[index] & MAGNITUDE >= SQUARE_OVERFLOWS;
                         block[index] = select(second == INFINITE || overflows, 0u32, block[index]);
                     }
                 }

@@ -6,6 +6,7 @@
 use cubecl::prelude::*;
 
 use crate::rules::Update;
+use crate::step::average::take_missed;
 use crate::step::layout::{control, decision, factor, group};
 use crate::tile::table::{entry, word};
 use crate::tile::walk::{Team, member, team_jobs};
@@ -73,8 +74,7 @@ pub fn advance<U: Update>(
                 factors[own + factor::GRAD_SCALE] = grad_scale;
                 factors[own + factor::SECOND_SCALE] = second_scale;
                 factors[own + factor::LR] = u32::reinterpret(controls[group + group::LR]);
-                factors[own + factor::AVERAGE_RATE] =
-                    u32::reinterpret(controls[group + group::AVERAGE_RATE]);
+                take_missed(factors, own);
                 #[unroll]
                 for i in 0..coefficients {
                     factors[own + factor::COUNT + i] = u32::reinterpret(k[i]);

@@ -15,7 +15,11 @@ pub mod group {
     pub const LR: usize = 0;
     /// The share that the average of the weights takes from the new weights.
     pub const AVERAGE_RATE: usize = 1;
-    pub const COUNT: usize = 2;
+    /// The number of steps for which the average only follows the weights.
+    pub const AVERAGE_START: usize = 2;
+    /// Not 0 if the average's decay warms up.
+    pub const AVERAGE_WARM_UP: usize = 3;
+    pub const COUNT: usize = 4;
 }
 
 /// The *decision*: the words that the second phase writes.
@@ -42,10 +46,29 @@ pub mod decision {
 pub mod factor {
     /// The step's number, or 0 if the part is not updated.
     pub const STEP: usize = 0;
-    /// The bits of an f32, as are all further words.
+    /// The bits of an f32, as are the next three words and the coefficients.
     pub const GRAD_SCALE: usize = 1;
     pub const SECOND_SCALE: usize = 2;
     pub const LR: usize = 3;
-    pub const AVERAGE_RATE: usize = 4;
-    pub const COUNT: usize = 5;
+    /// The share that the average takes from the old weights, for the steps that had no gradient.
+    pub const AVERAGE_MISSED: usize = 4;
+    /// Where the part's settings begin among the controls. The host writes this word.
+    pub const CONTROLS: usize = 5;
+    /// The first word of the part's [clock](super::clock), which lasts from step to step.
+    pub const CLOCK: usize = 6;
+    pub const COUNT: usize = CLOCK + super::clock::COUNT;
+}
+
+/// The *clock* of a part's average: what the average owes for the steps since it last moved.
+///
+/// The latest of those steps form a *run*, in which the rate has not changed.
+pub mod clock {
+    /// The bits of an f32: the share that is owed for the steps before the run.
+    pub const BEFORE_RUN: usize = 0;
+    pub const RUN_LEN: usize = 1;
+    /// The bits of an f32: the share that each step of the run takes.
+    pub const RATE: usize = 2;
+    /// All the steps that the average has seen.
+    pub const STEPS: usize = 3;
+    pub const COUNT: usize = 4;
 }

@@ -8,6 +8,7 @@ use cubecl::prelude::*;
 
 use crate::number::noise::Noise;
 use crate::rules::Update;
+use crate::step::average::{Averaging, seed_of};
 use crate::step::layout::factor;
 use crate::step::update_tile::{Factors, Formats, Origins, update_tile};
 use crate::step::update_wide::update_wide;
@@ -84,7 +85,7 @@ pub fn update_one<U: Update, N: Size>(
             grad_scale: factors.grad_scale * grad_scale.value_or(1.0),
             second_scale: 1.0f32,
             lr: lr.value_or(factors.lr),
-            average_rate: 0.0f32,
+            average: Averaging::none(),
             k: factors.k.clone(),
         };
         let unused = Noise::new(0, 0, 0);
@@ -111,7 +112,7 @@ pub(super) fn factors_of(
         grad_scale: f32::reinterpret(words[own + factor::GRAD_SCALE]),
         second_scale: f32::reinterpret(words[own + factor::SECOND_SCALE]),
         lr: f32::reinterpret(words[own + factor::LR]),
-        average_rate: f32::reinterpret(words[own + factor::AVERAGE_RATE]),
+        average: Averaging::of(words, own),
         k,
     };
     (words[own + factor::STEP], factors)
@@ -187,7 +188,7 @@ fn unscaled(factors: &Factors) -> Factors {
         grad_scale: 1.0f32,
         second_scale: 1.0f32,
         lr: factors.lr,
-        average_rate: factors.average_rate,
+        average: factors.average.seeded(factors.average.seed),
         k: factors.k.clone(),
     }
 }
@@ -217,6 +218,13 @@ pub fn update_many<U: Update, N: Size>(
         let at = origins_of(&segment, words, arrays, route);
         if step != 0 {
             let noise = Noise::new(segment.key_low, segment.key_high, step);
+            let factors = Factors {
+                grad_scale: factors.grad_scale,
+                second_scale: factors.second_scale,
+                lr: factors.lr,
+                average: factors.average.seeded(seed_of(&noise, segment.tiles_before)),
+                k: factors.k.clone(),
+            };
             let mut weights = weights.for_slot(at.weights.slot, team);
             let grads = grads.for_slot(at.grad.slot, team);
             let (tile, of_tensor) = (segment.tile, segment.tiles_before + segment.tile);

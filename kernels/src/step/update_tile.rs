@@ -7,12 +7,13 @@ use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 
 use crate::number::format::{
-    Format, SIGN, UPPER_HALF, are_ordinary, bits_of, float_of, nearest, nearest_of, stochastic,
+    Format, UPPER_HALF, are_ordinary, bits_of, nearest, nearest_of, stochastic,
 };
 use crate::number::lanes::per_lane;
 use crate::number::noise::{Noise, draw};
 use crate::number::order::settled;
 use crate::rules::Update;
+use crate::step::average::Averaging;
 use crate::tile::lines::Lines;
 use crate::tile::memory::{Loaded, Origin, load, store};
 use crate::tile::rows::UnitRows;
@@ -66,8 +67,7 @@ pub struct Factors {
     /// A further scale, which is 1 unless the whole scale is past the range of f32.
     pub second_scale: f32,
     pub lr: f32,
-    /// The share that the average takes from the new weights.
-    pub average_rate: f32,
+    pub average: Averaging,
     pub k: Sequence<f32>,
 }
 
@@ -165,11 +165,13 @@ pub(super) fn update_rows<U: Update, N: Size>(
     let is_draft = comptime!(rows.whole && formats.state != StateFormat::F32);
     let mut new_weights = Sequence::<Vector<f32, N>>::new();
     let mut new_state = Sequence::<Vector<f32, N>>::new();
+    let mut old_weights = Sequence::<Vector<f32, N>>::new();
     #[unroll]
     for row in 0..comptime!(rows.burst.rows) {
         let given =
             inputs::<N>(&*extras, loaded, &*state, at, factors, rows, row, formats, is_draft);
         let (before, scaled, mut values) = (given.weights, given.grad, given.state);
+        old_weights.push(before);
         new_weights.push(if comptime!(formats.state == StateFormat::F32) {
             U::apply::<N>(before, scaled, &mut values, factors.lr, &factors.k)
         } else if comptime!(is_draft) {
@@ -195,23 +197,18 @@ pub(super) fn update_rows<U: Update, N: Size>(
                 (loaded.index(comptime!(loaded.len() - 1)), Sequence::<Vector<u32, N>>::new());
             #[unroll]
             for row in 0..new_weights.len() {
-                new.push(averaged(old.bits(row), new_weights[row], factors.average_rate));
+                let noise = factors.average.noise::<N>(rows, row);
+                new.push(factors.average.moved::<N>(
+                    old.bits(row),
+                    old_weights[row],
+                    new_weights[row],
+                    noise,
+                ));
             }
             store::<N>(extras, &average_origin(at, formats), rows, &new, Format::F32);
         }
     }
     is_stored
-}
-
-/// The bits of the average after it has taken in `weights`.
-///
-/// An average whose bits are all 0 has not started, and becomes the weight. So a result of 0 is stored as -0.
-#[cube]
-fn averaged<N: Size>(old: Vector<u32, N>, weights: Vector<f32, N>, rate: f32) -> Vector<u32, N> {
-    let (average, zero) = (float_of(old), Vector::<u32, N>::zeroed());
-    let moved = average + Vector::new(rate) * (weights - average);
-    let new = bits_of(settled(select_many(old.equal(&zero), weights, moved)));
-    select_many(new.equal(&zero), Vector::new(SIGN), new)
 }
 
 /// Rounds and stores the rows of new weights, and stores their master copy if there is one.

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use cubestep::{
-    Buffer, Checkpoint, DType, Device, Groups, LoadOptions, Optimizer, Options, Parameter,
-    SaveOptions, Sgd,
+    Buffer, Checkpoint, DType, Device, Gradients, Groups, LoadOptions, Optimizer, Options,
+    Parameter, SaveOptions, Sgd,
 };
 
 use super::{Fence, Fenced};
-use crate::compare::{close, equal, refused, same_bits};
+use crate::compare::{close, equal, expect, refused, same_bits};
 use crate::data::uniform;
 use crate::halves::rounded;
 use crate::oracle::widen;
@@ -16,6 +16,11 @@ use crate::suite::{Case, list};
 pub const CASES: &[Case] = list![
     the_average_follows_the_steps_that_are_taken_and_swaps_to_the_bit,
     a_checkpoint_never_loses_an_average_unasked,
+    an_idle_tensors_average_is_that_of_pytorchs_averaged_model,
+    a_decay_near_1_does_not_stall,
+    dropping_a_swapped_optimizer_puts_the_weights_back,
+    weights_that_are_written_while_swapped_stay,
+    the_averages_can_become_the_weights,
 ];
 
 const GROUP: &str = Optimizer::DEFAULT_GROUP;
@@ -104,5 +109,99 @@ fn a_checkpoint_never_loses_an_average_unasked(device: &Device) -> Result<()> {
     same_bits("the average that starts again", &loaded.read("w", AVERAGE, ..)?, &[0.0; 2])?;
     refused(load(&mut plain, &with, LoadOptions::new()), "\"w/average_weights\" is not expected")?;
     load(&mut plain, &with, LoadOptions::new().allow_extra())?;
+    Ok(())
+}
+
+fn an_idle_tensors_average_is_that_of_pytorchs_averaged_model(device: &Device) -> Result<()> {
+    let groups = Groups::new(Sgd::new().lr(0.01)).average_all(0.99);
+    let mut optimizer = Optimizer::with_groups(device, &groups, Options::new())?;
+    let lent = Buffer::zeros(device, 1)?;
+    optimizer.add([Parameter::zeros("frozen", 1), Parameter::lent("expert", 1)])?;
+    let grad = Buffer::filled(device, 1, -1.0f32)?;
+    for step in 0..1100 {
+        let mut grads = Gradients::new();
+        if step < 100 {
+            grads.insert("frozen", &grad);
+        }
+        if step % 10 == 0 {
+            grads.insert_lent("expert", &lent, &grad);
+        }
+        optimizer.step(&grads)?;
+    }
+    // These are what `AveragedModel` gives.
+    close("the frozen layer's average", &optimizer.read("frozen", AVERAGE, ..)?, &[1.0], 1e-4)?;
+    refused(optimizer.read("expert", AVERAGE, ..), "call `write_average`")?;
+    optimizer.write_average("expert", &lent)?;
+    close("the expert's average", &lent.read::<f32>()?, &[1.0054], 1e-4)?;
+
+    close("the view", &optimizer.state("frozen", AVERAGE)?.read::<f32>()?, &[1.0], 1e-4)?;
+    optimizer.step(&Gradients::new())?;
+    optimizer.write("frozen", AVERAGE, 0, &[5.0])?;
+    same_bits("the written average", &optimizer.read("frozen", AVERAGE, ..)?, &[5.0])
+}
+
+fn a_decay_near_1_does_not_stall(device: &Device) -> Result<()> {
+    const LEN: usize = 8192;
+    const STEPS: i32 = 300;
+    const DECAY: f64 = 0.99999;
+    let groups = Groups::new(Sgd::new()).average_all(DECAY);
+    let mut optimizer = Optimizer::with_groups(device, &groups, Options::new())?;
+    // Each step moves the average by less than a tenth of its spacing.
+    let weight = 1.5 + 1.0 / 1024.0;
+    optimizer.add([Parameter::owned("w", &[weight; LEN])])?;
+    optimizer.write("w", AVERAGE, 0, &[1.5; LEN])?;
+    let grad = Buffer::zeros(device, LEN)?;
+    (0..STEPS).try_for_each(|_| optimizer.step([&grad]))?;
+    let moves = optimizer.read("w", AVERAGE, ..)?.into_iter().map(|own| f64::from(own) - 1.5);
+    let got = moves.sum::<f64>() / LEN as f64;
+    let want = (1.0 - DECAY.powi(STEPS)) / 1024.0;
+    expect((got / want - 1.0).abs() < 0.01, || format!("the mean move is {got:e}, not {want:e}"))
+}
+
+/// An optimizer whose two tensors have the weight 2 and the average 1.25.
+fn after_two_steps(device: &Device, dtype: DType) -> Result<(Optimizer, [Buffer; 2])> {
+    let both = Buffer::from_f32(device, dtype, &[0.0; 10])?;
+    let weights = [both.slice(0..5)?, both.slice(5..10)?];
+    let mut optimizer = averaging(device, Options::new())?;
+    optimizer.add([Parameter::adopted("a", &weights[0]), Parameter::adopted("b", &weights[1])])?;
+    let grad = Buffer::filled(device, 5, -2.0f32)?;
+    (0..2).try_for_each(|_| optimizer.step([&grad, &grad]))?;
+    Ok((optimizer, weights))
+}
+
+fn dropping_a_swapped_optimizer_puts_the_weights_back(device: &Device) -> Result<()> {
+    let (mut optimizer, [weights, _]) = after_two_steps(device, DType::F32)?;
+    optimizer.swap_in_average()?;
+    same_bits("the average", &weights.read_f32()?, &[1.25; 5])?;
+    drop(optimizer);
+    same_bits("the weights", &weights.read_f32()?, &[2.0; 5])
+}
+
+fn weights_that_are_written_while_swapped_stay(device: &Device) -> Result<()> {
+    for dtype in [DType::F32, DType::Bf16] {
+        let (mut optimizer, [first, second]) = after_two_steps(device, dtype)?;
+        optimizer.swap_in_average()?;
+        // Some of the new weights happen to equal their averages.
+        let loaded = [1.25, 1.25, 1.25, 1.25, 7.0];
+        first.write_f32(&loaded)?;
+        optimizer.swap_out_average()?;
+        same_bits("the written tensor", &first.read_f32()?, &loaded)?;
+        same_bits("the other tensor", &second.read_f32()?, &[2.0; 5])?;
+    }
+    Ok(())
+}
+
+fn the_averages_can_become_the_weights(device: &Device) -> Result<()> {
+    for is_swapped in [false, true] {
+        let (mut optimizer, [weights, _]) = after_two_steps(device, DType::Bf16)?;
+        if is_swapped {
+            optimizer.swap_in_average()?;
+        }
+        optimizer.keep_average()?;
+        let grad = Buffer::filled(device, 5, -2.0f32)?;
+        optimizer.step([&grad, &grad])?;
+        drop(optimizer);
+        same_bits("the weights after one more step", &weights.read_f32()?, &[2.25; 5])?;
+    }
     Ok(())
 }

@@ -341,11 +341,8 @@ fn moments_beside_a_spike_survive_a_load_or_a_write_into_8_bits(device: &Device)
         check(&loaded).with_context(|| format!("a load beside {spike:e}"))?;
         for order in [["exp_avg", "exp_avg_sq"], ["exp_avg_sq", "exp_avg"]] {
             let mut written = build(MomentType::Block8)?;
-            for array in order {
-                let values = wide.read("w", array, ..)?;
-                written.write("w", array, 0, &values[..TILE + 2000])?;
-                written.write("w", array, TILE + 2000, &values[TILE + 2000..])?;
-            }
+            let values = [wide.read("w", order[0], ..)?, wide.read("w", order[1], ..)?];
+            written.write_state("w", &[(order[0], &values[0]), (order[1], &values[1])])?;
             check(&written).with_context(|| format!("writes of {order:?} beside {spike:e}"))?;
         }
     }

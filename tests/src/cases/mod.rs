@@ -18,12 +18,14 @@ mod gradients;
 mod halves;
 #[cfg(target_pointer_width = "64")]
 pub(crate) mod large;
+mod misuse;
 mod model;
 mod muon;
 mod optimizer;
 mod packed;
 mod pinned;
 mod precision;
+mod recipes;
 mod recording;
 mod refusals;
 mod resources;
@@ -84,6 +86,8 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         muon::CASES,
         surveyed::CASES,
         average::CASES,
+        recipes::CASES,
+        misuse::CASES,
         custom::CASES,
     ];
     topics.into_iter().flatten()

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cubestep::Report;
 
 use super::model::number::{MAX, Number};
-use super::model::{Changes, Held, Snapshot, Verdict, Wanted, exactly, norm};
+use super::model::{Changes, Held, OWED_ERROR, Snapshot, Verdict, Wanted, exactly, norm};
 use super::program::name;
 use crate::compare::equal;
 use crate::halves::rounded;
@@ -51,6 +51,13 @@ fn tensor(held: &Held, wanted: &Wanted) -> Result<()> {
         number("the error of the weights", error, Number::exactly(0).including(*slack))?;
     }
     equal("the length of the average", held.average.len(), wanted.average.len())?;
+    if !held.average.is_empty() {
+        number(
+            "the share that is owed",
+            held.owed,
+            Number::exactly(wanted.owed).within(OWED_ERROR),
+        )?;
+    }
     for (i, (got, want)) in held.average.iter().zip(&wanted.average).enumerate() {
         match (*got, *want) {
             (None, None) => {}

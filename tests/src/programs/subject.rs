@@ -5,7 +5,11 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use cubestep::{Buffer, Device, Optimizer, Options, Parameter, Part, Precision, ShareSet};
+use cubestep::{
+    Buffer, Device, Optimizer, Options, Parameter, Part, Precision, SaveOptions, ShareSet,
+};
+use safetensors::SafeTensors;
+use serde_json::Value;
 
 use super::arena::{Arena, Item};
 use super::model::{Group, Held, Holder, Member, Snapshot, Values};
@@ -148,6 +152,15 @@ impl Subject {
 
     /// Reads everything. It is an error if a fence has fallen, or if the shards disagree.
     pub fn snapshot(&self) -> Result<Snapshot> {
+        // Only a checkpoint shows an average as it is stored, with what it owes.
+        let has_average = self.members().any(|member| member.has_average);
+        let files = self.shards.iter().filter(|_| has_average);
+        let files = files.map(|shard| shard.to_bytes(&SaveOptions::new()));
+        self.snapshot_with(&files.collect::<Result<Vec<_>, _>>()?)
+    }
+
+    /// [`snapshot`](Self::snapshot), with the averages that the shards' checkpoints `files` have, if any.
+    pub fn snapshot_with(&self, files: &[Vec<u8>]) -> Result<Snapshot> {
         let mut callers = Values::new();
         for (batch, arena) in self.batches.iter().zip(&self.arenas) {
             let ids = batch.iter().filter(is_callers).map(|member| member.tensor.id);
@@ -156,7 +169,15 @@ impl Subject {
         let mut tensors = BTreeMap::new();
         for member in self.members() {
             let id = member.tensor.id;
-            tensors.insert(id, self.read(member, callers.remove(&id)).with_context(|| name(id))?);
+            let mut held = self.read(member, callers.remove(&id)).with_context(|| name(id))?;
+            for file in files.iter().filter(|_| member.has_average) {
+                let (average, owed) = stored_average(file, &name(id))?;
+                if !average.is_empty() {
+                    held.owed = owed;
+                }
+                held.average.extend(average.into_iter().map(|x| (x.to_bits() != 0).then_some(x)));
+            }
+            tensors.insert(id, held);
         }
         let scales = self.shards.iter().map(|shard| Ok(shard.loss_scale().read::<f32>()?[0]));
         Ok(Snapshot { tensors, loss_scale: agreed("the loss scale", scales)? })
@@ -191,12 +212,33 @@ impl Subject {
             if is_copied { Ok(vec![agreed(own, copies)?]) } else { array(own) }
         });
         let state = state.collect::<Result<_>>()?;
-        let average = if member.has_average { array("average_weights")? } else { Vec::new() };
-        let average = average.into_iter().map(|x| (x.to_bits() != 0).then_some(x)).collect();
         let counts = shards.clone().map(|shard| Ok(shard.step_count(&name)?));
         let steps = agreed("the step count", counts)?;
-        Ok(Held { member: *member, buffer, weights, master, state, average, steps })
+        Ok(Held {
+            member: *member,
+            buffer,
+            weights,
+            master,
+            state,
+            average: Vec::new(),
+            owed: 0.0,
+            steps,
+        })
     }
+}
+
+/// A tensor's average in a checkpoint, and the share that it owes for steps with no gradient.
+fn stored_average(file: &[u8], tensor: &str) -> Result<(Vec<f32>, f64)> {
+    let entries = SafeTensors::deserialize(file)?;
+    let entry = entries.tensor(&format!("{tensor}/average_weights"))?;
+    let (_, header) = SafeTensors::read_metadata(file)?;
+    let metadata = header.metadata().as_ref().context("there is no metadata")?;
+    let manifest: Value = serde_json::from_str(&metadata["cubestep.manifest"])?;
+    let mut records = manifest["tensors"].as_array().into_iter().flatten();
+    let record = records.find(|record| record["name"] == tensor).context("there is no record")?;
+    let number = |key: &str| record["average"][key].as_f64().context("the clock is not whole");
+    let kept = (1.0 - number("owed")?) * (1.0 - number("rate")?).powf(number("idle_steps")?);
+    Ok((bytemuck::pod_collect_to_vec(entry.data()), 1.0 - kept))
 }
 
 fn joined(pieces: impl Iterator<Item = cubestep::Result<Vec<f32>>>) -> Result<Vec<f32>> {

@@ -2,6 +2,7 @@
 
 mod buffers;
 mod failures;
+mod fine_tuning;
 mod halves;
 mod hooks;
 mod in_place;
@@ -15,6 +16,7 @@ mod settings;
 mod splats;
 mod state;
 mod stored;
+mod table;
 mod training;
 
 use std::ffi::OsString;
@@ -50,12 +52,18 @@ pub fn run(device: &Device, filter: Option<String>) -> Result<()> {
         records::CASES,
         stored::CASES,
         ranks::CASES,
+        fine_tuning::CASES,
+        table::CASES,
     ];
     let trials = cases.into_iter().flatten().map(|case| {
         let device = device.clone();
         trial(case.function().into(), move || (case.run)(&device))
     });
-    ensure!(run_trials(trials.collect(), filter, Vec::new()), "not all tests passed");
+    let table = cubestep_tests::table::all().map(|case| {
+        let device = device.clone();
+        trial(format!("table::{}", case.function()), move || (case.run)(&table::Burn::new(device)?))
+    });
+    ensure!(run_trials(trials.chain(table).collect(), filter, Vec::new()), "not all tests passed");
     Ok(())
 }
 
@@ -66,6 +74,7 @@ pub enum Resumed {
     Learner,
     IdleParameter,
     Ranks,
+    FineTuning,
 }
 
 pub fn resume(device: &Device, which: Resumed, folder: &Path) -> Result<()> {
@@ -73,6 +82,7 @@ pub fn resume(device: &Device, which: Resumed, folder: &Path) -> Result<()> {
         Resumed::Loop => training::resume(device, folder),
         Resumed::Learner => learner::resume(device, folder),
         Resumed::IdleParameter => failures::train_with_an_idle_parameter(device),
+        Resumed::FineTuning => fine_tuning::resume(device, folder),
         Resumed::Ranks => ranks::run_as_rank(device, folder),
     }
 }

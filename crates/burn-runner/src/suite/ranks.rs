@@ -30,6 +30,7 @@ pub fn run_as_rank(device: &Device, folder: &Path) -> Result<()> {
         Rank::a_checkpoint_is_refused_for_other_frozen_weights,
         Rank::a_loss_that_missed_the_scale_is_refused,
         Rank::a_drop_while_swapped_puts_the_weights_back,
+        Rank::a_parameter_thaws_and_micro_batches_add_up,
     ];
     if let Err(error) = parts.into_iter().try_for_each(|part| part(&rank)) {
         // The other rank may be waiting for this one.
@@ -184,6 +185,23 @@ impl Rank<'_> {
         let grads = (model.weight.val() * -optim.loss_scale()?).backward();
         optim.step(1.0, &mut model, grads)?;
         equal("the weight", values(&model.weight.val()), vec![2.0])
+    }
+
+    fn a_parameter_thaws_and_micro_batches_add_up(&self) -> Result<()> {
+        let mut model = Model::new(0.0, self.device);
+        let config = Config::new(Sgd::new()).scale_lr("frozen", 4.0);
+        let mut optim = config.init_sharded(&mut model, &self.world, |config| config)?;
+        model.frozen = model.frozen.set_require_grad(true);
+        let grads = |model: &Model| (model.weight.val() + model.frozen.val()).neg().backward();
+        let early = grads(&model);
+        fails(optim.step(1.0, &mut model, early), "call `add`")?;
+
+        optim.add(&mut model)?;
+        optim.accumulate(&model, grads(&model))?;
+        optim.accumulate(&model, model.weight.val().neg().backward())?;
+        optim.step_accumulated(0.5)?;
+        let weights = [values(&model.weight.val()), values(&model.frozen.val())];
+        equal("the weights", weights.concat(), vec![1.0, 2.0])
     }
 
     fn a_drop_while_swapped_puts_the_weights_back(&self) -> Result<()> {

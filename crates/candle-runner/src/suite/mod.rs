@@ -1,6 +1,9 @@
 //! The adapter's tests. A name is the promise that it checks.
 
+pub mod fine_tuning;
+mod misuse;
 mod settings;
+mod table;
 mod tensors;
 mod training;
 
@@ -15,12 +18,20 @@ use cubestep_tests::suite::{self, run_trials, trial};
 type Case = suite::Case<fn(&Device) -> Result<()>>;
 
 pub fn run(device: &Device, filter: Option<String>) -> Result<()> {
-    let cases = [training::CASES, tensors::CASES, settings::CASES].into_iter().flatten();
+    let cases =
+        [training::CASES, tensors::CASES, settings::CASES, misuse::CASES, fine_tuning::CASES];
+    let cases = cases.into_iter().flatten();
     let trials = cases.map(|case| {
         let device = device.clone();
         trial(case.function().into(), move || (case.run)(&device))
     });
-    ensure!(run_trials(trials.collect(), filter, Vec::new()), "not all tests passed");
+    let table = cubestep_tests::table::all().map(|case| {
+        let device = device.clone();
+        trial(format!("table::{}", case.function()), move || {
+            (case.run)(&table::Candle::new(device)?)
+        })
+    });
+    ensure!(run_trials(trials.chain(table).collect(), filter, Vec::new()), "not all tests passed");
     Ok(())
 }
 

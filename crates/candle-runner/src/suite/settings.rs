@@ -29,7 +29,9 @@ fn groups_of_several_rules_match_a_plain_optimizer(device: &Device) -> Result<()
         .group("factored", Adafactor::new(), |_, tensor| tensor.rank() == 2)
         .group("muon", muon.clone(), |name, _| name == "muon")
         .init(&vars)?;
-    let groups = Groups::new(AdamW::new()).group("factored", Adafactor::new()).group("muon", muon);
+    // In an adapter, a group with no rate of its own follows the one rate.
+    let factored = Adafactor::new().lr(AdamW::new().lr);
+    let groups = Groups::new(AdamW::new()).group("factored", factored).group("muon", muon);
     let (own, named) = (optimizer.inner().device().clone(), sorted(&vars)?);
     let mut plain = cubestep::Optimizer::with_groups(&own, &groups, options)?;
     for (name, var) in &named {
@@ -82,7 +84,9 @@ fn one_rate_moves_all_groups_in_proportion(device: &Device) -> Result<()> {
         [after(&mut optimizer, 0.0)?, after(&mut optimizer, 0.5)?],
         [[0.0, 0.0], [0.5, 2.0]],
     )?;
-    optimizer.set_group("head", Sgd::new().lr(9.0))?;
+    refused(optimizer.set_group("head", Sgd::new().lr(9.0)), "have another `lr`")?;
+    optimizer.set_group("head", Sgd::new().lr(1.0).weight_decay(0.5))?;
+    optimizer.set_group("head", Sgd::new())?;
     equal("the rates with new settings", after(&mut optimizer, 0.25)?, [0.25, 1.0])?;
     optimizer.set_lr("head", 0.125)?;
     equal("the rates with a new ratio", after(&mut optimizer, 1.0)?, [1.0, 0.5])?;

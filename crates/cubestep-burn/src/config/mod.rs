@@ -1,31 +1,23 @@
-//! The rule, the groups and the options of an optimizer.
+//! The recipe of an optimizer, in Burn's terms.
 
-mod rule;
 mod selector;
-mod split;
 
-use std::any::Any;
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use cubestep::{AnyRule, Assignment, Layer, ModelTensor, OutputAxis, Recipe};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
-use burn::module::Module;
-use cubestep::{Groups, Muon, Options, Precision, Rule};
-use serde::{Deserialize, Serialize};
-
-use crate::error::{Error, Result};
-use crate::walk::{Devices, Parameter, Survey};
-use rule::AnyRule;
+use crate::error::Result;
+use crate::walk::{Parameter, Survey};
 pub use selector::Selector;
-use selector::Takes;
-use split::Split;
+use selector::{of_param_group, of_parameter};
 
-/// What an [`Optimizer`](crate::Optimizer) is made from.
+/// What an [`Optimizer`](crate::Optimizer) is made from: a [`Recipe`], with the same calls and the same
+/// JSON.
 ///
-/// A rule's own `lr` is not used: each step is given one, as Burn's optimizers are. For a group with a higher
-/// or a lower rate, see [`lr_factor`](Self::lr_factor).
+/// Each step is given the one rate, as in Burn's own optimizers. So the default rule's `lr` only serves to
+/// turn a group's `lr` into a factor.
 ///
-/// It can be a field of your own `#[derive(Config)]` struct. In JSON, only `rule` is needed, and an unknown key is
-/// an error. A rule of your own, or a group that a closure chooses, cannot be serialised.
+/// It can be a field of your own `#[derive(Config)]` struct. A rule of your own, or a group that a closure
+/// chooses, cannot be serialised.
 ///
 /// ```
 /// use burn::config::Config;
@@ -42,226 +34,81 @@ use split::Split;
 /// assert_eq!(OptimizerConfig::load_binary(json.as_bytes())?.to_string(), config.to_string());
 /// # Ok::<(), burn::config::ConfigError>(())
 /// ```
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, Serialize)]
+#[serde(transparent)]
 pub struct OptimizerConfig {
-    rule: AnyRule,
-    #[serde(default)]
-    pub(crate) options: Options,
-    #[serde(default)]
-    muon: Option<Split>,
-    #[serde(default)]
-    groups: Vec<Group>,
-    /// By the group's name, as are the next two.
-    #[serde(default)]
-    precisions: BTreeMap<String, Precision>,
-    #[serde(default)]
-    lr_factors: BTreeMap<String, f64>,
-    #[serde(default)]
-    averages: BTreeMap<String, f64>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Group {
-    name: String,
-    rule: AnyRule,
-    takes: Takes,
+    pub(crate) recipe: Recipe,
 }
 
 impl OptimizerConfig {
     /// `rule` for every parameter that no group takes. It may be one of your own.
-    pub fn new(rule: impl Rule) -> Self {
-        Self {
-            rule: AnyRule::new(rule),
-            options: Options::new(),
-            muon: None,
-            groups: Vec::new(),
-            precisions: BTreeMap::new(),
-            lr_factors: BTreeMap::new(),
-            averages: BTreeMap::new(),
-        }
+    pub fn new(rule: impl Into<AnyRule>) -> Self {
+        Recipe::new(rule).into()
     }
 
-    /// Sets clipping, skipping, the loss scale and the precision.
-    #[must_use]
-    pub fn options(mut self, options: Options) -> Self {
-        self.options = options;
-        self
-    }
+    cubestep::recipe_methods!(Selector);
 
-    /// Gives `rule` to the hidden matrices, as the group `"muon"`. They are the weights of each `Linear` and the
-    /// filters of each convolution that is not transposed, apart from those of `output_layer`. Each gets its own
-    /// output axis, whatever `rule` has. Any other group that takes such a matrix comes first.
-    ///
-    /// [`init`](Self::init) refuses an `output_layer` that takes no matrix. For several layers, or for none, give a
-    /// [`Selector::Any`].
-    ///
-    /// ```
-    /// use cubestep_burn::{AdamW, AdjustLr, Muon, OptimizerConfig};
-    ///
-    /// // One rate suits both rules.
-    /// let muon = Muon::new().adjust_lr_fn(AdjustLr::MatchRmsAdamw);
-    /// let config = OptimizerConfig::new(AdamW::new()).muon(muon, "head.*");
-    /// // Or Muon has ten times the rate that a step is given.
-    /// let config = OptimizerConfig::new(AdamW::new()).muon(Muon::new(), "head.*").lr_factor("muon", 10.0);
-    /// ```
-    #[must_use]
-    pub fn muon(mut self, rule: Muon, output_layer: impl Into<Selector>) -> Self {
-        self.muon = Some(Split { rule, output_layer: output_layer.into() });
-        self
-    }
-
-    /// Gives `rule` to the parameters that `takes` chooses: a [`Selector`], a path pattern or Burn's `ParamGroup`.
-    /// Of several groups, the last one counts. [`init`](Self::init) refuses a group that takes no parameter.
-    #[must_use]
-    pub fn group_by(mut self, name: &str, rule: impl Rule, takes: impl Into<Selector>) -> Self {
-        self.groups.push(Group {
-            name: name.into(),
-            rule: AnyRule::new(rule),
-            takes: Takes::Selected(takes.into()),
-        });
-        self
-    }
-
-    /// Gives `rule` to the parameters that `takes` is true for. Of several groups, the last one counts.
-    /// [`init`](Self::init) prints a warning for a group that takes no parameter.
+    /// [`group_by`](Self::group_by), for the parameters that `takes` is true for.
     #[must_use]
     pub fn group(
-        mut self,
+        self,
         name: &str,
-        rule: impl Rule,
+        rule: impl Into<AnyRule>,
         takes: impl Fn(&Parameter) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.groups.push(Group {
-            name: name.into(),
-            rule: AnyRule::new(rule),
-            takes: Takes::Closure(Arc::new(takes)),
+        let selector = cubestep::Selector::test(of_parameter(takes));
+        Self { recipe: self.recipe.group_by(name, rule, selector) }
+    }
+
+    /// What each trained parameter of `survey` gets. Each choice must take some parameter, be it a
+    /// frozen one.
+    pub(crate) fn resolve(&self, survey: &Survey) -> Result<Vec<Assignment>> {
+        let parameters: Vec<_> = survey.trained.iter().chain(&survey.frozen).collect();
+        let adapted: Vec<_> = parameters.iter().map(|own| own.adapted_weight()).collect();
+        let adapted: Vec<_> = adapted.iter().map(|own| own.as_ref().map(tensor_of)).collect();
+        let tensors = parameters.iter().zip(&adapted).map(|(parameter, adapted)| {
+            let mut tensor = tensor_of(parameter);
+            tensor.adapts = adapted.as_ref();
+            tensor
         });
-        self
+        let mut assigned = self.recipe.resolve(&tensors.collect::<Vec<_>>())?;
+        assigned.truncate(survey.trained.len());
+        Ok(assigned)
     }
 
-    /// Gives a group its own precision, in place of that in the options.
-    #[must_use]
-    pub fn precision(mut self, group: &str, precision: Precision) -> Self {
-        self.precisions.insert(group.into(), precision);
-        self
+    /// What `parameter` gets. With a `group`, that group gives the rule.
+    pub(crate) fn assign(&self, parameter: &Parameter, group: Option<&str>) -> Result<Assignment> {
+        let adapted = parameter.adapted_weight();
+        let adapted = adapted.as_ref().map(tensor_of);
+        let mut tensor = tensor_of(parameter);
+        tensor.adapts = adapted.as_ref();
+        tensor.group = group;
+        Ok(self.recipe.assign(&tensor)?)
     }
+}
 
-    /// Multiplies the learning rate that a step is given by `factor`, for the parameters of a group.
-    #[must_use]
-    pub fn lr_factor(mut self, group: &str, factor: f64) -> Self {
-        self.lr_factors.insert(group.into(), factor);
-        self
+/// `parameter` as a recipe sees it.
+fn tensor_of(parameter: &Parameter) -> ModelTensor<'_> {
+    let mut tensor = ModelTensor::new(&parameter.path, &parameter.shape);
+    tensor.native = Some(parameter);
+    tensor.layer = match parameter.output_axis {
+        Some(OutputAxis::Last) => Layer::Linear,
+        Some(_) => Layer::Filters,
+        None => Layer::Other,
+    };
+    tensor
+}
+
+impl From<Recipe> for OptimizerConfig {
+    fn from(recipe: Recipe) -> Self {
+        Self { recipe: recipe.for_burn() }
     }
+}
 
-    /// Makes a group keep an exponential average of its weights, for [`averaged`](crate::Optimizer::averaged).
-    /// Each step sets `average = decay * average + (1 - decay) * weights`. The group of the parameters that no other
-    /// takes is `"default"`.
-    #[must_use]
-    pub fn average(mut self, group: &str, decay: f64) -> Self {
-        self.averages.insert(group.into(), decay);
-        self
-    }
-
-    /// cubestep's optimizer with these groups, and no tensors yet.
-    pub(crate) fn optimizer(&self, device: &cubestep::Device) -> Result<cubestep::Optimizer> {
-        let optimizer = cubestep::Optimizer::with_groups(device, &self.groups(), self.options)?;
-        for (name, &factor) in &self.lr_factors {
-            // It is an error if there is no such group.
-            optimizer.lr(name)?;
-            if !(factor.is_finite() && factor >= 0.0) {
-                return Err(Error::LrFactor(name.clone(), factor));
-            }
-        }
-        // Muon's rate is seldom that of the other groups, so whoever sets it expects it to count.
-        let sets_rate =
-            |name: &&str| optimizer.group(name).is_ok_and(|rule: &Muon| rule.lr != Muon::new().lr);
-        if let Some(name) = optimizer.groups().find(sets_rate) {
-            eprintln!(
-                "cubestep: warning: the `lr` of group {name:?} is not used; call `lr_factor`"
-            );
-        }
-        Ok(optimizer)
-    }
-
-    pub(crate) fn groups(&self) -> Groups {
-        let mut all = self.rule.as_default();
-        for (name, rule) in self.muon.iter().flat_map(|muon| split::groups(&muon.rule)) {
-            all = all.group(name, rule);
-        }
-        all = self.groups.iter().fold(all, |all, group| group.rule.join(all, &group.name));
-        all = self.spread(&self.precisions).fold(all, |all, (name, own)| all.precision(name, own));
-        self.spread(&self.averages).fold(all, |all, (name, decay)| all.average(name, decay))
-    }
-
-    fn is_split(&self, group: &str) -> bool {
-        self.muon.is_some() && group == split::MUON
-    }
-
-    /// The `settings` by cubestep's groups, of which the split has two.
-    fn spread<'a, T: Copy>(
-        &'a self,
-        settings: &'a BTreeMap<String, T>,
-    ) -> impl Iterator<Item = (&'a str, T)> {
-        settings.iter().flat_map(|(name, &value)| {
-            let filters = self.is_split(name).then_some(split::FILTERS);
-            [&**name].into_iter().chain(filters).map(move |name| (name, value))
-        })
-    }
-
-    /// The factor for the rate of one of cubestep's groups.
-    pub(crate) fn lr_factor_of(&self, group: &str) -> f64 {
-        let own = self.spread(&self.lr_factors).filter(|&(name, _)| name == group);
-        own.last().map_or(1.0, |(_, factor)| factor)
-    }
-
-    /// If `name` is Muon's split, its two groups, each with `rule` on its own output axis.
-    pub(crate) fn halves_of(
-        &self,
-        name: &str,
-        rule: &dyn Any,
-    ) -> Option<[(&'static str, cubestep::Muon); 2]> {
-        rule.downcast_ref().filter(|_| self.is_split(name)).map(split::groups)
-    }
-
-    /// Gives a group of `optimizer` new settings. The split keeps its output axes.
-    pub(crate) fn set_group(
-        &self,
-        optimizer: &mut cubestep::Optimizer,
-        name: &str,
-        rule: impl Rule,
-    ) -> cubestep::Result<()> {
-        match self.halves_of(name, &rule) {
-            Some(both) => {
-                both.into_iter().try_for_each(|(name, rule)| optimizer.set_group(name, rule))
-            }
-            None => optimizer.set_group(name, rule),
-        }
-    }
-
-    /// The name of the group that takes `parameter`.
-    pub(crate) fn group_of(&self, parameter: &Parameter) -> &str {
-        let group = self.groups.iter().rfind(|group| group.takes.includes(parameter));
-        let name = group.map(|group| &*group.name);
-        name.or_else(|| self.muon.as_ref()?.group_of(parameter))
-            .unwrap_or(cubestep::Optimizer::DEFAULT_GROUP)
-    }
-
-    /// The survey of `model` and its device, once each group is known to take some parameter, be it a frozen one.
-    pub(crate) fn survey(&self, model: &impl Module) -> Result<(Survey, Devices)> {
-        let (survey, device) = Survey::of(model)?;
-        self.muon.iter().try_for_each(|split| split.check(&survey))?;
-        for Group { name, takes, .. } in &self.groups {
-            if !survey.parameters().any(|parameter| takes.includes(parameter)) {
-                let error = Error::EmptyGroup(name.clone());
-                match takes {
-                    Takes::Selected(_) => return Err(error),
-                    Takes::Closure(_) => eprintln!("cubestep: warning: {error}"),
-                }
-            }
-        }
-        Ok((survey, device))
+impl<'de> Deserialize<'de> for OptimizerConfig {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let recipe = Recipe::deserialize(deserializer)?.bind_selectors(of_param_group);
+        Ok(recipe.map_err(de::Error::custom)?.into())
     }
 }
 

@@ -1,37 +1,56 @@
-//! Which parameters a group takes.
-
-use std::sync::Arc;
+//! Which parameters a choice applies to.
 
 use burn::module::ParamGroup;
-use serde::{Deserialize, Serialize, Serializer, ser};
-use wildmatch::WildMatch;
+use serde::{Deserialize, Serialize};
 
 use crate::walk::Parameter;
 
-/// Chooses the parameters of a group, for [`OptimizerConfig::group_by`](super::OptimizerConfig::group_by).
-/// A `&str` and a `ParamGroup` convert to it.
+/// [`cubestep::Selector`], with Burn's own groups. A `&str` and a `ParamGroup` convert to it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Selector {
-    /// Those whose whole path matches a pattern, such as `layers.*.bias`. A `*` stands for any characters, dots
-    /// included, and a `?` for one.
+    /// The parameters whose whole path matches a pattern, such as `layers.*.bias`. A `*` stands for any
+    /// characters, dots included, and a `?` for one character.
     Path(String),
-    /// Those with fewer axes than this. With 2, they are the biases and the parameters of norms.
+    /// The parameters with fewer axes than this. With 2, they are the biases and the gains of norms.
     RankBelow(usize),
-    /// Those of one of Burn's groups.
+    /// The parameters of one of Burn's groups.
     ParamGroup(ParamGroup),
-    /// Those that any of these chooses.
+    /// The parameters that any of these selectors takes.
     Any(Vec<Selector>),
+    /// The parameters that all of these selectors take.
+    All(Vec<Selector>),
+    /// The parameters that this selector does not take.
+    Not(Box<Selector>),
+    /// The parameters that this selector takes, though it may take none.
+    Optional(Box<Selector>),
 }
 
-impl Selector {
-    pub(super) fn includes(&self, parameter: &Parameter) -> bool {
-        match self {
-            Self::Path(pattern) => WildMatch::new(pattern).matches(&parameter.path),
-            Self::RankBelow(rank) => parameter.rank() < *rank,
-            Self::ParamGroup(group) => group.matches(&parameter.id, Some(&parameter.path)),
-            Self::Any(selectors) => selectors.iter().any(|selector| selector.includes(parameter)),
+/// A test of a recipe's tensor that asks `takes` of the parameter behind it.
+pub(super) fn of_parameter(
+    takes: impl Fn(&Parameter) -> bool + Send + Sync + 'static,
+) -> impl Fn(&cubestep::ModelTensor) -> bool + Send + Sync + 'static {
+    move |tensor| tensor.native.and_then(|native| native.downcast_ref()).is_some_and(&takes)
+}
+
+pub(super) fn of_param_group(group: ParamGroup) -> cubestep::Selector {
+    let own = group.clone();
+    let takes = of_parameter(move |parameter| own.matches(&parameter.id, Some(&parameter.path)));
+    cubestep::Selector::of_framework(&group, takes)
+}
+
+impl From<Selector> for cubestep::Selector {
+    fn from(selector: Selector) -> Self {
+        let all = |parts: Vec<Selector>| parts.into_iter().map(Into::into).collect();
+        match selector {
+            Selector::Path(pattern) => Self::Path(pattern),
+            Selector::RankBelow(rank) => Self::RankBelow(rank),
+            Selector::ParamGroup(group) => of_param_group(group),
+            Selector::Any(parts) => Self::Any(all(parts)),
+            Selector::All(parts) => Self::All(all(parts)),
+            Selector::Not(part) => Self::Not(Box::new((*part).into())),
+            Selector::Optional(part) => Self::Optional(Box::new((*part).into())),
         }
     }
 }
@@ -42,50 +61,14 @@ impl From<&str> for Selector {
     }
 }
 
+impl From<String> for Selector {
+    fn from(pattern: String) -> Self {
+        Self::Path(pattern)
+    }
+}
+
 impl From<ParamGroup> for Selector {
     fn from(group: ParamGroup) -> Self {
         Self::ParamGroup(group)
-    }
-}
-
-#[derive(Clone, Deserialize)]
-#[serde(from = "Selector")]
-pub(super) enum Takes {
-    Selected(Selector),
-    Closure(Arc<dyn Fn(&Parameter) -> bool + Send + Sync>),
-}
-
-impl Takes {
-    pub fn includes(&self, parameter: &Parameter) -> bool {
-        match self {
-            Self::Selected(selector) => selector.includes(parameter),
-            Self::Closure(takes) => takes(parameter),
-        }
-    }
-}
-
-impl From<Selector> for Takes {
-    fn from(selector: Selector) -> Self {
-        Self::Selected(selector)
-    }
-}
-
-impl Serialize for Takes {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self {
-            Self::Selected(selector) => selector.serialize(serializer),
-            Self::Closure(_) => {
-                Err(ser::Error::custom("a group's closure cannot be serialised; use `group_by`"))
-            }
-        }
-    }
-}
-
-impl std::fmt::Debug for Takes {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Selected(selector) => selector.fmt(f),
-            Self::Closure(_) => f.write_str("a closure"),
-        }
     }
 }

@@ -94,6 +94,7 @@ impl Relay {
         let (burns, mut optimizer) = (&mut *locked(&self.burns), locked(&self.hook.optimizer));
         let (model, mut given, others) = walk::offer(model, &mut grads, &optimizer.device);
         given.error.take().map_or(Ok(()), Err)?;
+        optimizer.check_no_sums()?;
         optimizer.check_scaled(&given.parameters)?;
         optimizer.warn_once(&given.parameters, &given.unreached);
         let ids = given.parameters.iter().chain(&others).map(|parameter| parameter.id);

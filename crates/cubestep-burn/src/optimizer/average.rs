@@ -9,17 +9,17 @@ use crate::tensors::{adopt, between_streams};
 use crate::walk::{self, Survey};
 
 impl Optimizer {
-    /// `model.valid()`, with the [averages](crate::OptimizerConfig::average) in place of the weights. `model` and
+    /// `model.valid()`, with the [averages](crate::OptimizerConfig::average_all) in place of the weights. `model` and
     /// the optimizer stay as they are. It waits for the fusion thread, but not for the device.
     ///
-    /// A parameter whose group keeps no average, or that has not had a step, has its present weights. All that the
+    /// A parameter that has no average, or that has not had a step, has its present weights. All that the
     /// optimizer trains is copied, so later steps in place leave it alone. Running statistics are those of `model`.
     ///
     /// ```no_run
     /// # use burn::{nn::Linear, prelude::*};
     /// # use cubestep_burn::{AdamW, OptimizerConfig};
     /// # fn train(model: Linear, x: Tensor<2>) -> Result<(), cubestep_burn::Error> {
-    /// let optim = OptimizerConfig::new(AdamW::new()).average("default", 0.999).init(&model)?;
+    /// let optim = OptimizerConfig::new(AdamW::new()).average_all(0.999).init(&model)?;
     /// // After some steps:
     /// let y = optim.averaged(&model)?.forward(x);
     /// # Ok(()) }
@@ -42,7 +42,7 @@ impl Optimizer {
                 return Err(Error::Device(parameter.path.clone()));
             }
             weights.push(own);
-            places.push((id, is_trained, inner.average_decay(&slot.group)?.map(|_| &slot.name)));
+            places.push((id, is_trained, inner.has_average(&slot.name)?.then_some(&slot.name)));
         }
         if places.iter().all(|(.., average)| average.is_none()) {
             return Err(Error::NoAverage);

@@ -16,6 +16,8 @@ pub(crate) struct Job {
     pub tensors: Vec<usize>,
     /// Empty to keep the rates as they are.
     pub rates: Vec<f64>,
+    /// Whether the step is on the accumulated gradients, and so is given none.
+    pub is_summed: bool,
 }
 
 pub(crate) struct Engine {
@@ -244,6 +246,15 @@ fn step_buffers(
     grads: &[CubeTensor],
 ) -> Result {
     optimizer.set_lrs(&job.tensors, &job.rates)?;
+    if job.is_summed {
+        let mut lent = vec![None; optimizer.parts().len()];
+        for (&tensor, weights) in job.tensors.iter().zip(weights) {
+            lent[tensor] = Some(weights);
+        }
+        // The adapter has forgotten the sums by now, so no later step could take them.
+        let stepped = optimizer.step_accumulated_lent(lent);
+        return Ok(stepped.inspect_err(|_| drop(optimizer.discard_accumulated()))?);
+    }
     let (device, mut pairs) = (&queue.pinned, vec![None; optimizer.parts().len()]);
     for ((&tensor, weights), grad) in job.tensors.iter().zip(weights).zip(grads) {
         pairs[tensor] = Some((

@@ -1,22 +1,22 @@
 //! The optimizer that Burn's training loops call.
 
+mod accumulate;
 mod average;
 mod batch;
 mod engine;
-mod import;
-mod persist;
-mod record_file;
 mod recording;
 mod roster;
 mod scaler;
+mod state;
 mod stepping;
 mod summary;
 
 use std::sync::Arc;
 
-use burn::module::Module;
+use burn::module::{Module, ParamId};
 use burn::tensor::Tensor;
-use cubestep::{Device, Report, Rule};
+use cubestep::{AnyRule, Average, Device, Options, Overview, Report};
+use rustc_hash::FxHashSet;
 
 use crate::config::OptimizerConfig;
 use crate::error::{Error, Result};
@@ -24,17 +24,17 @@ use crate::tensors::Queue;
 use crate::walk::Survey;
 pub use batch::Batch;
 use engine::Engine;
-pub use import::TorchImport;
-#[cfg(feature = "train")]
-pub(crate) use import::{AdamState, MOMENTS, TIME};
-#[cfg(feature = "mpi")]
-pub(crate) use persist::{NOTES, has_option};
-#[cfg(feature = "train")]
-pub(crate) use record_file::{Joined, PLACEHOLDER, carried_ranges, piece_name, take_pieces};
 pub use recording::Recording;
 use roster::Roster;
 pub use scaler::LossScaler;
 pub(crate) use scaler::Scale;
+#[cfg(feature = "mpi")]
+pub(crate) use state::NOTES;
+pub use state::TorchImport;
+#[cfg(feature = "train")]
+pub(crate) use state::{
+    AdamState, Joined, MOMENTS, PLACEHOLDER, TIME, carried_ranges, piece_name, take_pieces,
+};
 #[cfg(feature = "train")]
 pub(crate) use stepping::rates;
 pub use summary::PendingSummary;
@@ -50,9 +50,13 @@ pub struct Optimizer {
     /// It has autodiff off.
     pub(crate) device: burn::tensor::Device,
     config: OptimizerConfig,
+    /// A copy of the options, which can be read without waiting for the fusion thread.
+    options: Options,
     /// The model as `init` saw it. Its trained parameters have the first slots.
     survey: Survey,
     roster: Roster,
+    /// The parameters whose gradients have been accumulated since the last step.
+    summed: FxHashSet<ParamId>,
     scale: Arc<Scale>,
     #[cfg(feature = "train")]
     pub(crate) log: Arc<SummaryLog>,
@@ -67,18 +71,20 @@ impl OptimizerConfig {
     ///
     /// Call it on the thread that trains. Steps from another are right, but wait for the device.
     pub fn init(self, model: &impl Module) -> Result<Optimizer, Error> {
-        let (survey, (burn_device, device)) = self.survey(model)?;
-        let mut inner = self.optimizer(&Device::from_client(device.client())?)?;
+        let (survey, (burn_device, device)) = Survey::of(model)?;
+        let assignments = self.resolve(&survey)?;
+        let own_device = Device::from_client(device.client())?;
+        let mut inner = cubestep::Optimizer::with_recipe(&own_device, &self.recipe)?;
         let mut roster = Roster::default();
-        let trained: Vec<_> =
-            survey.trained.iter().map(|parameter| (parameter, self.group_of(parameter))).collect();
-        roster.add(&mut inner, &trained)?;
+        roster.add(&mut inner, &survey.trained.iter().zip(assignments).collect::<Vec<_>>())?;
         let queue = Queue::new(device, inner.loss_scale());
         let engine = Engine::new(inner, queue);
         Ok(Optimizer {
             scale: Scale::new(engine.queue.clone(), engine.get(), &survey.trained),
             engine,
             device: burn_device,
+            options: self.recipe.get_options(),
+            summed: FxHashSet::default(),
             config: self,
             survey,
             roster,
@@ -122,23 +128,39 @@ impl Optimizer {
         Ok(self.engine.get_mut().set_grad_scale(grad_scale)?)
     }
 
-    /// Replaces a group's settings, from the next step on: see [`cubestep::Optimizer::set_group`]. The group of
-    /// the parameters that no other takes is `"default"`.
-    pub fn set_group(&mut self, name: &str, rule: impl Rule) -> Result<(), Error> {
-        Ok(self.config.set_group(self.engine.get_mut(), name, rule)?)
+    /// What each parameter is trained with. It prints as a table. Until the first step, the rates are
+    /// those that go with the default rule's `lr`.
+    pub fn overview(&self) -> Overview {
+        self.inner().overview()
+    }
+
+    /// Replaces a group's settings, from the next step on: see [`cubestep::Optimizer::set_group`]. The
+    /// group keeps its factor on the rate, and a `rule` with another `lr` is an error.
+    pub fn set_group(&mut self, name: &str, rule: impl Into<AnyRule>) -> Result<(), Error> {
+        Ok(self.engine.get_mut().set_group_but_rate(name, rule)?)
+    }
+
+    /// Changes how a group's averages move, from the next step on.
+    pub fn set_average(&mut self, group: &str, average: impl Into<Average>) -> Result<(), Error> {
+        Ok(self.engine.get_mut().set_average(group, average)?)
+    }
+
+    /// Changes how all averages move, from the next step on.
+    pub fn set_average_all(&mut self, average: impl Into<Average>) -> Result<(), Error> {
+        Ok(self.engine.get_mut().set_average_all(average)?)
     }
 
     /// Changes the norm that gradients are clipped to: see [`cubestep::Optimizer::set_max_grad_norm`].
     pub fn set_max_grad_norm(&mut self, max_norm: f64) -> Result<(), Error> {
         self.engine.get_mut().set_max_grad_norm(max_norm)?;
-        self.config.options = self.inner().options();
+        self.options = self.inner().options();
         Ok(())
     }
 
     /// The options, without waiting for the fusion thread.
     #[cfg(feature = "train")]
-    pub(crate) fn options(&self) -> cubestep::Options {
-        self.config.options
+    pub(crate) fn options(&self) -> Options {
+        self.options
     }
 }
 

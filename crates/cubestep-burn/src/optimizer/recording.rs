@@ -103,8 +103,7 @@ impl<M: Module, B> Pass<'_, M, B> {
         batch: B,
     ) -> Result<Outcome> {
         let loss = optim.scale.unscaled(|| (self.loss)(model, batch))?;
-        let scaled =
-            optim.config.options.get_loss_scale().map(|_| optim.scaler().scale(loss.clone()));
+        let scaled = optim.options.get_loss_scale().map(|_| optim.scaler().scale(loss.clone()));
         if !loss.is_tracked() {
             return Err(Error::Capture(
                 "its loss does not depend on a parameter that requires a gradient".into(),
@@ -166,6 +165,7 @@ impl Optimizer {
         example: B,
         loss: impl Fn(&M, B) -> Tensor<1> + Send + 'a,
     ) -> Result<Recording<'a, M, B>, Error> {
+        self.check_no_sums()?;
         let queue = self.engine.queue.clone();
         let inputs = queue.fix(self.tensors_of(&example)?)?;
         self.engine.settle()?;

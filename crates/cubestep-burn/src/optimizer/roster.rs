@@ -4,7 +4,7 @@
 //! it other ids. So until a state's first step, a parameter with an unknown id may claim it by its path.
 
 use burn::module::ParamId;
-use cubestep::Buffer;
+use cubestep::{Assignment, Buffer};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::error::{Error, Result};
@@ -50,30 +50,32 @@ impl Roster {
         self.by_id.get(&id).copied().filter(|&slot| self.slots[slot].is_claimed)
     }
 
-    /// Adds state for each parameter, in its group, named by its path. No slot may have that name.
+    /// Adds state for each parameter, with what the recipe has chosen for it, named by its path. No slot may have that name.
     pub fn add(
         &mut self,
         optimizer: &mut cubestep::Optimizer,
-        new: &[(&Parameter, &str)],
+        new: &[(&Parameter, Assignment)],
     ) -> Result {
         if new.is_empty() {
             return Ok(());
         }
-        new.iter().try_for_each(|&(parameter, group)| parameter.check_axis(optimizer, group))?;
-        optimizer.add(new.iter().map(|&(Parameter { path, shape, dtype, .. }, group)| {
+        for (parameter, assignment) in new {
+            parameter.check_axis(optimizer, &assignment.group)?;
+        }
+        optimizer.add(new.iter().map(|(Parameter { path, shape, dtype, .. }, assignment)| {
             cubestep::Parameter::lent(path, shape.num_elements())
                 .shape(shape)
                 .dtype(*dtype)
-                .group(group)
+                .assigned(assignment)
         }))?;
-        for &(parameter, group) in new {
+        for &(parameter, ref assignment) in new {
             let (name, parameter) = (parameter.path.clone(), parameter.clone());
             self.by_id.insert(parameter.id, self.slots.len());
             self.by_name.insert(name.clone(), self.slots.len());
             self.slots.push(Slot {
                 name,
                 parameter,
-                group: group.into(),
+                group: assignment.group.clone(),
                 is_claimed: false,
                 is_loaded: false,
                 saved_id: None,
@@ -91,10 +93,10 @@ impl Roster {
     }
 
     /// The slot of each of a step's `parameters`, which is a new one for a new parameter.
-    pub fn claim<'a>(
+    pub fn claim(
         &mut self,
         optimizer: &mut cubestep::Optimizer,
-        group_of: impl Fn(&Parameter) -> &'a str,
+        assign: impl Fn(&Parameter) -> Result<Assignment>,
         parameters: &[Parameter],
     ) -> Result<Vec<usize>> {
         let unclaimed =
@@ -111,7 +113,7 @@ impl Roster {
         for parameter in unclaimed {
             match self.free_slot(parameter, self.keeps_ids, &shared)? {
                 Some(slot) => self.assign(slot, parameter),
-                None => new.push((parameter, group_of(parameter))),
+                None => new.push((parameter, assign(parameter)?)),
             }
         }
         let (first, mut displaced) = (self.slots.len(), Vec::new());

@@ -13,7 +13,7 @@ use super::Optimizer;
 use super::engine::Job;
 use crate::error::{Error, Result, or_stop};
 use crate::tensors::{Bridge, Primitive, adopt};
-use crate::walk::{self, Gathered, Parameter};
+use crate::walk::{self, Gathered, Parameter, Survey};
 
 /// The learning rate of each of `parameters`.
 pub(crate) fn rates(lr: &ModuleLearningRate, parameters: &[Parameter]) -> Vec<f64> {
@@ -77,10 +77,19 @@ impl Optimizer {
         grads: GradientsParams,
         refused: Option<mpsc::Sender<Result>>,
     ) -> (M, Result) {
+        let has_sums = !self.summed.is_empty();
+        let grads = match has_sums {
+            true => self.accumulate(&model, grads).map(|()| walk::stand_ins(&model, &self.summed)),
+            false => Ok(grads),
+        };
+        let grads = match grads {
+            Ok(grads) => grads,
+            Err(error) => return (model, Err(error)),
+        };
         let (model, mut gathered, places) = walk::take(model, grads, &self.device);
-        let admitted = self.admit(&mut gathered);
-        let Gathered { parameters, weights, grads, .. } = gathered;
-        match admitted.and_then(|()| self.job(&parameters, rates(lr, &parameters))) {
+        let job = self.admitted_job(&mut gathered, Some(lr));
+        let Gathered { weights, grads, .. } = gathered;
+        match job {
             Ok(job) => {
                 (places.apply(model, self.step_weights(job, weights, grads, refused)), Ok(()))
             }
@@ -88,8 +97,32 @@ impl Optimizer {
         }
     }
 
+    /// The job of a step on `gathered`, with the present rates if `lr` is `None`. If there are sums, the
+    /// gathered gradients only stand in for those, and are dropped.
+    fn admitted_job(
+        &mut self,
+        gathered: &mut Gathered,
+        lr: Option<&ModuleLearningRate>,
+    ) -> Result<Job> {
+        let is_summed = !self.summed.is_empty();
+        if is_summed {
+            gathered.error.take().map_or(Ok(()), Err)?;
+            gathered.grads.clear();
+            if gathered.parameters.len() != self.summed.len() {
+                return Err(Error::Accumulated);
+            }
+        } else {
+            self.admit(gathered)?;
+        }
+        let parameters = &gathered.parameters;
+        let job = self.job(parameters, lr.map_or_else(Vec::new, |lr| rates(lr, parameters)))?;
+        self.warn_once(parameters, &gathered.unreached);
+        self.summed.clear();
+        Ok(Job { is_summed, ..job })
+    }
+
     /// Refuses gradients that a step cannot use, or that would train nothing or at the wrong scale.
-    fn admit(&mut self, gathered: &mut Gathered) -> Result {
+    pub(super) fn admit(&mut self, gathered: &mut Gathered) -> Result {
         let scaled = self.check_scaled(&gathered.parameters);
         self.notice(gathered.idle.iter().copied());
         if let Some(error) = gathered.error.take() {
@@ -98,9 +131,24 @@ impl Optimizer {
         if gathered.parameters.is_empty() {
             return Err(Error::NoGradients);
         }
-        scaled?;
-        self.warn_once(&gathered.parameters, &gathered.unreached);
-        Ok(())
+        scaled
+    }
+
+    /// Gives state to each parameter of `model` that requires a gradient and has no state yet, with what
+    /// the recipe chooses for it. A step does that by itself for each parameter that has a gradient.
+    pub fn add(&mut self, model: &impl Module) -> Result<(), Error> {
+        let (survey, (_, device)) = Survey::of(model)?;
+        let trained: Vec<_> = survey.trained.iter().collect();
+        let slots = self.roster.find(&trained)?;
+        let new = trained.iter().zip(slots).filter(|(_, slot)| slot.is_none());
+        let new: Vec<_> = new.map(|(&parameter, _)| parameter.clone()).collect();
+        match new.first() {
+            Some(first) if device != self.engine.queue.device => {
+                Err(Error::Device(first.path.clone()))
+            }
+            Some(_) => self.claim(&new).map(drop),
+            None => Ok(()),
+        }
     }
 
     /// Refuses the gradients of `parameters`, unless their loss had the scale that a step divides
@@ -137,15 +185,15 @@ impl Optimizer {
         // Loading a model gives it other ids. So a parameter that thaws has the group that `init` saw it in.
         let frozen = self.survey.frozen.iter().map(|parameter| (&parameter.path, parameter));
         let frozen: FxHashMap<_, _> = frozen.collect();
-        let group_of = |parameter: &Parameter| {
+        let assign = |parameter: &Parameter| {
             let seen = frozen.get(&parameter.path).filter(|seen| seen.shape == parameter.shape);
-            self.config.group_of(seen.copied().unwrap_or(parameter))
+            self.config.assign(seen.copied().unwrap_or(parameter), None)
         };
-        self.roster.claim(self.engine.get_mut(), group_of, parameters)
+        self.roster.claim(self.engine.get_mut(), assign, parameters)
     }
 
     /// Finds the state of each of `parameters`. It waits for the fusion thread only if one of them is new.
-    pub(crate) fn job(&mut self, parameters: &[Parameter], mut rates: Vec<f64>) -> Result<Job> {
+    pub(crate) fn job(&mut self, parameters: &[Parameter], rates: Vec<f64>) -> Result<Job> {
         let tensors =
             match parameters.iter().map(|parameter| self.roster.claimed_by(parameter.id)).collect()
             {
@@ -158,10 +206,7 @@ impl Optimizer {
                 return Err(Error::Reshaped(path.clone(), old.to_vec(), shape.to_vec()));
             }
         }
-        for (rate, &slot) in rates.iter_mut().zip(&tensors) {
-            *rate *= self.config.lr_factor_of(&self.roster.slots[slot].group);
-        }
-        Ok(Job { tensors, rates })
+        Ok(Job { tensors, rates, is_summed: false })
     }
 
     /// Takes a step that overwrites `model`'s weights, with the gradients of a backward pass. It makes no new tensors
@@ -202,10 +247,13 @@ impl Optimizer {
         model: &mut M,
         grads: Gradients,
     ) -> Result<Vec<Parameter>> {
-        let (mut gathered, parted) = walk::visit_with_gradients(model, grads, &self.device);
-        self.admit(&mut gathered)?;
+        let (mut gathered, mut parted) = walk::visit_with_gradients(model, grads, &self.device);
+        if !self.summed.is_empty() {
+            self.add_to_sums(gathered)?;
+            (gathered, parted) = walk::visit_stand_ins(model, &self.summed, &self.device);
+        }
+        let job = self.admitted_job(&mut gathered, lr)?;
         let Gathered { parameters, weights, grads, .. } = gathered;
-        let job = self.job(&parameters, lr.map_or_else(Vec::new, |lr| rates(lr, &parameters)))?;
         self.fix(model, &job, weights, &parted)?;
         let slots = job.tensors.iter().flat_map(|&slot| &self.roster.slots[slot].fixed);
         let weights = slots.map(|(_, buffer)| buffer.clone()).collect();

@@ -1,19 +1,18 @@
-//! The optimizer of `cubestep-mpi`, with saves, loads and swaps that leave the Burn model whole.
+//! The optimizer of `cubestep-mpi`, with saves and loads that leave the Burn model whole.
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::sync::Arc;
 
-use burn_cubecl::tensor::CubeTensor;
 use cubestep::checkpoint::Loaded;
 use cubestep::{Checkpoint, LoadOptions, SaveOptions};
 use serde::{Deserialize, Serialize};
 
 use super::untrained::{Contents, Statistic};
 use crate::error::{Error, Result};
-use crate::optimizer::{NOTES, Scale, has_option};
-use crate::tensors::{Queue, copy_into, packed_copies};
+use crate::optimizer::{NOTES, Scale};
+use crate::tensors::Queue;
 use crate::walk::TorchLayout;
 
 /// The optimizer of `cubestep-mpi` within a [`ShardedOptimizer`](crate::ShardedOptimizer), to which
@@ -31,10 +30,6 @@ pub struct ShardedInner {
     pub(super) untrained: Contents,
     /// Whether a step has been given a model with other untrained tensors.
     pub(super) has_changed: bool,
-    /// The model's trained weights.
-    pub(super) weights: Vec<CubeTensor>,
-    /// Copies of `weights`, while the averages are in their place.
-    pub(super) set_aside: Option<Vec<CubeTensor>>,
 }
 
 /// What a sharded checkpoint says of the model, as JSON. Those of release 0.1.1 say nothing.
@@ -89,24 +84,6 @@ impl ShardedInner {
             if needs_model { Err(Error::ModelOutOfReach) } else { Ok(own) }
         })?;
         Ok(loaded)
-    }
-
-    /// [`cubestep_mpi::Optimizer::swap_in_average`]. If the optimizer is dropped before
-    /// [`swap_out_average`](Self::swap_out_average), the model gets its trained weights back. For
-    /// that, each rank keeps a copy of them meanwhile.
-    pub fn swap_in_average(&mut self) -> Result<(), Error> {
-        let copies = packed_copies(&self.queue.pinned, &self.weights);
-        let copies = self.on_all_ranks(copies)?;
-        self.optimizer.swap_in_average()?;
-        self.set_aside.get_or_insert(copies);
-        Ok(())
-    }
-
-    /// [`cubestep_mpi::Optimizer::swap_out_average`].
-    pub fn swap_out_average(&mut self) -> Result<(), Error> {
-        self.optimizer.swap_out_average()?;
-        self.set_aside = None;
-        Ok(())
     }
 
     /// If `outcome` is an error, makes the other ranks' next collective call fail too.
@@ -167,7 +144,7 @@ impl ShardedInner {
         }
         let json = checkpoint.metadata().get(NOTES);
         let mut checked = Checked { notes: json.cloned(), ..Checked::default() };
-        if has_option(options, LoadOptions::keep_weights) {
+        if options.keeps_weights() {
             return Ok(checked);
         }
         let notes = json.map(|json| serde_json::from_str::<Notes>(json)).transpose();
@@ -189,7 +166,7 @@ impl ShardedInner {
                 {
                     checked.statistics.insert(name, statistic);
                 }
-                None if has_option(options, LoadOptions::allow_extra) => {}
+                None if options.allows_extra() => {}
                 _ => {
                     return Err(Error::Import(format!(
                         "the model has no running statistics {name:?} of shape {:?}",
@@ -213,15 +190,11 @@ struct Checked {
     missing: Vec<String>,
 }
 
-/// A swap needs all ranks, and a rank that is dropped cannot count on the others.
+/// The optimizer's own drop puts back any weights that are set aside, which must follow Burn's work.
 impl Drop for ShardedInner {
     fn drop(&mut self) {
-        let Some(copies) = self.set_aside.take() else { return };
         // A failure of earlier work belongs to the tensors that it was to compute.
         drop(self.queue.barrier());
-        for (copy, weights) in copies.into_iter().zip(&self.weights) {
-            copy_into(&self.queue.pinned, copy, weights);
-        }
     }
 }
 

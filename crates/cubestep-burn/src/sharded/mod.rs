@@ -12,7 +12,7 @@ use burn::module::{Module, ParamId};
 use burn::tensor::Gradients;
 use burn_cubecl::Cube;
 use cubestep::checkpoint::Loaded;
-use cubestep::{Buffer, Device, LoadOptions, Report, Rule, SaveOptions};
+use cubestep::{AnyRule, Assignment, Buffer, Device, LoadOptions, Overview, Report, SaveOptions};
 use cubestep_mpi::mpi::traits::Communicator;
 use cubestep_mpi::{Config, Tensor};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -20,8 +20,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::config::OptimizerConfig;
 use crate::error::{Error, Result};
 use crate::optimizer::{LossScaler, Scale};
-use crate::tensors::{Bridge, Queue, adopt, between_streams, fit};
-use crate::walk::{self, Gathered, Survey};
+use crate::tensors::{Bridge, Fixed, Queue, adopt, between_streams, fit};
+use crate::walk::{self, Gathered, Parameter, Survey};
 use broadcast::{all_succeed, with_untrained_of_first};
 pub use inner::ShardedInner;
 use untrained::{Contents, Statistic, map_untrained};
@@ -49,6 +49,29 @@ fn untrained_identities(model: &impl Module) -> FxHashMap<ParamId, u64> {
     walk::untrained(model).iter().map(|(&id, tensor)| (id, Cube::identity(tensor))).collect()
 }
 
+/// Dense copies of the weights of `parameters`, which steps can overwrite, and a tensor of
+/// `cubestep-mpi` for each copy. `groups` is an optimizer that has the recipe's groups.
+fn fixed_tensors(
+    model: &impl Module,
+    parameters: &[Parameter],
+    assignments: Vec<Assignment>,
+    groups: &cubestep::Optimizer,
+    queue: &Queue,
+) -> Result<(Vec<Fixed>, Vec<Tensor>)> {
+    let mut trained = walk::trained(model);
+    let weights = parameters.iter().zip(&assignments).map(|(parameter, chosen)| {
+        parameter.check_axis(groups, &chosen.group)?;
+        trained.remove(&parameter.id).ok_or_else(|| Error::Replaced(parameter.path.clone()))
+    });
+    let copies = queue.fix(weights.collect::<Result<_>>()?)?;
+    let mut tensors = Vec::new();
+    for ((parameter, copy), chosen) in parameters.iter().zip(&copies).zip(assignments) {
+        let tensor = Tensor::new(&parameter.path, &adopt(&queue.pinned, &copy.buffer)?);
+        tensors.push(tensor.shape(&parameter.shape).assigned(chosen));
+    }
+    Ok((copies, tensors))
+}
+
 impl OptimizerConfig {
     /// An optimizer for each of `model`'s parameters that requires a gradient, with the state
     /// sharded over the ranks of `communicator`. It gives the whole model the values that it has on
@@ -62,22 +85,16 @@ impl OptimizerConfig {
         communicator: &impl Communicator,
         sharding: impl FnOnce(Config) -> Config,
     ) -> Result<ShardedOptimizer, Error> {
-        let config = sharding(Config::from(self.groups()).options(self.options));
+        let config = sharding(Config::from(self.recipe.clone()));
         let prepare = || -> Result<_> {
-            let (survey, (burn_device, device)) = self.survey(model)?;
-            let empty = self.optimizer(&Device::from_client(device.client())?)?;
-            let (queue, mut trained) =
-                (Queue::new(device, empty.loss_scale()), walk::trained(model));
-            let weights = survey.trained.iter().map(|parameter| {
-                parameter.check_axis(&empty, self.group_of(parameter))?;
-                trained.remove(&parameter.id).ok_or_else(|| Error::Replaced(parameter.path.clone()))
-            });
-            let copies = queue.fix(weights.collect::<Result<_>>()?)?;
-            let tensors = survey.trained.iter().zip(&copies).map(|(parameter, copy)| {
-                let tensor = Tensor::new(&parameter.path, &adopt(&queue.pinned, &copy.buffer)?);
-                Ok(tensor.shape(&parameter.shape).group(self.group_of(parameter)))
-            });
-            Ok((tensors.collect::<Result<Vec<_>>>()?, survey, burn_device, queue, copies))
+            let (survey, (burn_device, device)) = Survey::of(model)?;
+            let assignments = self.resolve(&survey)?;
+            let own_device = Device::from_client(device.client())?;
+            let empty = cubestep::Optimizer::with_recipe(&own_device, &self.recipe)?;
+            let queue = Queue::new(device, empty.loss_scale());
+            let (copies, tensors) =
+                fixed_tensors(model, &survey.trained, assignments, &empty, &queue)?;
+            Ok((tensors, survey, burn_device, queue, copies))
         };
         let (tensors, survey, burn_device, queue, copies) = prepare()
             .inspect_err(|error| config.clone().refuse_init(communicator, error.to_string()))?;
@@ -93,28 +110,18 @@ impl OptimizerConfig {
             layout: survey.torch_layout(named),
             untrained,
             has_changed: false,
-            weights: copies.iter().map(|copy| copy.buffer.clone()).collect(),
-            set_aside: None,
         };
 
-        let parameters = survey
-            .trained
-            .iter()
-            .zip(&copies)
-            .enumerate()
-            .map(|(index, (parameter, copy))| (parameter.id, (index, Cube::identity(&copy.tensor))))
-            .collect();
-        let new =
-            survey.trained.iter().zip(copies).map(|(parameter, copy)| (parameter.id, copy.tensor));
-        *model = walk::replace(shared, true, new);
-        Ok(ShardedOptimizer {
+        let mut sharded = ShardedOptimizer {
             inner,
             device: burn_device,
             config: self,
-            parameters,
-            untrained: untrained_identities(model),
+            parameters: FxHashMap::default(),
+            untrained: untrained_identities(&shared),
             has_stepped: false,
-        })
+        };
+        *model = sharded.take_on(shared, &survey.trained, copies);
+        Ok(sharded)
     }
 }
 
@@ -131,25 +138,80 @@ impl ShardedOptimizer {
         model: &mut impl Module,
         grads: Gradients,
     ) -> Result<Report, Error> {
-        let grads = self.prepare(lr, model, grads);
+        let grads = self.gradients(model, grads);
+        self.step_on(lr, grads)
+    }
+
+    /// Adds one micro-batch's gradients to this rank's sums in f32, as
+    /// [`Optimizer::accumulate`](crate::Optimizer::accumulate) does. It sends nothing to other ranks.
+    pub fn accumulate(&mut self, model: &impl Module, grads: Gradients) -> Result<(), Error> {
+        let grads = self.gradients(model, grads)?;
+        let queue = self.inner.queue.clone();
+        between_streams(&queue, [].into_iter(), || Ok(self.inner.accumulate(&grads)?))
+    }
+
+    /// A [`step`](Self::step) on the [accumulated](Self::accumulate) gradients alone.
+    pub fn step_accumulated(&mut self, lr: f64) -> Result<Report, Error> {
+        let grads = self.inner.queue.barrier().map(|()| vec![None; self.parameters.len()]);
+        self.step_on(lr, grads)
+    }
+
+    fn step_on(&mut self, lr: f64, grads: Result<Vec<Option<Buffer>>>) -> Result<Report> {
+        let grads = grads.and_then(|grads| Ok(self.inner.set_learning_rate(lr).map(|()| grads)?));
         let grads = self.inner.on_all_ranks(grads)?;
         let queue = self.inner.queue.clone();
         between_streams(&queue, [].into_iter(), || Ok(self.inner.step(&grads)?))
     }
 
-    /// Sets the rates, and returns the gradient of each tensor, once all of Burn's work on the
-    /// model is queued.
-    fn prepare(
-        &mut self,
-        lr: f64,
-        model: &impl Module,
-        grads: Gradients,
-    ) -> Result<Vec<Option<Buffer>>> {
-        let groups: Vec<_> = self.inner.local().groups().map(String::from).collect();
-        groups
-            .iter()
-            .try_for_each(|group| self.inner.set_lr(group, lr * self.config.lr_factor_of(group)))?;
+    /// Starts to train each parameter of `model` that requires a gradient and that the optimizer does not
+    /// have yet, from its values on rank 0. All ranks must call it.
+    pub fn add<M: Module>(&mut self, model: &mut M) -> Result<(), Error> {
+        let prepare = || -> Result<_> {
+            let (survey, _) = Survey::of(model)?;
+            let is_new = |parameter: &&Parameter| !self.parameters.contains_key(&parameter.id);
+            let new: Vec<_> = survey.trained.iter().filter(is_new).cloned().collect();
+            let assignments = new.iter().map(|parameter| self.config.assign(parameter, None));
+            let assignments = assignments.collect::<Result<_>>()?;
+            let fixed =
+                fixed_tensors(model, &new, assignments, self.inner.local(), &self.inner.queue)?;
+            self.inner.queue.barrier()?;
+            Ok((survey, new, fixed))
+        };
+        let prepared = prepare();
+        let (survey, new, (copies, tensors)) = self.inner.on_all_ranks(prepared)?;
+        self.inner.add(tensors)?;
 
+        let held: FxHashSet<_> =
+            self.inner.local().parts().iter().map(|part| part.name()).collect();
+        let named = survey.parameters().map(|parameter| (&*parameter.path, parameter));
+        let layout = survey.torch_layout(named.filter(|(name, _)| held.contains(name)));
+        self.inner.layout = layout;
+        for parameter in &new {
+            self.untrained.remove(&parameter.id);
+            self.inner.untrained.frozen_sums.remove(&parameter.path);
+        }
+        *model = self.take_on(model.clone(), &new, copies);
+        Ok(())
+    }
+
+    /// Notes that steps update `copies` for `parameters`, and returns `model` with those copies.
+    fn take_on<M: Module>(&mut self, model: M, parameters: &[Parameter], copies: Vec<Fixed>) -> M {
+        for (parameter, copy) in parameters.iter().zip(&copies) {
+            let index = self.parameters.len();
+            self.parameters.insert(parameter.id, (index, Cube::identity(&copy.tensor)));
+        }
+        let new =
+            parameters.iter().zip(copies).map(|(parameter, copy)| (parameter.id, copy.tensor));
+        walk::replace(model, true, new)
+    }
+
+    /// What each parameter is trained with. It prints as a table.
+    pub fn overview(&self) -> Overview {
+        self.inner.overview()
+    }
+
+    /// The gradient of each tensor, once all of Burn's work on the model is queued.
+    fn gradients(&mut self, model: &impl Module, grads: Gradients) -> Result<Vec<Option<Buffer>>> {
         let (Gathered { parameters, weights, grads, unreached, error, .. }, _) =
             walk::visit_with_gradients(model, grads, &self.device);
         let scaled = self.inner.scale.check_step(&parameters);
@@ -194,14 +256,8 @@ impl ShardedOptimizer {
 
     /// Replaces a group's settings, as [`Optimizer::set_group`](crate::Optimizer::set_group) does.
     /// Every rank must give the same settings before the next step.
-    pub fn set_group(&mut self, name: &str, rule: impl Rule) -> Result<(), Error> {
-        match self.config.halves_of(name, &rule) {
-            Some(both) => {
-                both.into_iter().try_for_each(|(name, rule)| self.inner.set_group(name, rule))
-            }
-            None => self.inner.set_group(name, rule),
-        }
-        .map_err(Into::into)
+    pub fn set_group(&mut self, name: &str, rule: impl Into<AnyRule>) -> Result<(), Error> {
+        Ok(self.inner.set_group_but_rate(name, rule)?)
     }
 
     /// Saves the state, the trained weights, and rank 0's running statistics and `metadata`, in a
@@ -274,8 +330,7 @@ impl ShardedOptimizer {
     }
 
     /// The optimizer of `cubestep-mpi`, to swap the averages or to change the clipping. Each step
-    /// overwrites its learning rates, and it has [Muon's split](OptimizerConfig::muon) as two
-    /// groups, `"muon"` and `"muon filters"`.
+    /// sets its one rate.
     pub fn inner(&mut self) -> Result<&mut ShardedInner, Error> {
         self.inner.queue.barrier()?;
         Ok(&mut self.inner)

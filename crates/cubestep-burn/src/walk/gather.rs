@@ -189,10 +189,16 @@ pub(crate) fn take<M: Module>(
 struct Visit<'a> {
     device: &'a Device,
     trail: Trail,
-    grads: Gradients,
+    grads: Source,
     gathered: Gathered,
     indices: FxHashMap<ParamId, usize>,
     parted: FxHashSet<ParamId>,
+}
+
+/// Where a visit finds its gradients.
+enum Source {
+    Backward(Gradients),
+    Listed(GradientsParams),
 }
 
 impl Visit<'_> {
@@ -220,7 +226,12 @@ impl ModuleVisitor for Visit<'_> {
     follow_trail!();
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let (id, grad) = (param.id, param.grad_remove(&mut self.grads));
+        let id = param.id;
+        let grad = match &mut self.grads {
+            Source::Backward(grads) => param.grad_remove(grads),
+            Source::Listed(grads) if param.is_require_grad() => grads.remove(id),
+            Source::Listed(_) => None,
+        };
         if let Some(&index) = self.indices.get(&id).filter(|_| param.is_require_grad()) {
             let outcome = self.revisit(index, param, grad);
             self.gathered.keep_error(outcome);
@@ -242,6 +253,43 @@ pub(crate) fn visit_with_gradients(
     grads: Gradients,
     device: &Device,
 ) -> (Gathered, FxHashSet<ParamId>) {
+    visit(model, Source::Backward(grads), device)
+}
+
+/// [`visit_with_gradients`], with the [`stand_ins`] for `ids`.
+pub(crate) fn visit_stand_ins(
+    model: &impl Module,
+    ids: &FxHashSet<ParamId>,
+    device: &Device,
+) -> (Gathered, FxHashSet<ParamId>) {
+    visit(model, Source::Listed(stand_ins(model, ids)), device)
+}
+
+/// A gradient that takes no memory, for each parameter of `ids`. With these, a walk gathers the
+/// parameters whose true gradients lie in the optimizer's sums.
+pub(crate) fn stand_ins(model: &impl Module, ids: &FxHashSet<ParamId>) -> GradientsParams {
+    struct StandIns<'a> {
+        ids: &'a FxHashSet<ParamId>,
+        zero: Option<Tensor<1>>,
+        grads: GradientsParams,
+    }
+    impl ModuleVisitor for StandIns<'_> {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            if self.ids.contains(&param.id) {
+                let weights = param.base();
+                let new_zero = || Tensor::zeros([1], &weights.device().without_autodiff());
+                let zero = self.zero.get_or_insert_with(new_zero).clone();
+                let grad: Tensor<D> = zero.reshape([1; D]).expand(weights.shape());
+                self.grads.register(param.id, grad);
+            }
+        }
+    }
+    let mut visitor = StandIns { ids, zero: None, grads: GradientsParams::new() };
+    model.visit(&mut visitor);
+    visitor.grads
+}
+
+fn visit(model: &impl Module, grads: Source, device: &Device) -> (Gathered, FxHashSet<ParamId>) {
     let (trail, gathered, indices, parted) = Default::default();
     let mut visit = Visit { device, trail, grads, gathered, indices, parted };
     model.visit(&mut visit);

@@ -13,11 +13,13 @@ use crate::error::{Error, Result};
 use crate::tensors::{Primitive, dtype_of, primitive_of};
 #[cfg(feature = "train")]
 pub(crate) use gather::offer;
-pub(crate) use gather::{Gathered, take, visit_with_gradients, warn_of_unreached};
+pub(crate) use gather::{
+    Gathered, stand_ins, take, visit_stand_ins, visit_with_gradients, warn_of_unreached,
+};
 #[cfg(feature = "train")]
 pub(crate) use replace::retie;
 pub(crate) use replace::{Tracking, replace};
-pub(crate) use survey::{Devices, Identities, Place, Survey, TorchLayout, trained, untrained};
+pub(crate) use survey::{Identities, Place, Survey, TorchLayout, trained, untrained};
 
 /// One of a model's parameters, as a group's filter sees it.
 #[derive(Clone, Debug)]

@@ -7,10 +7,10 @@ mod rates;
 mod stepping;
 
 use std::collections::HashSet;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicUsize;
 
 use candle_core::{Device, Tensor, Var};
-use cubestep::{Buffer, PendingSummary, Report};
+use cubestep::{Buffer, Overview, PendingSummary, Recipe, Report};
 
 use crate::error::{Error, Result};
 use crate::memory::Memory;
@@ -21,19 +21,20 @@ use crate::memory::Memory;
 /// `new` names them by their positions, and that optimizer has no groups and no checkpoints.
 pub struct Optimizer {
     inner: cubestep::Optimizer,
+    recipe: Recipe,
     /// In the order of the tensors of `inner`.
     variables: Vec<Variable>,
     /// The storage of each variable.
     storages: HashSet<usize>,
     has_names: bool,
     device: Device,
-    /// Each group's rate over that of the default group, where that is known.
-    ratios: Vec<(String, Option<f64>)>,
     /// A rate that `set_learning_rate` could not set, and could not return an error for.
     refused_rate: Option<f64>,
-    /// The number 1, and whether the loss scale has been used since the last step.
+    /// The number 1.
     one: Buffer,
-    is_scaled: AtomicBool,
+    /// How many losses have been scaled whose gradients have not come yet.
+    scaled_losses: AtomicUsize,
+    has_stepped: bool,
     /// The weights of each variable whose average is swapped in, by the variable's index.
     set_aside: Vec<(usize, Tensor)>,
     /// The last field, so that it is dropped after all buffers.
@@ -64,6 +65,11 @@ impl Optimizer {
     /// Starts to read the last step's norm, skip and loss scale, without waiting for the device.
     pub fn summary(&self) -> Result<PendingSummary> {
         Ok(self.inner.summary()?)
+    }
+
+    /// What each variable is trained with. It prints as a table.
+    pub fn overview(&self) -> Overview {
+        self.inner.overview()
     }
 
     /// cubestep's own optimizer, to read the state, the groups or the footprint.

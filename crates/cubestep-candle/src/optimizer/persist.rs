@@ -7,6 +7,7 @@ use cubestep::checkpoint::Loaded;
 use cubestep::{Checkpoint, LoadOptions, SaveOptions};
 
 use super::Optimizer;
+use super::init::is_running_statistic;
 use crate::error::{Error, Result};
 
 impl Optimizer {
@@ -31,9 +32,11 @@ impl Optimizer {
     /// [`load`](Self::load), with options.
     pub fn restore(&mut self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Loaded> {
         self.check_checkpoint()?;
-        let loaded = self.inner.restore(&mut Checkpoint::open(path)?, options)?;
-        *self.is_scaled.get_mut() = false;
-        self.note_ratios().map(|()| loaded)
+        // Release 0.1.1 kept state for running statistics, though they never had a gradient.
+        let options = options.clone().ignore(is_running_statistic);
+        let loaded = self.inner.restore(&mut Checkpoint::open(path)?, &options)?;
+        *self.scaled_losses.get_mut() = 0;
+        Ok(loaded)
     }
 
     fn check_checkpoint(&self) -> Result {

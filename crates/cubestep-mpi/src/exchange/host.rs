@@ -4,9 +4,9 @@
 
 use std::ops::Range;
 
-use cubestep::half::{bf16, f16};
-use cubestep::{Buffer, DType, Element, GradientSlab, Measurement};
+use cubestep::{Buffer, GradientSlab, Measurement};
 
+use super::bytes::{append, write};
 use super::{Exchange, Grads};
 use crate::error::Result;
 use crate::ranks::Ranks;
@@ -154,24 +154,4 @@ impl Exchange for Host {
 /// Waits for the device, so that queued copies do not pile up on the host.
 fn settle(buffers: &[Buffer]) -> Result {
     Ok(buffers.first().map_or(Ok(()), Buffer::sync)?)
-}
-
-fn append(bytes: &mut Vec<u8>, buffer: &Buffer) -> Result {
-    fn typed<T: Element>(bytes: &mut Vec<u8>, buffer: &Buffer) -> Result {
-        bytes.extend_from_slice(bytemuck::cast_slice(&buffer.read::<T>()?));
-        Ok(())
-    }
-    match buffer.dtype() {
-        DType::F16 => typed::<f16>(bytes, buffer),
-        DType::Bf16 => typed::<bf16>(bytes, buffer),
-        _ => typed::<f32>(bytes, buffer),
-    }
-}
-
-fn write(buffer: &Buffer, bytes: &[u8]) -> Result {
-    Ok(match buffer.dtype() {
-        DType::F16 => buffer.write::<f16>(&bytemuck::pod_collect_to_vec(bytes)),
-        DType::Bf16 => buffer.write::<bf16>(&bytemuck::pod_collect_to_vec(bytes)),
-        _ => buffer.write::<f32>(&bytemuck::pod_collect_to_vec(bytes)),
-    }?)
 }

@@ -1,16 +1,17 @@
 //! Moves gradients, measurements and weights between the ranks: through the host, or from GPU to GPU.
 
+pub(crate) mod bytes;
 mod host;
 #[cfg(feature = "nccl")]
 mod nccl;
+mod setup;
 
 use cubestep::Buffer;
 
 use crate::error::Result;
 use crate::ranks::Ranks;
-pub(crate) use host::Host;
-#[cfg(feature = "nccl")]
-pub(crate) use nccl::Nccl;
+pub(crate) use setup::Setup;
+pub use setup::Transport;
 
 /// A gradient, or none, for each whole tensor.
 pub(crate) type Grads = [Option<Buffer>];

@@ -7,6 +7,7 @@ use mpi::collective::SystemOperation;
 
 use super::Optimizer;
 use crate::error::{Error, Result};
+use crate::exchange::Transport;
 
 const STEP: &str = "step";
 
@@ -16,6 +17,12 @@ fn check_length(name: impl Fn() -> String, len: usize, other: &str, expected: us
     } else {
         Err(ErrorKind::Length { name: name(), len, other: other.into(), expected }.into())
     }
+}
+
+fn mixes_hand_over() -> Error {
+    let first = "`hand_over`".into();
+    let second = "`accumulate` in one step; give the last micro-batch to `step`".into();
+    ErrorKind::Combination { first, second }.into()
 }
 
 impl Optimizer {
@@ -30,19 +37,60 @@ impl Optimizer {
         &mut self,
         grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>,
     ) -> Result<Report> {
-        let grads: Vec<_> =
-            grads.into_iter().take(2 * self.lengths.len() + 1).map(Into::into).collect();
-        let counted = check_length(
-            || "the list of gradients".into(),
-            grads.len(),
-            "the list of tensors",
-            self.lengths.len(),
-        );
-        let given =
-            grads.into_iter().enumerate().filter_map(|(tensor, grad)| Some((tensor, grad?)));
-        let taken = counted.and_then(|()| self.take(&given.collect::<Vec<_>>()));
+        let given = self.one_for_each_tensor(grads);
+        let taken = given.and_then(|given| {
+            if self.model.sums.has_sums() {
+                return Ok(self.model.sums.accumulate(given)?);
+            }
+            let given = given.into_iter().enumerate();
+            self.take(&given.filter_map(|(tensor, grad)| Some((tensor, grad?))).collect::<Vec<_>>())
+        });
         self.run(STEP, taken)?;
         self.whole_report()
+    }
+
+    fn one_for_each_tensor<'a>(
+        &self,
+        grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>,
+    ) -> Result<Vec<Option<&'a Buffer>>> {
+        let count = self.model.weights.len();
+        let grads: Vec<_> = grads.into_iter().take(2 * count + 1).map(Into::into).collect();
+        check_length(|| "the list of gradients".into(), grads.len(), "the list of tensors", count)?;
+        Ok(grads)
+    }
+
+    /// Adds one micro-batch's gradients to this rank's sums in f32. The next [`step`](Self::step) adds
+    /// its own gradients, and steps on the mean of the ranks' sums. It clears the sums, also if it fails.
+    ///
+    /// This call is not collective, and sends nothing. The sums take four bytes for each weight of the
+    /// whole model.
+    pub fn accumulate<'a>(
+        &mut self,
+        grads: impl IntoIterator<Item = impl Into<Option<&'a Buffer>>>,
+    ) -> Result {
+        let grads = self.one_for_each_tensor(grads)?;
+        self.check_can_train()?;
+        if self.grads.iter().any(Option::is_some) {
+            return Err(mixes_hand_over());
+        }
+        if matches!(self.setup.transport, Transport::Nccl(dtype) if dtype != DType::F32) {
+            return Err(ErrorKind::Misuse {
+                cause: "accumulated gradients are f32, and the transport sends 16 bits".into(),
+                remedy: "choose `Transport::Nccl(DType::F32)`".into(),
+            }
+            .into());
+        }
+        Ok(self.model.sums.accumulate(grads)?)
+    }
+
+    /// A [`step`](Self::step) on the [accumulated](Self::accumulate) gradients alone.
+    pub fn step_accumulated(&mut self) -> Result<Report> {
+        self.step(vec![None; self.model.weights.len()])
+    }
+
+    /// Forgets the gradients that this rank has [accumulated](Self::accumulate) since the last step.
+    pub fn discard_accumulated(&mut self) -> Result {
+        Ok(self.model.sums.discard_accumulated()?)
     }
 
     /// Gives the next step the gradients of the tensors with these names. With NCCL, each bucket whose gradients are
@@ -58,11 +106,14 @@ impl Optimizer {
         &mut self,
         grads: impl IntoIterator<Item = (impl AsRef<str>, &'a Buffer)>,
     ) -> Result {
-        let grads = grads.into_iter().take(self.lengths.len() + 1).map(|(name, grad)| {
+        let grads = grads.into_iter().take(self.model.weights.len() + 1).map(|(name, grad)| {
             let missing = || ErrorKind::Missing { name: format!("tensor {:?}", name.as_ref()) };
-            Ok((*self.indices.get(name.as_ref()).ok_or_else(missing)?, grad))
+            Ok((*self.model.indices.get(name.as_ref()).ok_or_else(missing)?, grad))
         });
         self.exchange.check()?;
+        if self.model.sums.has_sums() {
+            return Err(mixes_hand_over());
+        }
         let grads = grads.collect::<Result<Vec<_>>>()?;
         self.take(&grads)?;
         grads.iter().for_each(|&(tensor, grad)| self.occupied.cover(tensor, grad));
@@ -111,7 +162,7 @@ impl Optimizer {
                 .into());
             }
             self.exchange.check_gradient(&name, grad)?;
-            check_length(name, grad.len(), "its weights", self.lengths[tensor])?;
+            check_length(name, grad.len(), "its weights", self.model.weights[tensor].len())?;
             if let Some((_, &earlier)) = self.occupied.overlapped_by(grad) {
                 self.overlap = Some([tensor, earlier]);
                 return Err(self.overlap_error([tensor, earlier]));
@@ -122,7 +173,7 @@ impl Optimizer {
     }
 
     fn gradient_name(&self, tensor: usize) -> String {
-        format!("the gradient of {:?}", self.local.parts()[tensor].name())
+        format!("the gradient of {:?}", self.model.local.parts()[tensor].name())
     }
 
     fn overlap_error(&self, tensors: [usize; 2]) -> Error {
@@ -131,7 +182,18 @@ impl Optimizer {
     }
 
     fn run(&mut self, call: &str, checked: Result) -> Result {
-        let grads = std::mem::replace(&mut self.grads, vec![None; self.lengths.len()]);
+        let checked = checked.and(self.check_can_train());
+        if !self.model.sums.has_sums() {
+            return self.run_on_taken(call, checked);
+        }
+        self.grads =
+            self.model.sums.accumulated().into_iter().map(Option::<&Buffer>::cloned).collect();
+        let outcome = self.run_on_taken(call, checked);
+        outcome.and(self.discard_accumulated())
+    }
+
+    fn run_on_taken(&mut self, call: &str, checked: Result) -> Result {
+        let grads = std::mem::replace(&mut self.grads, vec![None; self.model.weights.len()]);
         self.occupied = DisjointRanges::default();
         let checked = self.overlap.take().map_or(checked, |pair| Err(self.overlap_error(pair)));
         self.exchange.offer_the_rest(&grads);
@@ -148,7 +210,7 @@ impl Optimizer {
         let means: Vec<_> = means.map(|(mean, given)| (given != 0).then_some(mean)).collect();
         self.ranks.all_succeed(self.exchange.update(
             &self.ranks,
-            &mut self.local,
+            &mut self.model.local,
             &means,
             reduced,
         ))?;
@@ -157,11 +219,11 @@ impl Optimizer {
 
     /// The last step's report, with the norms of whole tensors in place of those of our pieces.
     fn whole_report(&self) -> Result<Report> {
-        let report = self.local.report().map_err(Into::into);
+        let report = self.model.local.report().map_err(Into::into);
         let mut report = self.ranks.all_succeed(self.exchange.check().and(report))?;
         // The scale is on the device, where the comparison of the settings does not see it.
         self.ranks.all_agree(&[format!("the loss scale {}", report.loss_scale)])?;
-        let names = || self.local.parts().iter().map(|part| part.name());
+        let names = || self.model.local.parts().iter().map(|part| part.name());
         let norms = names().map(|name| report.tensor_norms.get(name).copied().unwrap_or(0.0));
         let squares = self
             .ranks

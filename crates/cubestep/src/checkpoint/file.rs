@@ -211,6 +211,10 @@ fn entry_of(
 fn check_record(record: &TensorRecord) -> Checked {
     let name = format_args!("the file's tensor {:?}", record.name);
     check::at_most(format_args!("the length of {name}"), record.total as u64, MAX_LEN)?;
+    if let Some(clock) = record.average {
+        check::share("the share that the file's average owes", clock.owed.into())?;
+        check::share("the rate of the file's average", clock.rate.into())?;
+    }
     record.shape.as_ref().map_or(Ok(()), |shape| check::shape(name, shape, record.total))
 }
 

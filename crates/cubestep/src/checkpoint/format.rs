@@ -39,6 +39,9 @@ pub(crate) struct GroupRecord {
     pub name: String,
     pub rule: String,
     pub settings: serde_json::Value,
+    /// The group's own rate over the default group's. The rates alone cannot tell it if they are 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lr_ratio: Option<f64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -60,6 +63,31 @@ pub(super) struct TensorRecord {
     /// In a compact file, the arrays that their entry's type does not describe in full.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub arrays: BTreeMap<String, ArrayRecord>,
+    /// What the group's rate is multiplied by, if not by 1. It is for the converter: a load keeps the
+    /// program's factor.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lr_factor: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub average: Option<ClockRecord>,
+}
+
+/// How far the average of a tensor has come, and what it owes for steps with no gradient.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ClockRecord {
+    /// All the steps that the average has seen.
+    pub steps: u32,
+    /// The average owes this share of the weights, and then `idle_steps` steps at `rate`.
+    pub owed: f32,
+    pub idle_steps: u32,
+    pub rate: f32,
+}
+
+impl ClockRecord {
+    /// The whole share that the average has yet to take from the weights.
+    pub fn share_owed(self) -> f64 {
+        let kept_in_run = (1.0 - f64::from(self.rate)).powf(self.idle_steps.into());
+        1.0 - (1.0 - f64::from(self.owed)) * kept_in_run
+    }
 }
 
 /// Who holds a tensor's weights between steps.

@@ -4,9 +4,8 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
 use cubestep_kernels::number::blocks::Code;
-use serde_json::Value;
 
-use super::format::{Holder, corrupt, key};
+use super::format::{ClockRecord, GroupRecord, Holder, corrupt, key};
 use super::open::{Checkpoint, FileEntry};
 use super::options::{LoadOptions, Loaded};
 use super::schema::{Arrays, TensorSchema};
@@ -84,6 +83,8 @@ pub(crate) struct LoadPlan {
     pub steps: Vec<Option<u32>>,
     /// The master copies and the averages that must start again from their weights, by tensor and array.
     pub restarts: Vec<(usize, usize)>,
+    /// The clock of each average that is loaded or starts again, by tensor.
+    pub clocks: Vec<(usize, ClockRecord)>,
     pub loaded: Loaded,
     /// Every array that the load writes or restarts, by tensor and array.
     pub(super) replaced: Vec<(usize, usize)>,
@@ -99,7 +100,7 @@ impl Checkpoint<'_> {
         groups: &[(&str, &str)],
         tensors: &[TensorSchema],
         options: &LoadOptions,
-    ) -> Checked<Vec<Option<&Value>>> {
+    ) -> Checked<Vec<Option<&GroupRecord>>> {
         let describe = |name: &str| format!("the file's group {name:?}");
         let mut records = HashMap::new();
         for record in &self.group_records {
@@ -110,11 +111,13 @@ impl Checkpoint<'_> {
         if options.keep_settings {
             return Ok(vec![None; groups.len()]);
         }
-        let ours_in_use: HashSet<_> = tensors.iter().map(|tensor| &*tensor.group).collect();
+        let ours_in_use = tensors.iter().map(|tensor| &*tensor.group);
+        let ours_in_use: HashSet<_> =
+            ours_in_use.filter(|group| !options.variants.contains(*group)).collect();
         let theirs_in_use: HashSet<_> =
             self.tensors().iter().map(|tensor| &*tensor.group).collect();
         let settings = groups.iter().map(|&(name, rule)| match records.remove(name) {
-            Some(record) if record.rule == rule => Ok(Some(&record.settings)),
+            Some(record) if record.rule == rule => Ok(Some(record)),
             Some(record)
                 if ours_in_use.contains(name)
                     || theirs_in_use.contains(name)
@@ -242,8 +245,8 @@ impl LoadPlan {
         let missing = tensors.iter().zip(&matches).filter(|(_, found)| found.is_none());
         self.loaded.missing = missing.map(|(tensor, _)| tensor.name.to_string()).collect();
         let extra: BTreeSet<_> = indices.into_values().collect();
-        self.loaded.extra =
-            extra.into_iter().map(|index| checkpoint.tensors()[index].name.clone()).collect();
+        let extra = extra.into_iter().map(|index| checkpoint.tensors()[index].name.clone());
+        self.loaded.extra = extra.filter(|name| !options.ignores(name)).collect();
         if let Some(name) = self.loaded.missing.first().filter(|_| !options.allow_missing) {
             let renaming = match self.loaded.extra.first() {
                 Some(other) => format!(
@@ -278,7 +281,7 @@ impl LoadPlan {
             if let (Some(theirs), Some(ours)) = (&theirs.shape, shape) {
                 check::same(format_args!("the shape of {name}"), &**theirs, ours)?;
             }
-            if !options.keep_settings {
+            if !options.keep_settings && !options.variants.contains(&ours.group) {
                 let advice =
                     "to keep the program's groups, restore with `LoadOptions::keep_settings`";
                 check::same(format_args!("the group of {name}"), &*theirs.group, &ours.group)
@@ -324,8 +327,15 @@ impl LoadPlan {
                     }
                 },
                 // The file's average is that of the file's weights.
-                Role::Average if has(AVERAGE) && !options.keep_weights => AVERAGE,
+                Role::Average if has(AVERAGE) && !options.drops_averages() => {
+                    // A file with no clock has an average that owes nothing.
+                    let unclocked = ClockRecord { steps: info.step, ..ClockRecord::default() };
+                    self.clocks
+                        .push((index, checkpoint.contents[theirs].clock.unwrap_or(unclocked)));
+                    AVERAGE
+                }
                 Role::Average => {
+                    self.clocks.push((index, ClockRecord::default()));
                     self.restarts.push((index, array));
                     continue;
                 }
@@ -377,7 +387,7 @@ impl LoadPlan {
                 });
             }
         }
-        if has(AVERAGE) && (options.keep_weights || ours.array_with(Role::Average).is_none()) {
+        if has(AVERAGE) && (options.drops_averages() || ours.array_with(Role::Average).is_none()) {
             self.loaded.dropped_averages.push(ours.name.to_string());
         }
         let is_expected = |array: &str| match array {

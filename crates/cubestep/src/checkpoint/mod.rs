@@ -37,7 +37,7 @@ mod schema;
 mod shares;
 mod unfinished;
 
-pub(crate) use format::{GroupRecord, Holder, LossScaleRecord};
+pub(crate) use format::{ClockRecord, GroupRecord, Holder, LossScaleRecord};
 pub(crate) use load::LoadPlan;
 pub use open::{Checkpoint, GroupInfo, TensorInfo};
 pub use options::{LoadOptions, Loaded, SaveOptions};

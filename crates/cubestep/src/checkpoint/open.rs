@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use super::file::{CheckpointFile, Entry, FileTensor, Source, open_plain};
 use super::folder::SetFiles;
-use super::format::{GroupRecord, Holder, LossScaleRecord, Manifest, corrupt};
+use super::format::{ClockRecord, GroupRecord, Holder, LossScaleRecord, Manifest, corrupt};
 use crate::check;
 use crate::error::{Checked, ErrorKind, Result, named};
 use crate::plan::span::overlap;
@@ -72,6 +72,7 @@ pub(super) struct Contents {
     /// `None` in a file of the first release.
     pub holder: Option<Holder>,
     pub arrays: BTreeMap<String, Vec<FileEntry>>,
+    pub clock: Option<ClockRecord>,
     /// Whether the step count comes from a file with some of the tensor's elements.
     has_elements: bool,
 }
@@ -156,10 +157,8 @@ impl<'a> Checkpoint<'a> {
         path: &Path,
         (file, manifest, tensors): (CheckpointFile<'a>, Manifest, Vec<FileTensor>),
     ) -> Self {
-        let groups = manifest.groups.iter().map(|GroupRecord { name, rule, settings }| GroupInfo {
-            name: name.clone(),
-            rule: rule.clone(),
-            settings: settings.to_string(),
+        let groups = manifest.groups.iter().map(|GroupRecord { name, rule, settings, .. }| {
+            GroupInfo { name: name.clone(), rule: rule.clone(), settings: settings.to_string() }
         });
         let infos = tensors.iter().map(|FileTensor { record, step, .. }| TensorInfo {
             name: record.name.clone(),
@@ -199,6 +198,7 @@ impl<'a> Checkpoint<'a> {
         } else if !has_elements && contents.has_elements {
             return;
         }
+        contents.clock = contents.clock.or(tensor.record.average);
         // One lent share makes the whole master copy doubtful.
         contents.holder =
             contents.holder.filter(|&holder| holder == Holder::Lent).or(tensor.record.holder);
@@ -256,6 +256,9 @@ impl<'a> Checkpoint<'a> {
                     tensor.step,
                     first.step,
                 )?;
+                let debt = |clock: Option<ClockRecord>| clock.map(ClockRecord::share_owed);
+                let name = format_args!("{share} the share that the average of {name:?} owes");
+                check::same(name, debt(record.average), debt(self.contents[index].clock))?;
             }
             self.take_arrays(index, tensor, self.files.len());
         }

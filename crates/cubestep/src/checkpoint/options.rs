@@ -1,6 +1,6 @@
 //! The options of a save and of a load, and what a load reports.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -50,6 +50,10 @@ pub struct LoadOptions {
     pub(super) allow_extra: bool,
     pub(super) allow_extra_averages: bool,
     pub(crate) keep_weights: bool,
+    /// The optimizer's groups that follow another group, and so need not be in the checkpoint.
+    pub(crate) variants: HashSet<Arc<str>>,
+    pub(super) takes_averages: bool,
+    ignore: Option<OfName<bool>>,
     rename: Option<OfName<String>>,
     transpose: Option<OfName<bool>>,
 }
@@ -115,6 +119,43 @@ impl LoadOptions {
         self
     }
 
+    /// For cubestep's own adapters: loads the averages also with [`keep_weights`](Self::keep_weights),
+    /// since the kept weights are the checkpoint's own, which came by another way.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn take_averages(mut self) -> Self {
+        self.takes_averages = true;
+        self
+    }
+
+    /// Whether the checkpoint's averages belong to other weights than the optimizer will have.
+    pub(super) fn drops_averages(&self) -> bool {
+        self.keep_weights && !self.takes_averages
+    }
+
+    /// For cubestep's own adapters: passes over the checkpoint's tensors of these names, if the
+    /// optimizer lacks them.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn ignore(mut self, ignore: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        self.ignore = Some(Arc::new(ignore));
+        self
+    }
+
+    pub(super) fn ignores(&self, name: &str) -> bool {
+        self.ignore.as_ref().is_some_and(|ignore| ignore(name))
+    }
+
+    #[doc(hidden)]
+    pub fn allows_extra(&self) -> bool {
+        self.allow_extra
+    }
+
+    #[doc(hidden)]
+    pub fn keeps_weights(&self) -> bool {
+        self.keep_weights
+    }
+
     #[doc(hidden)]
     pub fn transposes(&self, name: &str) -> bool {
         self.transpose.as_ref().is_some_and(|transpose| transpose(name))
@@ -136,7 +177,7 @@ impl fmt::Debug for LoadOptions {
             .field("keep_weights", &self.keep_weights)
             .field("renames", &self.rename.is_some())
             .field("transposes", &self.transpose.is_some())
-            .finish()
+            .finish_non_exhaustive()
     }
 }
 

@@ -11,9 +11,9 @@ use safetensors::tensor::TensorInfo;
 use serde::Serialize;
 
 use super::format::{
-    ArrayRecord, CHECKSUMS_KEY, COMPACT, GroupRecord, Holder, LossScaleRecord, MANIFEST_KEY,
-    Manifest, PORTABLE, SHARE_KEY, TensorRecord, USER_PREFIX, VERSION_KEY, entry_type, io_error,
-    key, metadata_checksum,
+    ArrayRecord, CHECKSUMS_KEY, COMPACT, ClockRecord, GroupRecord, Holder, LossScaleRecord,
+    MANIFEST_KEY, Manifest, PORTABLE, SHARE_KEY, TensorRecord, USER_PREFIX, VERSION_KEY,
+    entry_type, io_error, key, metadata_checksum,
 };
 use super::options::SaveOptions;
 use super::replace::replace;
@@ -32,6 +32,9 @@ pub(crate) struct Snapshot<'a, A> {
     pub tensors: Cow<'a, [TensorSchema]>,
     /// The step count of each tensor.
     pub steps: Vec<u32>,
+    /// The factor on each tensor's rate, and the clock of its average. Either list may be empty.
+    pub lr_factors: Vec<f64>,
+    pub clocks: Vec<Option<ClockRecord>>,
     pub loss_scale: Option<LossScaleRecord>,
     pub skipped_steps: u32,
     pub arrays: &'a A,
@@ -137,6 +140,8 @@ impl<A: Arrays> Snapshot<'_, A> {
             len: (entries.len() == without_arrays).then_some(tensor.range.len()),
             shape: tensor.shape.as_deref().map(<[_]>::to_vec),
             holder: Some(tensor.holder),
+            lr_factor: self.lr_factors.get(index).copied().filter(|&factor| factor != 1.0),
+            average: self.clocks.get(index).copied().flatten(),
             arrays,
         }
     }

@@ -1,6 +1,7 @@
 //! One Adam or AdamW step on one tensor.
 
 use cubestep_kernels::rules::adam::{AdamUpdate, k};
+use cubestep_kernels::step::average::AveragingLaunch;
 use cubestep_kernels::step::update::{CellLaunch, update_one};
 use cubestep_kernels::step::update_tile::{FactorsLaunch, OriginsLaunch};
 
@@ -296,7 +297,13 @@ impl<'a> CheckedStep<'a> {
                             0,
                             std::iter::empty().collect(),
                         ),
-                        FactorsLaunch::new(self.step.grad_scale as f32, 1.0, self.lr, 0.0, k),
+                        FactorsLaunch::new(
+                            self.step.grad_scale as f32,
+                            1.0,
+                            self.lr,
+                            AveragingLaunch::new(0.0, 0.0, 0),
+                            k,
+                        ),
                         tiles,
                         formats,
                         call.team,

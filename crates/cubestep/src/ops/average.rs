@@ -1,58 +1,145 @@
-//! Puts other numbers in the place of a tensor's weights.
+//! The launches that put other numbers in the place of a tensor's weights.
 
-use cubestep_kernels::ops::average::{RunLaunch, replace_weights};
+use cubestep_kernels::ops::average as kernels;
+use cubestep_kernels::ops::average::RunLaunch;
 use cubestep_kernels::tile::walk::TILE;
 
-use crate::plan::limits::{Work, address_for};
+use crate::plan::limits::{LaunchShape, Work, address_for};
 use crate::runtime::Buffer;
 use crate::runtime::launch::{Binding, Launch};
 
-/// What takes the place of the weights.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Replacement {
-    /// An average in f32. It is rounded, and a weight whose average has not started stays.
-    Average,
-    /// Numbers of the weights' own type, bit for bit.
-    Copy,
+/// The number of tiles in a pass over `run`, and the shape of that pass, which reads `others` too.
+fn pass_over<'a>(
+    run: &'a Buffer,
+    others: impl IntoIterator<Item = &'a Buffer>,
+) -> (usize, LaunchShape) {
+    let limits = run.device().limits();
+    let tiles = run.len() / TILE + 1;
+    let address = address_for(Buffer::reach(others.into_iter().chain([run])));
+    (tiles, limits.shape(limits.vectors(false), Work::Stream, tiles, run.len(), address))
 }
 
-/// The launch that replaces `weights` by `source`.
+/// The average of one part.
+pub(crate) struct HeldAverage {
+    pub numbers: Buffer,
+    /// The words of the average's clock.
+    pub clock: Buffer,
+}
+
+/// The launch that writes the nearest numbers to `average` into `out`. With no `weights`, `out`
+/// holds the weights.
 ///
 /// # Safety
 ///
-/// The two have one length, lie in different allocations, and have the types that `replacement` names.
-pub(crate) unsafe fn replace<'a>(
+/// `out`, `weights` and the average have one length, and `out` overlaps no other argument.
+pub(crate) unsafe fn write_average<'a>(
+    out: &'a Buffer,
+    average: &'a HeldAverage,
+    weights: Option<&'a Buffer>,
+) -> Launch<'a> {
+    let (tiles, shape) = pass_over(out, weights.into_iter().chain([&average.numbers]));
+    let bindings = [
+        Binding::updates([out]),
+        Binding::reads([&average.numbers]),
+        Binding::reads(weights),
+        Binding::reads([&average.clock]),
+    ];
+    let formats = (out.dtype().format(), weights.unwrap_or(out).dtype().format());
+    // SAFETY: the kernel changes only the bits of `out`, and reads as many elements of the others.
+    unsafe {
+        Launch::new(shape, bindings, formats, move |call, [to, from, held, clock], formats| {
+            let tiles = call.jobs(tiles);
+            kernels::write_average::launch_unchecked(
+                call.client,
+                call.cubes,
+                call.units,
+                call.address,
+                to.slice(),
+                from.slice(),
+                held.words(),
+                clock.slice(),
+                RunLaunch::new(out.offset(), out.len()),
+                average.numbers.offset(),
+                weights.map_or(0, Buffer::offset),
+                average.clock.offset(),
+                tiles,
+                formats.0,
+                formats.1,
+                call.team,
+            );
+        })
+    }
+}
+
+/// The launch that copies `source` to `weights`, bit for bit, unless the word `mark` is set.
+///
+/// # Safety
+///
+/// `weights` and `source` have one length and one type, and lie in different allocations.
+pub(crate) unsafe fn copy_weights<'a>(
     weights: &'a Buffer,
     source: &'a Buffer,
-    replacement: Replacement,
+    mark: Option<&'a Buffer>,
 ) -> Launch<'a> {
-    let (limits, len) = (weights.device().limits(), weights.len());
-    let (tiles, address) = (len / TILE + 1, address_for(Buffer::reach([weights, source])));
-    let shape = limits.shape(limits.vectors(false), Work::Stream, tiles, len, address);
-    let bindings = [Binding::updates([weights]), Binding::reads([source])];
+    let (tiles, shape) = pass_over(weights, [source]);
+    let bindings = [Binding::updates([weights]), Binding::reads([source]), Binding::reads(mark)];
+    let format = weights.dtype().format();
     // SAFETY: the kernel changes only the bits of `weights`, and reads as many elements of `source`.
     unsafe {
-        Launch::new(
-            shape,
-            bindings,
-            (weights.dtype().format(), replacement),
-            move |call, [to, from], (format, replacement)| {
-                let tiles = call.jobs(tiles);
-                replace_weights::launch_unchecked(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
-                    to.slice(),
-                    from.slice(),
-                    RunLaunch::new(weights.offset(), len),
-                    source.offset(),
-                    tiles,
-                    format,
-                    replacement == Replacement::Average,
-                    call.team,
-                );
-            },
-        )
+        Launch::new(shape, bindings, format, move |call, [to, from, marks], format| {
+            let tiles = call.jobs(tiles);
+            kernels::copy_weights::launch_unchecked(
+                call.client,
+                call.cubes,
+                call.units,
+                call.address,
+                to.slice(),
+                from.slice(),
+                marks.words(),
+                RunLaunch::new(weights.offset(), weights.len()),
+                source.offset(),
+                mark.map_or(0, Buffer::offset),
+                tiles,
+                format,
+                call.team,
+            );
+        })
+    }
+}
+
+/// The launch that sets the word `mark` if `weights` differ from `expected` in any bit.
+///
+/// # Safety
+///
+/// `weights` and `expected` have one length and one type, and `mark` has an allocation apart.
+pub(crate) unsafe fn mark_change<'a>(
+    mark: &'a Buffer,
+    weights: &'a Buffer,
+    expected: &'a Buffer,
+) -> Launch<'a> {
+    let (tiles, shape) = pass_over(weights, [expected]);
+    let bindings =
+        [Binding::updates([mark]), Binding::reads([weights]), Binding::reads([expected])];
+    let format = weights.dtype().format();
+    // SAFETY: the kernel writes only `mark`, and reads as many elements of `expected` as of `weights`.
+    unsafe {
+        Launch::new(shape, bindings, format, move |call, [marks, found, wanted], format| {
+            let tiles = call.jobs(tiles);
+            kernels::mark_change::launch_unchecked(
+                call.client,
+                call.cubes,
+                call.units,
+                call.address,
+                marks.slice(),
+                found.slice(),
+                wanted.slice(),
+                RunLaunch::new(weights.offset(), weights.len()),
+                expected.offset(),
+                mark.offset(),
+                tiles,
+                format,
+                call.team,
+            );
+        })
     }
 }

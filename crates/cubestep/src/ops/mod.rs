@@ -8,9 +8,9 @@ mod run;
 mod sumsq;
 
 pub use adam::{Moments, Step, adam, adamw};
-pub(crate) use average::{Replacement, replace};
+pub(crate) use average::{HeldAverage, copy_weights, mark_change, write_average};
 pub use divide::{divide, divide_backward};
-pub(crate) use patch::{SecondMoments, patch_blocks, patch_first_moments};
+pub(crate) use patch::{patch_blocks, patch_first_moments};
 pub use run::{Sumsq, adam_run, adamw_run, divide_backward_run, divide_run, sumsq_run};
 pub use sumsq::{MAX_BLOCKS, clip_factor, norm, sumsq};
 pub(crate) use sumsq::{finish, sum_of_lanes};

@@ -42,23 +42,15 @@ pub(crate) fn patch_blocks(
     launch::run(device, &[launch])
 }
 
-/// What a write of first moments knows of the second moments beside them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum SecondMoments {
-    /// They belong with the new first moments.
-    Written,
-    /// They may be written next, so the first moments must show a spike by themselves.
-    MayFollow,
-}
-
-/// [`patch_blocks`] for first moments. `squares` holds the `len` second moments beside them.
+/// [`patch_blocks`] for first moments. `squares` holds the `len` second moments beside them. With
+/// `has_other_squares`, the rule has more second moments, so the first moments can show a spike too.
 pub(crate) fn patch_first_moments(
     words: &Buffer,
     squares: &Buffer,
     len: usize,
     start: usize,
     numbers: &[f32],
-    second: SecondMoments,
+    has_other_squares: bool,
 ) -> Checked {
     let device = words.device();
     let limits = device.limits();
@@ -82,7 +74,7 @@ pub(crate) fn patch_first_moments(
                 values.slice(),
                 PlaceLaunch::new(words.offset(), len, start, start + numbers.len()),
                 squares.offset(),
-                u32::from(second == SecondMoments::MayFollow),
+                u32::from(has_other_squares),
                 call.jobs(tiles),
                 call.team,
             );

@@ -1,23 +1,81 @@
 //! The exponential average of the weights.
 
+use std::collections::HashMap;
+
 use super::Optimizer;
 use super::store::Part;
 use crate::check;
 use crate::checkpoint::Holder;
+use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
-use crate::ops::{Replacement, replace};
-use crate::plan::state::Role;
+use crate::ops::{HeldAverage, copy_weights, mark_change, write_average};
+use crate::rules::{Average, DEFAULT_GROUP};
 use crate::runtime::{Buffer, Placement, launch, operand};
 
-/// The weights of each part whose average is swapped in, by the part's index.
-pub(super) type SetAside = Vec<(usize, Buffer)>;
+/// What an optimizer holds while the averages are in the place of the weights.
+pub(super) struct SetAside {
+    parts: Vec<SwappedPart>,
+    /// A word for each tensor, which is set once the tensor is found to have been overwritten.
+    marks: Buffer,
+    /// For each type of weights, room for the longest part.
+    spare: HashMap<DType, Buffer>,
+}
+
+struct SwappedPart {
+    /// The weights' own buffer, and the copy of what it held.
+    weights: Buffer,
+    trained: Buffer,
+    average: HeldAverage,
+    mark: Buffer,
+}
+
+impl SetAside {
+    pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        let copies = self.parts.iter().map(|part| &part.trained);
+        copies.chain(self.spare.values()).chain([&self.marks])
+    }
+
+    /// Puts the weights back in each tensor that still holds its average.
+    fn restore(&self) -> Checked {
+        let spare =
+            |part: &SwappedPart| self.spare[&part.trained.dtype()].view(0..part.trained.len());
+        let expected: Vec<_> = self.parts.iter().map(spare).collect();
+        let mut launches = Vec::new();
+        for (part, expected) in self.parts.iter().zip(&expected) {
+            // SAFETY: all four buffers have the part's length and allocations apart, and all but the
+            // average have its type.
+            launches.extend(unsafe {
+                [
+                    copy_weights(expected, &part.trained, None),
+                    write_average(expected, &part.average, None),
+                    mark_change(&part.mark, &part.weights, expected),
+                ]
+            });
+        }
+        for part in &self.parts {
+            // SAFETY: the copy was allocated for these weights.
+            launches.push(unsafe { copy_weights(&part.weights, &part.trained, Some(&part.mark)) });
+        }
+        launch::run(self.marks.device(), &launches)
+    }
+}
+
+/// An optimizer that is dropped while its averages are swapped in puts the weights back.
+impl Drop for Optimizer {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.set_aside.as_ref().map(SetAside::restore) {
+            eprintln!("cubestep: the weights could not be put back for their averages: {error}");
+        }
+    }
+}
 
 impl Optimizer {
-    /// Makes a group keep an exponential average of its weights, or changes the `decay` of that average.
+    /// Makes a group keep an exponential average of its weights, or changes how its averages move.
+    /// `average` is a decay, or an [`Average`].
     ///
-    /// Each step of a tensor sets `average = decay * average + (1 - decay) * weights`, in the pass that updates the
-    /// weights. The tensor's first step sets the average to the weights. The average is f32, and is the array
-    /// `"average_weights"`. A group can start to keep an average only while it has no tensors.
+    /// The average moves in the pass that updates the weights. It is f32, and is the array
+    /// `"average_weights"`. A group can start to keep an average only while it has no tensors. A
+    /// group that only changes the weight decay keeps an average whenever the default group does.
     ///
     /// ```
     /// use cubestep::{Buffer, Device, Optimizer, Options, Parameter, Sgd};
@@ -35,109 +93,212 @@ impl Optimizer {
     /// assert_eq!(optimizer.weights("w")?.read::<f32>()?, [8.0]);
     /// # Ok::<(), cubestep::Error>(())
     /// ```
-    pub fn set_average(&mut self, group: &str, decay: f64) -> Result<()> {
-        named("set_average", || {
-            let index = self.groups.index_of(group)?;
-            if self.groups.list[index].average.is_none() {
-                self.check_no_tensors(group, "an average")?;
-            }
-            self.change_group(index, |group| group.with_average(decay))
-        })
-    }
-
-    /// The decay of a group's average, if the group keeps an average.
-    pub fn average_decay(&self, group: &str) -> Result<Option<f64>> {
-        named("average_decay", || Ok(self.groups.list[self.groups.index_of(group)?].average))
-    }
-
-    /// Sets the weights aside, and puts their averages in their place, for evaluation. It does not wait for the device.
-    ///
-    /// A tensor that has no average, or has not yet had a step, keeps its weights. Until
-    /// [`swap_out_average`](Self::swap_out_average), the optimizer holds a copy of the weights, and refuses to step,
-    /// save, load or write. It cannot reach lent weights: use [`write_average`](Self::write_average) for those.
-    pub fn swap_in_average(&mut self) -> Result<()> {
-        named("swap_in_average", || {
-            self.check_not_swapped()?;
-            let parts = self.parts().iter().enumerate();
-            let parts: Vec<_> = parts
-                .filter_map(|(index, part)| Some((index, part, self.average_of(part)?)))
-                .collect();
-            check::present("a tensor with an average", parts.first())?;
-            let copies = parts.iter().map(|&(index, part, _)| {
-                let is_kept = (part.holder != Holder::Lent).then_some(());
-                check::present(
-                    format_args!("a buffer for the lent tensor {:?}", part.name),
-                    is_kept,
-                )?;
-                Ok((
-                    index,
-                    Buffer::allocate(
-                        self.device(),
-                        part.weights.dtype(),
-                        part.weights.len(),
-                        Placement::Caller,
-                    )?,
-                ))
+    pub fn set_average(&mut self, group: &str, average: impl Into<Average>) -> Result<()> {
+        self.change_settings("set_average", |optimizer| {
+            let own = optimizer.groups.members_of(group)?;
+            let groups = optimizer.groups.list.iter().enumerate();
+            let sharers = groups.filter(|(_, other)| {
+                group == DEFAULT_GROUP && other.shares_default_average && !other.answers_to(group)
             });
-            let copies = copies.collect::<Checked<SetAside>>()?;
-            let launches = parts.iter().zip(&copies).flat_map(|((_, part, average), (_, copy))| {
-                // SAFETY: the copy is new, and is as the weights are. The average has their length, and its own slab.
-                unsafe {
-                    [
-                        replace(copy, &part.weights, Replacement::Copy),
-                        replace(&part.weights, average, Replacement::Average),
-                    ]
+            let members: Vec<_> = own.iter().copied().chain(sharers.map(|own| own.0)).collect();
+            optimizer.change_averages(&members, average.into())?;
+            if group != DEFAULT_GROUP {
+                for index in own {
+                    optimizer.groups.list[index].shares_default_average = false;
                 }
-            });
-            launch::run(self.device(), &launches.collect::<Vec<_>>())?;
-            self.set_aside = Some(copies);
+            }
             Ok(())
         })
     }
 
-    /// Puts back the weights that [`swap_in_average`](Self::swap_in_average) set aside, with the same bits.
+    /// [`set_average`](Self::set_average) for every group, and for those that you add later.
+    pub fn set_average_all(&mut self, average: impl Into<Average>) -> Result<()> {
+        self.change_settings("set_average", |optimizer| {
+            let average = average.into();
+            optimizer.change_averages(&Vec::from_iter(0..optimizer.groups.list.len()), average)?;
+            optimizer.recipe.average_all = Some(average);
+            Ok(())
+        })
+    }
+
+    /// Gives `average` to the groups `members`. If their tensors have no average at all, it is too late.
+    fn change_averages(&mut self, members: &[usize], average: Average) -> Checked {
+        let mut is_member = vec![false; self.groups.list.len()];
+        members.iter().for_each(|&group| is_member[group] = true);
+        let mut has_tensors = vec![false; self.groups.list.len()];
+        let mut first_tensor = None;
+        let mut has_average = false;
+        for tensor in 0..self.store.tensors.len() {
+            let row = self.groups.row_of(tensor);
+            if is_member[row.group] {
+                has_tensors[row.group] = true;
+                first_tensor.get_or_insert(tensor);
+                has_average |= self.groups.average_of(row).is_some();
+            }
+        }
+        if let Some(tensor) = first_tensor.filter(|_| !has_average) {
+            let tensor = &self.store.tensors[tensor];
+            let name =
+                format!("an average for group {:?}, which has {:?},", tensor.group, tensor.name);
+            return Err(ErrorKind::Unexpected { name });
+        }
+
+        let mut changed = Vec::new();
+        for &index in members {
+            let group = &self.groups.list[index];
+            let averaged = group.with_average(average)?;
+            if group.average.is_some() || !has_tensors[index] {
+                changed.push((index, averaged));
+            }
+        }
+        self.replace_groups(changed);
+        for row in self.groups.rows.iter_mut().filter(|row| is_member[row.group]) {
+            self.controls.are_current &= row.average.is_none_or(|own| own == average);
+            row.average = row.average.and(Some(average));
+        }
+        Ok(())
+    }
+
+    /// The decay of a group's average, if the whole group keeps an average.
+    pub fn average_decay(&self, group: &str) -> Result<Option<f64>> {
+        named("average_decay", || {
+            let average = self.groups.list[self.groups.index_of(group)?].average;
+            Ok(average.map(|average| average.decay))
+        })
+    }
+
+    /// Whether a tensor has an average.
+    pub fn has_average(&self, tensor: &str) -> Result<bool> {
+        named("has_average", || {
+            let parts = self.store.parts.of_tensor(self.store.parts.index_of(tensor)?);
+            Ok(self.store.average_of(&parts[0]).is_some())
+        })
+    }
+
+    /// Sets the weights aside, and puts their averages in their place, for evaluation. It does not
+    /// wait for the device.
+    ///
+    /// A tensor that has no average, or has not yet had a step, keeps its weights. Until
+    /// [`swap_out_average`](Self::swap_out_average), the optimizer holds a copy of the weights, and
+    /// refuses to step, save, load or write. Dropping the optimizer swaps the averages out too. It
+    /// cannot reach lent weights: use [`write_average`](Self::write_average) for those.
+    pub fn swap_in_average(&mut self) -> Result<()> {
+        named("swap_in_average", || {
+            self.check_not_swapped()?;
+            let device = self.device();
+            let allocate = |dtype, len| Buffer::allocate(device, dtype, len, Placement::Caller);
+            let averaged = self.averaged_parts()?;
+            let marks = Buffer::zeroed(device, DType::U32, self.store.tensors.len())?;
+            let mut longest = HashMap::new();
+            let mut parts = Vec::new();
+            for (tensor, Part { weights, .. }, average) in averaged {
+                let len = longest.entry(weights.dtype()).or_insert(0);
+                *len = weights.len().max(*len);
+                parts.push(SwappedPart {
+                    weights: weights.clone(),
+                    trained: allocate(weights.dtype(), weights.len())?,
+                    average,
+                    mark: marks.view(tensor..tensor + 1),
+                });
+            }
+            let spare = longest.into_iter().map(|(dtype, len)| Ok((dtype, allocate(dtype, len)?)));
+            let spare = spare.collect::<Checked<_>>()?;
+
+            // SAFETY: the copy is new, and is as the weights are. The average has their length, and
+            // its own slab.
+            let launches = parts.iter().flat_map(|part| unsafe {
+                [
+                    copy_weights(&part.trained, &part.weights, None),
+                    write_average(&part.weights, &part.average, None),
+                ]
+            });
+            launch::run(device, &launches.collect::<Vec<_>>())?;
+            self.set_aside = Some(SetAside { parts, marks, spare });
+            Ok(())
+        })
+    }
+
+    /// Puts back the weights that [`swap_in_average`](Self::swap_in_average) set aside, with the same
+    /// bits. A tensor that you have overwritten meanwhile keeps what you wrote.
     pub fn swap_out_average(&mut self) -> Result<()> {
         named("swap_out_average", || {
-            let copies = check::present("an average that is swapped in", self.set_aside.as_ref())?;
-            let launches = copies.iter().map(|(part, copy)| {
-                // SAFETY: the copy was allocated for these weights.
-                unsafe { replace(&self.parts()[*part].weights, copy, Replacement::Copy) }
-            });
-            launch::run(self.device(), &launches.collect::<Vec<_>>())?;
+            check::present("an average that is swapped in", self.set_aside.as_ref())?.restore()?;
             self.set_aside = None;
             Ok(())
         })
     }
 
-    /// Writes the nearest numbers to a tensor's average into `out`, which may be f32, f16 or bf16. It does not wait
-    /// for the device. Before the tensor's first step it leaves `out` as it is, so give it a copy of the weights.
-    pub fn write_average(&self, tensor: &str, out: &Buffer) -> Result<()> {
-        named("write_average", || {
-            let parts = self.store.parts.of_tensor(self.store.parts.index_of(tensor)?);
-            let (first, end) = (parts[0].range.start, parts[parts.len() - 1].range.end);
-            operand::floats("out", out, self.device())?;
-            check::length("out", out.len(), format_args!("{tensor:?}"), end - first)?;
-            self.store.parts.written.avoid("out", out)?;
-            let pairs = parts.iter().map(|part| {
-                let average = check::present(
-                    format_args!("an average of {tensor:?}"),
-                    self.average_of(part),
-                )?;
-                Ok((out.view(part.range.start - first..part.range.end - first), average))
-            });
-            let pairs = pairs.collect::<Checked<Vec<_>>>()?;
-            // SAFETY: each pair has its part's length, and `out` lies in none of the optimizer's state.
-            let launches = pairs
+    /// Makes the averages the weights for good, whether or not they are swapped in. The trained
+    /// weights are lost, and any later step goes on from the averages.
+    pub fn keep_average(&mut self) -> Result<()> {
+        named("keep_average", || {
+            if self.set_aside.take().is_some() {
+                return Ok(());
+            }
+            let averaged = self.averaged_parts()?;
+            // SAFETY: an average has the length of its weights, and its own slab.
+            let launches = averaged
                 .iter()
-                .map(|(out, average)| unsafe { replace(out, average, Replacement::Average) });
+                .map(|(_, part, average)| unsafe { write_average(&part.weights, average, None) });
             launch::run(self.device(), &launches.collect::<Vec<_>>())
         })
     }
 
-    fn average_of(&self, part: &Part) -> Option<Buffer> {
-        let slab = &self.store.parts.slabs[part.slab];
-        let array = slab.specs.iter().position(|spec| spec.role == Role::Average)?;
-        Some(slab.view(array, &part.offsets, part.range.len()))
+    /// Each part that has an average, with the index of its tensor. There must be some, and none lent.
+    fn averaged_parts(&self) -> Checked<Vec<(usize, &Part, HeldAverage)>> {
+        self.store.check_no_unfinished_load()?;
+        let mut averaged = Vec::new();
+        for tensor in 0..self.store.tensors.len() {
+            for part in self.store.parts.of_tensor(tensor) {
+                let Some(average) = self.store.average_of(part) else { continue };
+                if part.holder == Holder::Lent {
+                    let name = format!("a buffer for the lent tensor {:?}", part.name);
+                    return Err(ErrorKind::Missing { name });
+                }
+                averaged.push((tensor, part, average));
+            }
+        }
+        check::present("a tensor with an average", averaged.first())?;
+        Ok(averaged)
+    }
+
+    /// Writes the nearest numbers to a tensor's average into `out`, which may be f32, f16 or bf16. It
+    /// does not wait for the device.
+    ///
+    /// Give it a copy of the weights. Before the tensor's first step it leaves `out` as it is. For a
+    /// lent tensor it also reads the weights from `out`, to make up for steps with no gradient.
+    pub fn write_average(&self, tensor: &str, out: &Buffer) -> Result<()> {
+        named("write_average", || {
+            self.store.check_no_unfinished_load()?;
+            let index = self.store.parts.index_of(tensor)?;
+            let held = self.store.tensors[index].range.clone();
+            operand::floats("out", out, self.device())?;
+            check::length("out", out.len(), format_args!("{tensor:?}"), held.len())?;
+            self.store.parts.written.avoid("out", out)?;
+            let mut pieces = Vec::new();
+            for part in self.store.parts.of_tensor(index) {
+                let average = self.store.average_of(part);
+                let average = check::present(format_args!("an average of {tensor:?}"), average)?;
+                let piece = out.view(part.range.start - held.start..part.range.end - held.start);
+                pieces.push((piece, average, self.trained_weights_of(part)));
+            }
+            // SAFETY: each piece has its part's length, and `out` lies in nothing that the optimizer holds.
+            let launches = pieces
+                .iter()
+                .map(|(out, average, weights)| unsafe { write_average(out, average, *weights) });
+            launch::run(self.device(), &launches.collect::<Vec<_>>())
+        })
+    }
+
+    /// Where the trained weights of `part` now lie, unless they are lent.
+    fn trained_weights_of<'a>(&'a self, part: &'a Part) -> Option<&'a Buffer> {
+        let is_own = |swapped: &&SwappedPart| {
+            let (a, b) = (&swapped.weights, &part.weights);
+            a.allocation().id() == b.allocation().id() && a.bytes() == b.bytes()
+        };
+        let swapped = self.set_aside.iter().flat_map(|set_aside| &set_aside.parts).find(is_own);
+        let kept = (part.holder != Holder::Lent).then_some(&part.weights);
+        swapped.map(|swapped| &swapped.trained).or(kept)
     }
 
     /// Refuses a call that would take the averages for the weights.

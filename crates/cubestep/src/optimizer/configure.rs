@@ -1,27 +1,64 @@
 //! Reading and changing the groups and the options between steps.
 
-use std::sync::Arc;
-
-use super::settings::Options;
+use super::settings::ratio_at;
 use super::{Optimizer, next_generation};
 use crate::check;
 use crate::error::{Checked, ErrorKind, Result, named};
 use crate::plan::batch::check_bindings;
-use crate::rules::{AnyRule, Group, Precision, Rule};
+use crate::recipe::{Options, RateSource, only_decays};
+use crate::rules::{AnyRule, DEFAULT_GROUP, Group, LR, Precision, Rule};
 use crate::runtime::Buffer;
 
 impl Optimizer {
-    /// Adds a parameter group. Its rule may differ from those of the other groups.
-    pub fn add_group(&mut self, name: &str, rule: impl Rule) -> Result<()> {
-        named("add_group", || self.push_group(name, Arc::new(rule)))
+    /// Runs the public call `operation`, which changes settings that the device has a copy of.
+    pub(super) fn change_settings(
+        &mut self,
+        operation: &'static str,
+        change: impl FnOnce(&mut Self) -> Checked,
+    ) -> Result<()> {
+        named(operation, || {
+            change(self)?;
+            self.tell_callers_graph()
+        })
     }
 
-    pub(super) fn push_group(&mut self, name: &str, rule: Arc<dyn AnyRule>) -> Checked {
-        let group = Group::new(name, rule, self.options.get_precision())?;
-        self.groups.check_new(name)?;
+    /// Uploads the settings now, if a graph of the caller's reads them.
+    pub(super) fn tell_callers_graph(&mut self) -> Checked {
+        if self.controls.are_captured {
+            self.controls.upload(&self.options, &self.groups)?;
+        }
+        Ok(())
+    }
+
+    /// Adds a parameter group. Its rule may differ from those of the other groups. If it has the default
+    /// group's rule, it takes each setting that it leaves unset from that group, as that now stands.
+    pub fn add_group(&mut self, name: &str, rule: impl Into<AnyRule>) -> Result<()> {
+        self.change_settings("add_group", |optimizer| {
+            let rule = rule.into();
+            let default = &optimizer.groups.list[0];
+            let has_one_rate = optimizer.recipe.rate_source != RateSource::EachGroup;
+            let follows = rule.sets(LR) == Some(false)
+                && (has_one_rate || rule.is_same_rule(&default.settings));
+            let mut settings = rule.inheriting(&default.settings);
+            if follows {
+                settings = settings.with_lr(default.lr);
+            }
+            let mut group = Group::new(name, &settings, optimizer.options.get_precision())?;
+            group.lr_ratio = ratio_at(&group, default.lr);
+            group.shares_default_average = only_decays(&rule, &default.settings);
+            let shared = default.average.filter(|_| group.shares_default_average);
+            match shared.or(optimizer.recipe.average_all) {
+                Some(average) => optimizer.push_group(group.with_average(average)?),
+                None => optimizer.push_group(group),
+            }
+        })
+    }
+
+    pub(super) fn push_group(&mut self, group: Group) -> Checked {
         check_bindings(group.state.len(), self.device().limits())?;
-        self.controls.reserve(self.groups.controls() + group.values.len())?;
-        self.groups.push(group);
+        let room = self.controls.room_for(self.groups.controls() + group.values.len())?;
+        self.groups.push(group)?;
+        self.controls.move_into(room);
         self.generation = next_generation();
         Ok(())
     }
@@ -41,7 +78,9 @@ impl Optimizer {
     /// # Ok::<(), cubestep::Error>(())
     /// ```
     pub fn groups(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.groups.list.iter().map(|group| &*group.name)
+        // A variant with another decay follows its group, so a loop must not change it a second time.
+        let named = self.groups.list.iter().filter(|group| group.variant.decay.is_none());
+        named.map(|group| &*group.name).collect::<Vec<_>>().into_iter()
     }
 
     /// The settings of a group whose rule is `R`.
@@ -51,50 +90,67 @@ impl Optimizer {
 
     /// Replaces a group's settings, from the next step on. The rule and its state arrays must stay
     /// the same, so `amsgrad` cannot be turned on or off.
-    pub fn set_group(&mut self, name: &str, rule: impl Rule) -> Result<()> {
-        named("set_group", || {
-            self.change_group(self.groups.index_of(name)?, |group| group.with(rule))
+    ///
+    /// If `rule` has no `lr` of its own, the group keeps its rate. A group with the default group's
+    /// rule takes any other unset setting from that group.
+    pub fn set_group(&mut self, name: &str, rule: impl Into<AnyRule>) -> Result<()> {
+        self.change_settings("set_group", |optimizer| {
+            let rule = rule.into();
+            let present = optimizer.groups.list[optimizer.groups.index_of(name)?].lr;
+            let sets_rate = rule.sets(LR) != Some(false) && rule.lr() != present;
+            optimizer.replace_settings(name, &rule, sets_rate)
         })
     }
 
-    /// A group's learning rate, whatever its rule.
-    pub fn lr(&self, group: &str) -> Result<f64> {
-        named("lr", || Ok(self.groups.list[self.groups.index_of(group)?].lr))
-    }
-
-    /// Sets a group's learning rate, from the next step on.
-    pub fn set_lr(&mut self, group: &str, lr: f64) -> Result<()> {
-        named("set_lr", || {
-            self.change_group(self.groups.index_of(group)?, |group| group.with_lr(lr))
+    /// For cubestep's own adapters: [`set_group`](Self::set_group) in the middle of a schedule, where
+    /// a rule's `lr` could mean the present rate or the peak rate. So the rate must stay.
+    #[doc(hidden)]
+    pub fn set_group_but_rate(&mut self, name: &str, rule: impl Into<AnyRule>) -> Result<()> {
+        self.change_settings("set_group", |optimizer| {
+            let rule = rule.into();
+            let present = optimizer.groups.list[optimizer.groups.index_of(name)?].lr;
+            let is_known = rule.lr() == present || Some(rule.lr()) == optimizer.recipe.lr_of(name);
+            if rule.sets(LR) == Some(true) && !is_known {
+                return Err(ErrorKind::Misuse {
+                    cause: format!("the new settings of group {name:?} have another `lr`"),
+                    remedy: "leave it unset, since only the schedule, `lr_factor` and `set_lr` change a rate".into(),
+                });
+            }
+            optimizer.replace_settings(name, &rule, false)
         })
     }
 
-    pub(super) fn change_group(
-        &mut self,
-        index: usize,
-        change: impl FnOnce(&Group) -> Checked<Group>,
-    ) -> Checked {
-        let changed = change(&self.groups.list[index])?;
-        self.controls.are_current &= changed.values == self.groups.list[index].values;
-        self.groups.list[index] = changed;
-        Ok(())
+    fn replace_settings(&mut self, name: &str, rule: &AnyRule, sets_rate: bool) -> Checked {
+        let parent = if name == DEFAULT_GROUP { rule } else { &self.groups.list[0].settings };
+        let settings = rule.inheriting(parent);
+        self.change_family(name, sets_rate, |group| match sets_rate {
+            true => group.with(&settings),
+            false => group.with(&settings.with_lr(group.lr)),
+        })
+    }
+
+    /// Puts each group in the place with its index.
+    pub(super) fn replace_groups(&mut self, groups: impl IntoIterator<Item = (usize, Group)>) {
+        for (index, group) in groups {
+            let old = &mut self.groups.list[index];
+            self.controls.are_current &= (group.lr, &group.values) == (old.lr, &old.values);
+            *old = group;
+        }
     }
 
     /// Sets the precision of a group that has no tensors yet, in place of [`Options::precision`].
     pub fn set_precision(&mut self, group: &str, precision: Precision) -> Result<()> {
         named("set_precision", || {
-            let index = self.groups.index_of(group)?;
-            self.check_no_tensors(group, "a new precision")?;
-            self.groups.list[index].set_precision(precision)
-        })
-    }
-
-    /// Refuses `change` to a group that has tensors.
-    pub(super) fn check_no_tensors(&self, group: &str, change: &str) -> Checked {
-        self.store.tensors.iter().find(|tensor| *tensor.group == *group).map_or(Ok(()), |tensor| {
-            Err(ErrorKind::Unexpected {
-                name: format!("{change} for group {group:?}, which has {:?},", tensor.name),
-            })
+            let members = self.groups.members_of(group)?;
+            let is_member = |tensor: &usize| members.contains(&self.groups.row_of(*tensor).group);
+            if let Some(tensor) = (0..self.store.tensors.len()).find(is_member) {
+                let tensor = &self.store.tensors[tensor].name;
+                let name = format!("a new precision for group {group:?}, which has {tensor:?},");
+                return Err(ErrorKind::Unexpected { name });
+            }
+            members
+                .into_iter()
+                .try_for_each(|index| self.groups.list[index].set_precision(precision))
         })
     }
 
@@ -123,14 +179,20 @@ impl Optimizer {
     /// # Ok::<(), cubestep::Error>(())
     /// ```
     pub fn set_max_grad_norm(&mut self, max_norm: f64) -> Result<()> {
-        named("set_max_grad_norm", || {
-            let options = self.options.max_grad_norm(max_norm);
+        self.change_settings("set_max_grad_norm", |optimizer| {
+            let options = optimizer.options.max_grad_norm(max_norm);
             options.check()?;
-            if !self.options.skips_nonfinite() {
-                self.generation = next_generation();
+            if !optimizer.options.skips_nonfinite() {
+                if optimizer.controls.are_captured {
+                    return Err(ErrorKind::Misuse {
+                        cause: "a graph of yours has captured a step that measures no norm".into(),
+                        remedy: "give the options a `max_grad_norm` from the start, which may be infinite".into(),
+                    });
+                }
+                optimizer.generation = next_generation();
             }
-            self.controls.are_current &= options == self.options;
-            self.options = options;
+            optimizer.controls.are_current &= options == optimizer.options;
+            optimizer.options = options;
             Ok(())
         })
     }
@@ -138,10 +200,10 @@ impl Optimizer {
     /// Multiplies every gradient as it is read, before the norm is taken. The scale starts at 1, and holds until
     /// you set it again. For the mean of `n` micro-batches, give `1 / n`.
     pub fn set_grad_scale(&mut self, grad_scale: f64) -> Result<()> {
-        named("set_grad_scale", || {
+        self.change_settings("set_grad_scale", |optimizer| {
             let grad_scale = check::finite("grad_scale", grad_scale)? as f32;
-            self.controls.are_current &= grad_scale == self.controls.grad_scale;
-            self.controls.grad_scale = grad_scale;
+            optimizer.controls.are_current &= grad_scale == optimizer.controls.grad_scale;
+            optimizer.controls.grad_scale = grad_scale;
             Ok(())
         })
     }
@@ -159,12 +221,16 @@ impl Optimizer {
         named("describe", || {
             let groups = self.groups.list.iter().map(|group| {
                 let Group { name, rule, precision, average, .. } = group;
-                let average = average.map_or(String::new(), |decay| format!(", average {decay}"));
+                let average = average.map_or(String::new(), |average| format!(", {average:?}"));
                 Ok(format!("group {name:?}: {rule} {}, {precision:?}{average}", group.to_json()?))
             });
             let own =
                 [format!("{:?}", self.options), format!("grad_scale {}", self.controls.grad_scale)];
-            own.into_iter().map(Ok).chain(groups).collect()
+            let own_averages = self.groups.rows.iter().filter_map(|row| {
+                let group = &self.groups.list[row.group].name;
+                Some(Ok(format!("some tensors of group {group:?}: {:?}", row.average?)))
+            });
+            own.into_iter().map(Ok).chain(groups).chain(own_averages).collect()
         })
     }
 }

@@ -49,15 +49,7 @@ pub struct GradientSlab {
 impl Optimizer {
     /// Gradients of zero for the present tensors.
     pub fn gradient_slab(&self) -> Result<GradientSlab> {
-        named("gradient_slab", || {
-            let parts = accumulators(&self.store.parts)?;
-            Ok(GradientSlab {
-                views: parts.list.iter().map(|part| part.weights.clone()).collect(),
-                is_added: parts.list.iter().map(|_| AtomicBool::new(false)).collect(),
-                parts,
-                plans: PlanCache::default(),
-            })
-        })
+        named("gradient_slab", || GradientSlab::of(&self.store.parts))
     }
 }
 
@@ -113,6 +105,16 @@ fn accumulators(model: &Parts) -> Checked<Parts> {
 }
 
 impl GradientSlab {
+    pub(super) fn of(model: &Parts) -> Checked<Self> {
+        let parts = accumulators(model)?;
+        Ok(Self {
+            views: parts.list.iter().map(|part| part.weights.clone()).collect(),
+            is_added: parts.list.iter().map(|_| AtomicBool::new(false)).collect(),
+            parts,
+            plans: PlanCache::default(),
+        })
+    }
+
     /// The gradient of each part: for a backward pass to write, and for [`Optimizer::step`].
     ///
     /// A step on these views gives every tensor a gradient, even if it is all zeros. After [`add`](Self::add), step
@@ -133,29 +135,37 @@ impl GradientSlab {
     /// Adds one micro-batch's gradients, which are given as to [`Optimizer::step`]. They may be f16 or bf16.
     /// Lent tensors need no weights here, and any that are given are not looked at.
     pub fn add<'a>(&mut self, grads: impl IntoGradients<'a>) -> Result<()> {
-        named("add", || {
-            let given = Given { lent: Vec::new(), ..Given::new(grads, &self.parts)? };
-            let planned = self.plans.plan(CheckedGrads::new(&given, &self.parts)?, &self.parts)?;
-            let step = StepLaunches { parts: &self.parts, planned: &planned, settings: None };
-            launch::run(&self.parts.device, &step.whole())?;
-            for (is_added, grad) in self.is_added.iter_mut().zip(&given.grads) {
-                *is_added.get_mut() |= grad.is_some();
-            }
-            Ok(())
-        })
+        named("add", || self.add_given(&Given::new(grads, &self.parts)?))
+    }
+
+    pub(super) fn add_given(&mut self, given: &Given) -> Checked {
+        let given = Given { grads: given.grads.clone(), lent: Vec::new() };
+        let planned = self.plans.plan(CheckedGrads::new(&given, &self.parts)?, &self.parts)?;
+        let step = StepLaunches { parts: &self.parts, planned: &planned, settings: None };
+        launch::run(&self.parts.device, &step.whole())?;
+        for (is_added, grad) in self.is_added.iter_mut().zip(&given.grads) {
+            *is_added.get_mut() |= grad.is_some();
+        }
+        Ok(())
+    }
+
+    pub(super) fn has_added(&self) -> bool {
+        self.is_added.iter().any(|is_added| is_added.load(Ordering::Relaxed))
     }
 
     /// Sets every gradient to zero, even if a kernel that should have written a gradient has failed.
     pub fn zero(&self) -> Result<()> {
-        named("zero", || {
-            self.parts
-                .slabs
-                .iter()
-                .flat_map(|slab| &slab.arrays)
-                .try_for_each(|array| array.set_all(0.0f32))?;
-            self.is_added.iter().for_each(|is_added| is_added.store(false, Ordering::Relaxed));
-            Ok(())
-        })
+        named("zero", || self.clear())
+    }
+
+    pub(super) fn clear(&self) -> Checked {
+        self.allocations().try_for_each(|array| array.set_all(0.0f32))?;
+        self.is_added.iter().for_each(|is_added| is_added.store(false, Ordering::Relaxed));
+        Ok(())
+    }
+
+    pub(super) fn allocations(&self) -> impl Iterator<Item = &Buffer> {
+        self.parts.slabs.iter().flat_map(|slab| &slab.arrays)
     }
 }
 

@@ -8,37 +8,34 @@ mod store;
 
 mod step;
 
-mod adapters;
+mod accumulate;
 mod average;
 mod configure;
-mod footprint;
 mod gradient_slab;
+mod observe;
 mod persist;
+mod rates;
 mod recording;
-mod report;
 mod state;
 mod stepping;
-mod summary;
+mod tensors;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub use adapters::CapturedStep;
-pub use footprint::Footprint;
 pub use gradient_slab::GradientSlab;
-pub use recording::Recording;
-pub use report::Report;
+pub use observe::{Footprint, Overview, PendingSummary, Report, Summary, TensorOverview};
+pub use recording::{CapturedStep, Recording};
 use settings::{Controls, GroupList};
-pub use settings::{DynamicScale, LossScale, Options};
 pub use step::{Gradients, IntoGradients, TensorKey};
 use step::{PlanCache, StepPlan};
 pub use stepping::Measurement;
 pub use store::{MAX_TENSORS, Parameter, Part, TensorId};
 use store::{Parts, Store};
-pub use summary::{PendingSummary, Summary};
 
 use crate::error::{Result, named, named_async};
-use crate::rules::{DEFAULT_GROUP, GroupChoice, Groups, Rule};
+use crate::recipe::{Groups, Options, Recipe};
+use crate::rules::{AnyRule, DEFAULT_GROUP};
 use crate::runtime::{Device, blocking};
 
 /// The optimizer of a whole model: named tensors in parameter groups, stepped in a few launches.
@@ -63,12 +60,18 @@ use crate::runtime::{Device, blocking};
 /// # Ok(()) }
 /// ```
 pub struct Optimizer {
+    /// What new tensors get. Its groups and options are only the first ones.
+    recipe: Recipe,
     options: Options,
     groups: GroupList,
     controls: Controls,
     store: Store,
     plans: PlanCache,
     last: LastStep,
+    /// The sums of the micro-batches, from the first call of `accumulate` on.
+    sums: Option<GradientSlab>,
+    /// The first tensor of which this optimizer holds only a range.
+    first_shard: Option<usize>,
     /// The weights, while their averages are swapped in.
     set_aside: Option<average::SetAside>,
     /// Differs between optimizers, and changes whenever a recording would no longer fit.
@@ -95,52 +98,47 @@ impl Optimizer {
     pub const DEFAULT_GROUP: &str = DEFAULT_GROUP;
 
     /// An optimizer with no tensors yet, and one group with the settings `rule`.
-    pub fn new(device: &Device, rule: impl Rule, options: Options) -> Result<Self> {
+    pub fn new(device: &Device, rule: impl Into<AnyRule>, options: Options) -> Result<Self> {
         Self::with_groups(device, &Groups::new(rule), options)
     }
 
     /// An optimizer with no tensors yet, and these groups.
     pub fn with_groups(device: &Device, groups: &Groups, options: Options) -> Result<Self> {
-        let mut optimizer = named("new", || {
-            options.check()?;
-            let (controls, generation) = (Controls::new(device, &options)?, next_generation());
+        Self::with_recipe(device, &groups.0.clone().options(options))
+    }
+
+    /// For cubestep's own adapters: an optimizer with no tensors yet, whose `recipe` the adapter
+    /// [resolves](Recipe::resolve) itself.
+    #[doc(hidden)]
+    pub fn with_recipe(device: &Device, recipe: &Recipe) -> Result<Self> {
+        named("new", || {
+            let groups = recipe.plan_groups()?;
+            let controls = Controls::new(device, &recipe.options)?;
+            let generation = next_generation();
             let mut parts = Parts::new(device, generation);
             parts.written.insert("the loss scale".into(), &controls.loss_scale);
             let mut optimizer = Self {
-                options,
+                recipe: recipe.clone(),
+                options: recipe.options,
                 groups: GroupList::default(),
                 controls,
                 store: Store::new(parts),
                 plans: PlanCache::default(),
                 last: LastStep::Unmeasured,
+                sums: None,
+                first_shard: None,
                 set_aside: None,
                 generation,
             };
-            optimizer.push_group(DEFAULT_GROUP, groups.default.clone()).map(|()| optimizer)
-        })?;
-        for (name, entry) in &groups.entries {
-            match entry {
-                GroupChoice::Rule(rule) => {
-                    named("add_group", || optimizer.push_group(name, rule.clone()))?
-                }
-                GroupChoice::Precision(precision) => optimizer.set_precision(name, *precision)?,
-                GroupChoice::Average(decay) => optimizer.set_average(name, *decay)?,
-            }
-        }
-        Ok(optimizer)
+            groups.into_iter().try_for_each(|group| optimizer.push_group(group))?;
+            Ok(optimizer)
+        })
     }
 
-    /// Adds tensors, with their state as it is before a first step. You can add more tensors between steps.
-    ///
-    /// Tensors that are added in one call share slabs and launches, so add a model's tensors together.
-    /// Add tied weights once.
-    pub fn add<'a>(&mut self, parameters: impl IntoIterator<Item = Parameter<'a>>) -> Result<()> {
-        named("add", || {
-            let parameters: Vec<_> = parameters.into_iter().take(MAX_TENSORS + 1).collect();
-            self.store.add(&parameters, &self.groups, &self.options)?;
-            self.generation = next_generation();
-            Ok(())
-        })
+    /// Forgets the plans, and makes every recording stale.
+    fn outdate_plans(&mut self) {
+        self.plans = PlanCache::default();
+        self.generation = next_generation();
     }
 
     /// The parts, in the order in which their tensors were added. A step takes one gradient for each part. A part

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use cubestep_kernels::step::layout::decision;
 
+use super::settings::loaded_groups;
 use super::store::Store;
 use super::{LastStep, Optimizer};
 use crate::check;
@@ -15,6 +16,7 @@ use crate::checkpoint::{
     Snapshot,
 };
 use crate::error::{Checked, Result, named, named_async};
+use crate::recipe::RateSource;
 use crate::rules::Group;
 use crate::runtime::{block, blocking};
 
@@ -82,13 +84,17 @@ impl Optimizer {
     }
 
     async fn snapshot(&self) -> Checked<Snapshot<'_, Store>> {
-        self.check_not_swapped()?;
-        self.store.check_no_unfinished_load()?;
+        self.check_can_step()?;
+        self.check_no_sums()?;
+        // Where each group has a rate apart, the rates themselves tell the ratios, unless they are 0.
+        let saves_ratios =
+            self.recipe.rate_source != RateSource::EachGroup || self.learning_rate() == 0.0;
         let groups = self.groups.list.iter().map(|group| {
             Ok(GroupRecord {
                 name: group.name.to_string(),
                 rule: group.rule.into(),
                 settings: group.to_json()?,
+                lr_ratio: group.lr_ratio.filter(|_| saves_ratios),
             })
         });
         let groups = groups.collect::<Checked<_>>()?;
@@ -106,6 +112,13 @@ impl Optimizer {
             groups,
             tensors: self.store.tensors.as_slice().into(),
             steps: self.store.step_counts().await?,
+            lr_factors: self
+                .groups
+                .rows_of_tensors
+                .iter()
+                .map(|&row| self.groups.rows[row].lr_factor)
+                .collect(),
+            clocks: self.store.clocks().await?,
             loss_scale,
             skipped_steps: words[decision::SKIPPED_STEPS],
             arrays: &self.store,
@@ -151,6 +164,11 @@ impl Optimizer {
                 .iter()
                 .try_for_each(|&(tensor, array)| self.store.reset(tensor, array))?;
             self.store.set_step_counts(&plan.steps).await?;
+            for &(tensor, clock) in &plan.clocks {
+                self.store.set_clock(tensor, clock)?;
+            }
+            // The sums are gradients of the weights from before the load.
+            self.clear_sums()?;
             if let Some(LossScaleRecord { scale, clean_steps }) = loss_scale {
                 self.loss_scale().copy_from(&[scale])?;
                 self.controls
@@ -160,8 +178,15 @@ impl Optimizer {
             self.controls
                 .decision_word(decision::SKIPPED_STEPS)
                 .copy_from(&[checkpoint.skipped_steps])?;
-            (self.groups.list, self.controls.are_current, self.last) =
-                (groups, false, LastStep::Unmeasured);
+            self.replace_groups(groups.into_iter().enumerate());
+            for (index, tensor) in self.store.tensors.iter_mut().enumerate() {
+                let group = &self.groups.list[self.groups.row_of(index).group];
+                if let Some(specs) = group.with_first_values(&tensor.specs) {
+                    tensor.specs = specs;
+                }
+            }
+            self.last = LastStep::Unmeasured;
+            self.tell_callers_graph()?;
             self.store.unfinished.end(&plan);
             Ok(plan.loaded)
         })
@@ -189,14 +214,14 @@ impl Optimizer {
         self.check_not_swapped()?;
         let rules: Vec<_> =
             self.groups.list.iter().map(|group| (&*group.name, group.rule)).collect();
-        let settings = checkpoint.settings_for(&rules, &self.store.tensors, options)?;
-        let groups = self.groups.list.iter().zip(settings).map(|(group, json)| match json {
-            Some(json) => group
-                .with_json(json)
-                .map_err(|error| checkpoint.bad_settings(&group.name, &error))?,
-            None => Ok(group.clone()),
-        });
-        let groups = groups.collect::<Checked<_>>()?;
+        let variants = self.groups.list.iter().filter(|group| group.variant.decay.is_some());
+        let mut options = options.clone();
+        options.variants = variants.map(|group| group.name.clone()).collect();
+        let records = checkpoint.settings_for(&rules, &self.store.tensors, &options)?;
+        for ratio in records.iter().flatten().filter_map(|record| record.lr_ratio) {
+            check::limit("the file's ratio of rates", ratio)?;
+        }
+        let groups = loaded_groups(&self.groups.list, &records, checkpoint, &self.recipe)?;
         // A loss scale is loaded only if the checkpoint and the optimizer both have a dynamic scale.
         let loss_scale =
             self.options.dynamic_scale().map_or(Ok(None), |_| checkpoint.loss_scale())?;
@@ -209,7 +234,7 @@ impl Optimizer {
             )?;
         }
         Ok(CheckedLoad {
-            plan: LoadPlan::new(checkpoint, &rules, &self.store.tensors, options)?,
+            plan: LoadPlan::new(checkpoint, &rules, &self.store.tensors, &options)?,
             groups,
             loss_scale,
         })

@@ -1,9 +1,11 @@
 //! A step that is recorded once and replayed as a graph.
 
+use std::sync::Arc;
+
 use cubecl::client::Graph;
 
-use super::Optimizer;
-use super::step::{CheckedGrads, Given, IntoGradients, PlannedStep};
+use super::step::{CheckedGrads, Given, IntoGradients, PlannedStep, StepPlan};
+use super::{LastStep, Optimizer};
 use crate::error::{ErrorKind, Result, named};
 use crate::runtime::launch;
 
@@ -44,11 +46,18 @@ impl Optimizer {
     /// Records the [`step`](Self::step) on `grads`, without taking it. If that fails, nothing has changed.
     pub fn record<'a>(&mut self, grads: impl IntoGradients<'a>) -> Result<Recording> {
         named("record", || {
+            self.check_holds_whole_tensors()?;
             let parts = &self.store.parts;
+            let given = Given::new(grads, parts)?;
+            if given.grads.iter().all(Option::is_none) {
+                return Err(ErrorKind::Misuse {
+                    cause: "no tensor has a gradient, so no replay would train anything".into(),
+                    remedy: "record a gradient slab's `views()`, and not its `added()`".into(),
+                });
+            }
             // A recording gets its own plan: its warm-up run would overwrite the partial sums that the last step's
             // report needs.
-            let planned =
-                PlannedStep::held(CheckedGrads::new(&Given::new(grads, parts)?, parts)?, parts)?;
+            let planned = PlannedStep::held(CheckedGrads::new(&given, parts)?, parts)?;
             self.controls.hold(true);
             let uploaded = self.controls.upload(&self.options, &self.groups);
             self.controls.hold(false);
@@ -65,8 +74,8 @@ impl Optimizer {
     pub fn replay(&mut self, recording: &Recording) -> Result<()> {
         named("replay", || {
             let Recording { graph, generation, planned, checks_inputs } = recording;
-            self.check_not_swapped()?;
-            self.store.check_no_unfinished_load()?;
+            self.check_can_step()?;
+            self.check_no_sums()?;
             if *generation != self.generation {
                 return Err(ErrorKind::StaleRecording);
             }
@@ -82,6 +91,44 @@ impl Optimizer {
                 Ok(unsafe { graph.replay() }?)
             })?;
             self.note_step(&planned.plan);
+            Ok(())
+        })
+    }
+}
+
+/// What the steps in a framework's graph need of their optimizer.
+#[doc(hidden)]
+pub struct CapturedStep {
+    generation: u64,
+    plan: Option<Arc<StepPlan>>,
+}
+
+/// Calls for cubestep's own adapters, which record a whole training step. They may change in any release.
+#[doc(hidden)]
+impl Optimizer {
+    /// Makes steps change nothing, until [`end_warm_up`](Self::end_warm_up). A graph that captures such a step
+    /// takes a real one when it is replayed.
+    pub fn begin_warm_up(&mut self) {
+        self.controls.hold(true);
+    }
+
+    /// Lets steps train again, and returns what a graph of the last step needs.
+    pub fn end_warm_up(&mut self) -> CapturedStep {
+        self.controls.hold(false);
+        self.last = LastStep::Unmeasured;
+        CapturedStep { generation: self.generation, plan: self.plans.last.take() }
+    }
+
+    /// Brings the settings on the device up to date for a replay of `step`, which must follow.
+    pub fn prepare_replay(&mut self, step: &CapturedStep) -> Result<()> {
+        named("replay", || {
+            self.check_can_step()?;
+            self.check_no_sums()?;
+            if step.generation != self.generation {
+                return Err(ErrorKind::StaleRecording);
+            }
+            self.controls.upload(&self.options, &self.groups)?;
+            step.plan.iter().for_each(|plan| self.note_step(plan));
             Ok(())
         })
     }

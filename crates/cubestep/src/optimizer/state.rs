@@ -2,11 +2,13 @@
 
 use std::ops::{Range, RangeBounds};
 
+use cubestep_kernels::number::blocks::Code;
+
 use super::Optimizer;
 use crate::check;
-use crate::checkpoint::{Arrays, Holder};
+use crate::checkpoint::{Arrays, ClockRecord, Holder};
 use crate::error::{Checked, ErrorKind, Result, named, named_async};
-use crate::plan::state::Storage;
+use crate::plan::state::{Role, Storage, WEIGHTS};
 use crate::plan::values::Values;
 use crate::runtime::{Buffer, blocking};
 
@@ -69,6 +71,11 @@ impl Optimizer {
                     second: "8-bit moments".into(),
                 });
             }
+            if specs[array].role == Role::Average {
+                self.check_not_swapped()?;
+                self.check_average_in_reach(index)?;
+                self.store.settle_average(index)?;
+            }
             let mut buffers = self.store.buffers(index, array);
             check::at_most(
                 format_args!("the number of buffers of {name}"),
@@ -83,6 +90,7 @@ impl Optimizer {
     /// are. [`state`](Self::state) has an example.
     pub fn reset_state(&mut self, tensor: &str) -> Result<()> {
         named("reset_state", || {
+            self.check_not_swapped()?;
             let index = self.store.parts.index_of(tensor)?;
             let mut arrays = self.store.tensors[index]
                 .specs
@@ -90,6 +98,7 @@ impl Optimizer {
                 .enumerate()
                 .filter(|(_, spec)| spec.role.is_state());
             arrays.try_for_each(|(array, _)| self.store.reset(index, array))?;
+            self.store.set_clock(index, ClockRecord::default())?;
             self.store.set_step_count(index, 0)
         })
     }
@@ -118,19 +127,83 @@ impl Optimizer {
     ) -> Result<Vec<f32>> {
         named_async("read", async {
             let (index, array, range) = self.locate(tensor, array, range)?;
-            Ok(self.store.read(index, array, range, Storage::F32).await?.to_f32().into_owned())
+            let values = self.store.read(index, array, range.clone(), Storage::F32).await?;
+            let mut numbers = values.to_f32().into_owned();
+            if self.store.tensors[index].specs[array].role == Role::Average {
+                self.catch_up(index, range, &mut numbers).await?;
+            }
+            Ok(numbers)
         })
         .await
     }
 
+    /// Moves `average`, which is `range` of a tensor's average, by what it owes for steps with no gradient.
+    async fn catch_up(&self, tensor: usize, range: Range<usize>, average: &mut [f32]) -> Checked {
+        let owed = self.store.clock(tensor).await?.map_or(0.0, ClockRecord::share_owed);
+        if owed == 0.0 || average.iter().all(|number| number.to_bits() == 0) {
+            return Ok(());
+        }
+        self.check_not_swapped()?;
+        self.check_average_in_reach(tensor)?;
+        let array = self.store.array_named(tensor, WEIGHTS)?;
+        let weights = self.store.read(tensor, array, range, Storage::F32).await?;
+        for (number, &weight) in average.iter_mut().zip(&*weights.to_f32()) {
+            if number.to_bits() != 0 {
+                *number = ((1.0 - owed) * f64::from(*number) + owed * f64::from(weight)) as f32;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_average_in_reach(&self, tensor: usize) -> Checked {
+        let tensor = &self.store.tensors[tensor];
+        if tensor.holder != Holder::Lent {
+            return Ok(());
+        }
+        Err(ErrorKind::Misuse {
+            cause: format!(
+                "the average of {:?} needs the lent weights, to make up for steps with no gradient",
+                tensor.name
+            ),
+            remedy: "call `write_average`, or an adapter's `averaged`".into(),
+        })
+    }
+
     /// Replaces elements of one of a tensor's arrays, from `start` on. See [`read`](Self::read).
-    /// An array that is not f32 takes the nearest numbers that it can hold.
+    /// An array that is not f32 takes the nearest numbers that it can hold. To bring in 8-bit moments,
+    /// call [`write_state`](Self::write_state).
     pub fn write(&mut self, tensor: &str, array: &str, start: usize, values: &[f32]) -> Result<()> {
         named("write", || {
             self.check_not_swapped()?;
             let (index, array, _) =
                 self.locate(tensor, array, start..start.saturating_add(values.len()))?;
+            // What the average owes is for the old numbers.
+            if self.store.tensors[index].specs[array].role == Role::Average {
+                self.store.settle_average(index)?;
+            }
             self.store.write(index, array, start, Values::nearest(values, Storage::F32))
+        })
+    }
+
+    /// Replaces whole state arrays of a tensor together, as a load does. Unlike one
+    /// [`write`](Self::write) for each array, this keeps 8-bit first moments beside a spike.
+    pub fn write_state(&mut self, tensor: &str, arrays: &[(&str, &[f32])]) -> Result<()> {
+        named("write_state", || {
+            self.check_not_swapped()?;
+            let mut writes = Vec::new();
+            for &(name, values) in arrays {
+                let (index, array, range) = self.locate(tensor, name, ..)?;
+                let spec = &self.store.tensors[index].specs[array];
+                let rule_array = (spec.role == Role::Rule).then_some(());
+                check::present(format_args!("state array {name:?} of {tensor:?}"), rule_array)?;
+                check::length(format_args!("{name:?}"), values.len(), "the array", range.len())?;
+                let is_first_moment = spec.storage == Storage::Block8(Code::Signed);
+                writes.push((is_first_moment, index, array, range.start, values));
+            }
+            writes.sort_by_key(|&(is_first_moment, ..)| is_first_moment);
+            writes.into_iter().try_for_each(|(_, index, array, start, values)| {
+                self.store.load(index, array, start, Values::nearest(values, Storage::F32))
+            })
         })
     }
 

@@ -8,8 +8,8 @@ use cubestep_kernels::reduce::squares::{DOWN, LARGE, MIDDLE, PEAK, SMALL, UP};
 use super::step::{CheckedGrads, Given, IntoGradients, Phase, PlannedStep, StepLaunches, StepPlan};
 use super::{LastStep, Optimizer};
 use crate::dtype::DType;
-use crate::error::{Checked, Result, named, named_async};
-use crate::runtime::{Buffer, Placement, blocking, launch};
+use crate::error::{Checked, ErrorKind, Result, named, named_async};
+use crate::runtime::{Buffer, Placement, blocking, launch, operand};
 use crate::{check, ops};
 
 /// The sum of the squares of some gradients, before any scaling. The sum is not finite if any gradient was not
@@ -47,12 +47,9 @@ impl Optimizer {
     /// `grads` is [`&Gradients`](crate::Gradients), or a list with an item for each of the [`parts`](Self::parts):
     /// a `&Buffer`, or an `Option` of one. A tensor with no gradient is untouched, decay and step count included.
     /// The buffers may differ from step to step, and are never written. Each may hold f32, f16 or bf16, whatever
-    /// the type of its weights.
+    /// the type of its weights. Gradients that have been [accumulated](Self::accumulate) count too.
     pub fn step<'a>(&mut self, grads: impl IntoGradients<'a>) -> Result<()> {
-        named("step", || {
-            let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
-            self.run(&planned)
-        })
+        named("step", || self.step_given(&Given::new(grads, &self.store.parts)?))
     }
 
     /// A [`step`](Self::step) on [lent](crate::Parameter::lent) weights, of which the optimizer keeps no view.
@@ -63,9 +60,30 @@ impl Optimizer {
         &mut self,
         pairs: impl IntoIterator<Item = Option<(&'a Buffer, &'a Buffer)>>,
     ) -> Result<()> {
-        named("step_lent", || {
-            let planned = self.plan(&Given::of_pairs(pairs, &self.store.parts)?)?;
-            self.run(&planned)
+        named("step_lent", || self.step_given(&Given::of_pairs(pairs, &self.store.parts)?))
+    }
+
+    fn step_given(&mut self, given: &Given) -> Checked {
+        if self.has_sums() {
+            return self.step_on_sums(given);
+        }
+        self.check_can_step()?;
+        self.check_holds_whole_tensors()?;
+        let planned = self.plan(given)?;
+        self.run(&planned)
+    }
+
+    /// Refuses a step that would clip, skip and move the loss scale by one shard's gradients alone.
+    pub(super) fn check_holds_whole_tensors(&self) -> Checked {
+        let Some(shard) = self.first_shard.filter(|_| self.options.skips_nonfinite()) else {
+            return Ok(());
+        };
+        Err(ErrorKind::Misuse {
+            cause: format!(
+                "{:?} is a shard, so this optimizer cannot clip or skip by its own gradients alone",
+                self.store.tensors[shard].name
+            ),
+            remedy: "call `measure` on every shard, and then `apply` with the merged result".into(),
         })
     }
 
@@ -104,12 +122,36 @@ impl Optimizer {
         })
     }
 
-    /// Writes the four lanes of the gradients' sum of squares to `sum`, which is four f32 of this device.
-    pub(super) fn queue_measure<'a>(
+    /// For cubestep's own adapters: [`measure`](Self::measure), with no wait. The measurement goes to the four f32 of `out`.
+    #[doc(hidden)]
+    pub fn measure_into<'a>(&mut self, grads: impl IntoGradients<'a>, out: &Buffer) -> Result<()> {
+        named("measure", || {
+            operand::typed("out", out, self.device(), DType::F32)?;
+            check::length("out", out.len(), "a measurement", 4)?;
+            self.store.parts.written.avoid("out", out)?;
+            self.queue_measure(grads, out)
+        })
+    }
+
+    /// For cubestep's own adapters: [`apply`](Self::apply), with each shard's measurement in `measurements`, which begins its allocation.
+    #[doc(hidden)]
+    pub fn apply_from<'a>(
         &mut self,
         grads: impl IntoGradients<'a>,
-        sum: &Buffer,
-    ) -> Checked {
+        measurements: &Buffer,
+    ) -> Result<()> {
+        named("apply", || {
+            let (name, offset) = ("the measurements", measurements.offset());
+            operand::typed(name, measurements, self.device(), DType::F32)?;
+            check::setting("their offset", offset as f64, offset == 0, "0")?;
+            self.store.parts.written.avoid(name, measurements)?;
+            self.queue_apply(grads, measurements)
+        })
+    }
+
+    /// Writes the four lanes of the gradients' sum of squares to `sum`, which is four f32 of this device.
+    fn queue_measure<'a>(&mut self, grads: impl IntoGradients<'a>, sum: &Buffer) -> Checked {
+        self.check_no_sums()?;
         let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
         let mut launches = self.step_of(&planned).launches(&[Phase::Measure]);
         launches.push(ops::finish(&planned.plan.partials, sum, Sum::Lanes));
@@ -120,18 +162,16 @@ impl Optimizer {
     }
 
     /// A step that is decided by `sums`, which are f32 from the start of an allocation of this device.
-    pub(super) fn queue_apply<'a>(
-        &mut self,
-        grads: impl IntoGradients<'a>,
-        sums: &Buffer,
-    ) -> Checked {
+    fn queue_apply<'a>(&mut self, grads: impl IntoGradients<'a>, sums: &Buffer) -> Checked {
+        self.check_no_sums()?;
         let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
-        self.controls.upload(&self.options, &self.groups)?;
-        let (skips, phases) = (self.options.skips_nonfinite(), [Phase::Decide(sums), Phase::Rules]);
-        launch::run(
-            self.device(),
-            &self.step_of(&planned).launches(&phases[usize::from(!skips)..]),
-        )?;
+        self.upload_for_step()?;
+        let skips = self.options.skips_nonfinite();
+        let phases: &[_] = match skips {
+            true => &[Phase::Decide { sums, moves_scale: true }, Phase::Rules],
+            false => &[Phase::Rules],
+        };
+        launch::run(self.device(), &self.step_of(&planned).launches(phases))?;
         self.last = match &self.last {
             _ if !skips => LastStep::Unmeasured,
             LastStep::Measured(plan) => LastStep::Decided(Some(plan.clone())),
@@ -140,9 +180,20 @@ impl Optimizer {
         Ok(())
     }
 
-    fn plan(&mut self, given: &Given) -> Checked<PlannedStep> {
+    /// Refuses a step while the weights or the state are not what training has left.
+    pub(super) fn check_can_step(&self) -> Checked {
         self.check_not_swapped()?;
-        self.store.check_no_unfinished_load()?;
+        self.store.check_no_unfinished_load()
+    }
+
+    /// Gives the device the settings for the step that is about to be queued.
+    pub(super) fn upload_for_step(&mut self) -> Checked {
+        self.controls.are_captured |= self.controls.is_in_callers_capture();
+        self.controls.upload(&self.options, &self.groups)
+    }
+
+    pub(super) fn plan(&mut self, given: &Given) -> Checked<PlannedStep> {
+        self.check_can_step()?;
         self.plans.plan(CheckedGrads::new(given, &self.store.parts)?, &self.store.parts)
     }
 
@@ -155,7 +206,7 @@ impl Optimizer {
     }
 
     pub(super) fn run(&mut self, planned: &PlannedStep) -> Checked {
-        self.controls.upload(&self.options, &self.groups)?;
+        self.upload_for_step()?;
         launch::run(self.device(), &self.step_of(planned).whole())?;
         self.note_step(&planned.plan);
         Ok(())

@@ -168,11 +168,14 @@ impl PackedAdam {
             steps: self.specs().any(|spec| spec.missed_steps > 0).then_some(self.steps),
         };
         let group = GroupRecord {
+            lr_ratio: None,
             name: DEFAULT_GROUP.into(),
             rule: RULE.into(),
             settings: serde_json::json!(record),
         };
         Ok(Snapshot {
+            lr_factors: Vec::new(),
+            clocks: Vec::new(),
             groups: vec![group],
             tensors: self.specs().map(|spec| schema_of(spec, self.rows, true)).collect(),
             steps: self.specs().map(|spec| self.steps - spec.missed_steps).collect(),
@@ -262,7 +265,7 @@ impl PackedAdam {
         let present: Vec<_> = self.specs().map(|spec| schema_of(spec, self.rows, false)).collect();
         let json = checkpoint.settings_for(GROUPS, &present, &LoadOptions::new())?[0];
         let json = check::present("the file's group of packed Adam", json)?;
-        let record = Record::deserialize(json)
+        let record = Record::deserialize(&json.settings)
             .map_err(|error| checkpoint.bad_settings(DEFAULT_GROUP, &error))?;
         check::at_most("the file's number of rows", record.rows as u64, MAX_ROWS as u64)?;
         let columns: HashMap<_, _> =

@@ -4,7 +4,7 @@ use cubestep_kernels::number::blocks::Code;
 use cubestep_kernels::rules::adam::{AdamUpdate, k};
 
 use super::rule::{Rule, sign};
-use super::settings::settings;
+use super::settings::rule_settings;
 use crate::check;
 use crate::error::ErrorKind;
 
@@ -14,7 +14,7 @@ pub(crate) const MOMENTS: &[&str] = &["exp_avg", "exp_avg_sq", "max_exp_avg_sq"]
 /// Defines Adam or AdamW. The two differ only in their name, and in the default and the coefficient of their decay.
 macro_rules! adam {
     ($(#[$doc:meta])* $type:ident, $name:literal, $decay:literal, $coefficient:path) => {
-        settings! {
+        rule_settings! {
             $(#[$doc])*
             pub struct $type {
                 /// The learning rate. The default is 1e-3.

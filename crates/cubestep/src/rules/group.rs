@@ -1,6 +1,5 @@
-//! A parameter group: the settings of some rule, with the rule's type erased.
+//! A parameter group: the settings of a rule, and all that follows from them.
 
-use std::any::Any;
 use std::sync::Arc;
 
 use cubestep_kernels::number::blocks::Code;
@@ -8,9 +7,12 @@ use cubestep_kernels::step::layout::group;
 use cubestep_kernels::tile::state::StateFormat;
 use serde_json::Value;
 
+use super::any::{AnyRule, Traits};
+use super::average::Average;
 use super::phases::RuleKernels;
 use super::precision::{MomentType, Precision};
-use super::rule::{Rule, checked};
+use super::rule::Rule;
+use super::surveyed::{Muon, OutputAxis};
 use crate::check;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind};
@@ -34,92 +36,70 @@ pub(crate) struct Group {
     pub needs_one_part: bool,
     pub precision: Precision,
     pub lr: f64,
-    /// The decay of the average of the weights, if there is one.
-    pub average: Option<f64>,
+    /// The group's own rate over that of the default group, if that ratio is known.
+    pub lr_ratio: Option<f64>,
+    /// What the program multiplies that ratio by. No load changes it.
+    pub lr_factor: f64,
+    /// The average of those tensors that have none of their own.
+    pub average: Option<Average>,
+    /// Whether the group keeps an average whenever the default group does.
+    pub shares_default_average: bool,
+    pub variant: Variant,
     /// The group's [values](group) and then the coefficients, as the device gets them.
     pub values: Vec<f32>,
     codes: Option<&'static [Code]>,
     takes_bf16: bool,
     /// The rule's arrays in f32: those of `state`, then any for rows and columns, then any for the whole tensor.
     arrays: Vec<StateSpec>,
-    settings: Arc<dyn AnyRule>,
+    /// Every setting counts as set.
+    pub settings: AnyRule,
 }
 
-/// A [`Rule`] behind a pointer.
-pub(crate) trait AnyRule: Any + Send + Sync {
-    fn into_group(self: Arc<Self>, name: Arc<str>) -> Checked<Group>;
-    fn check_new(&self) -> Checked;
-    fn with_lr(&self, lr: f64) -> Arc<dyn AnyRule>;
-    fn to_json(&self) -> serde_json::Result<Value>;
-    fn with_json(&self, json: &Value) -> serde_json::Result<Arc<dyn AnyRule>>;
+/// How a group differs from the group that a program knows its tensors by.
+///
+/// A device's group has one weight decay and one output axis. So tensors for which a recipe chooses
+/// another decay or axis get a *variant* of their group, which follows that group in all else.
+#[derive(Clone, Default)]
+pub(crate) struct Variant {
+    /// The group that the program knows. It is `None` for that group itself.
+    pub family: Option<Arc<str>>,
+    /// The group that differs from this one only in its weight decay, and this group's decay.
+    pub decay: Option<(Arc<str>, f64)>,
+    pub output_axis: Option<OutputAxis>,
 }
 
-impl<R: Rule> AnyRule for R {
-    fn into_group(self: Arc<Self>, name: Arc<str>) -> Checked<Group> {
-        let (lr, coefficients) = checked(&*self)?;
-        let count = coefficients.len() as u64;
-        check::at_most("the number of coefficients", count, MAX_COEFFICIENTS as u64)?;
-        let (state, codes) = (self.state(), self.codes());
-        let listed = codes.map_or(state.len(), <[_]>::len);
-        check::length("the rule's list of codes", listed, "its state", state.len())?;
-        let (passes, carried) = (self.passes(), self.tensor_state());
-        if carried.is_some() {
-            check::present("a coefficient for the tensor's state", coefficients.last())?;
+impl Variant {
+    /// `rule`, with the settings that this variant fixes.
+    pub fn apply(&self, rule: &AnyRule) -> Checked<AnyRule> {
+        let mut rule = rule.clone();
+        if let (Some(muon), Some(axis)) = (rule.downcast_ref::<Muon>(), self.output_axis) {
+            rule = muon.clone().output_axis(axis).into();
         }
-        let (rows, columns) = passes.lines.unzip();
-        let others =
-            [(rows, Extent::Row), (columns.flatten(), Extent::Column), (carried, Extent::Tensor)];
-        let others = others.into_iter().filter_map(|(array, extent)| Some((array?, extent)));
-        let arrays = state.iter().map(|&array| (array, Extent::Element)).chain(others).map(
-            |(array, extent)| {
-                let initial = check::finite(
-                    format_args!("the first value of {array}"),
-                    self.initial_state(array),
-                )? as f32;
-                Ok(StateSpec { initial, extent, ..StateSpec::new(array, Role::Rule, Storage::F32) })
-            },
-        );
-        let arrays = arrays.collect::<Checked<Vec<_>>>()?;
-        check_array_names(&arrays, &[WEIGHTS, MASTER, STEP])?;
-        let mut values = vec![0.0; group::COUNT];
-        values[group::LR] = lr as f32;
-        values.extend(coefficients.iter().map(|&value| value as f32));
-        Ok(Group {
-            name,
-            rule: R::NAME,
-            state,
-            kernels: passes.kernels,
-            needs_one_part: self.needs_whole_tensors()
-                || rows.is_some()
-                || passes.kernels.id.iteration.is_some(),
-            precision: Precision::new(),
-            lr,
-            average: None,
-            values,
-            codes,
-            takes_bf16: self.takes_bf16_state(),
-            arrays,
-            settings: self,
-        })
+        match self.decay {
+            Some((_, decay)) => rule.with_weight_decay(decay),
+            None => Ok(rule),
+        }
     }
+}
 
-    fn check_new(&self) -> Checked {
-        self.check_new_settings()
-    }
-
-    fn with_lr(&self, lr: f64) -> Arc<dyn AnyRule> {
-        let mut rule = self.clone();
-        *rule.lr_mut() = lr;
-        Arc::new(rule)
-    }
-
-    fn to_json(&self) -> serde_json::Result<Value> {
-        serde_json::to_value(self)
-    }
-
-    fn with_json(&self, json: &Value) -> serde_json::Result<Arc<dyn AnyRule>> {
-        Ok(Arc::new(R::deserialize(json)?))
-    }
+/// The rule's arrays in f32, in the order of [`Group::arrays`].
+fn arrays_of(rule: &AnyRule, traits: &Traits) -> Checked<Vec<StateSpec>> {
+    let (rows, columns) = traits.lines.unzip();
+    let others = [
+        (rows, Extent::Row),
+        (columns.flatten(), Extent::Column),
+        (traits.tensor_state, Extent::Tensor),
+    ];
+    let others = others.into_iter().filter_map(|(array, extent)| Some((array?, extent)));
+    let of_elements = traits.state.iter().map(|&array| (array, Extent::Element));
+    let arrays = of_elements.chain(others).map(|(array, extent)| {
+        let name = format_args!("the first value of {array}");
+        let initial = check::finite(name, rule.first_value(array))? as f32;
+        Ok(StateSpec { initial, extent, ..StateSpec::new(array, Role::Rule, Storage::F32) })
+    });
+    let arrays = arrays.collect::<Checked<Vec<_>>>()?;
+    check_array_names(&arrays, &[WEIGHTS, MASTER, STEP])?;
+    Ok(arrays)
 }
 
 /// The names of a rule's arrays end the keys of a checkpoint, which must all differ.
@@ -137,11 +117,47 @@ fn check_array_names(arrays: &[StateSpec], reserved: &[&str]) -> Checked {
 
 impl Group {
     /// A group with the program's own settings.
-    pub fn new(name: &str, rule: Arc<dyn AnyRule>, precision: Precision) -> Checked<Self> {
+    pub fn new(name: &str, rule: &AnyRule, precision: Precision) -> Checked<Self> {
         check::name("a group's name", name)?;
-        let mut group = rule.into_group(name.into())?;
+        let mut group = Self::of(name.into(), rule.spelled_out())?;
         group.set_precision(precision)?;
         group.checked_as_new()
+    }
+
+    fn of(name: Arc<str>, settings: AnyRule) -> Checked<Self> {
+        let traits = settings.traits()?;
+        let Traits { lr, ref coefficients, state, codes, kernels, .. } = traits;
+        let count = coefficients.len() as u64;
+        check::at_most("the number of coefficients", count, MAX_COEFFICIENTS as u64)?;
+        let listed = codes.map_or(state.len(), <[_]>::len);
+        check::length("the rule's list of codes", listed, "its state", state.len())?;
+        if traits.tensor_state.is_some() {
+            check::present("a coefficient for the tensor's state", coefficients.last())?;
+        }
+        let mut values = vec![0.0; group::COUNT];
+        values[group::LR] = lr as f32;
+        values.extend(coefficients.iter().map(|&value| value as f32));
+        Ok(Self {
+            name,
+            rule: settings.name(),
+            state,
+            kernels,
+            needs_one_part: traits.needs_whole_tensors
+                || traits.lines.is_some()
+                || kernels.id.iteration.is_some(),
+            precision: Precision::new(),
+            lr,
+            lr_ratio: Some(1.0),
+            lr_factor: 1.0,
+            average: None,
+            shares_default_average: false,
+            variant: Variant::default(),
+            values,
+            codes,
+            takes_bf16: traits.takes_bf16,
+            arrays: arrays_of(&settings, &traits)?,
+            settings,
+        })
     }
 
     fn checked_as_new(self) -> Checked<Self> {
@@ -150,26 +166,60 @@ impl Group {
         self.to_json().map(|_| self)
     }
 
+    /// A new group that is this group in all but what `variant` fixes.
+    pub fn variant_named(&self, name: &str, variant: Variant) -> Checked<Self> {
+        let group = Self {
+            lr_ratio: self.lr_ratio,
+            lr_factor: self.lr_factor,
+            shares_default_average: self.shares_default_average,
+            ..Self::new(name, &variant.apply(&self.settings)?, self.precision)?
+        };
+        let group = Self { variant, ..group };
+        match self.average {
+            Some(average) => group.with_average(average),
+            None => Ok(group),
+        }
+    }
+
+    /// The name by which the program knows this group.
+    pub fn family(&self) -> &str {
+        self.variant.family.as_deref().unwrap_or(&self.name)
+    }
+
+    /// Whether a call for the group `name` is meant for this group.
+    pub fn answers_to(&self, name: &str) -> bool {
+        *self.name == *name || self.family() == name
+    }
+
     pub fn set_precision(&mut self, precision: Precision) -> Checked {
-        if precision.get_moments() == MomentType::Block8 && self.codes.is_none() {
-            let first =
-                format!("group {:?}, whose rule has no codes for {:?},", self.name, self.state);
-            return Err(ErrorKind::Combination { first, second: "8-bit moments".into() });
-        }
-        if precision.get_moments() == MomentType::Bf16 && !self.takes_bf16 {
-            let first = format!("group {:?}, whose rule needs {:?} in f32,", self.name, self.state);
-            return Err(ErrorKind::Combination { first, second: "bf16 moments".into() });
-        }
-        self.precision = precision;
+        self.precision = self.check_precision(precision)?;
         Ok(())
     }
 
-    /// This group, with an average of its weights.
-    pub fn with_average(&self, decay: f64) -> Checked<Self> {
+    pub fn check_precision(&self, precision: Precision) -> Checked<Precision> {
+        let (held, others) = match precision.get_moments() {
+            MomentType::Block8 if self.codes.is_none() => {
+                ("8-bit", if self.takes_bf16 { "f32 or bf16" } else { "f32" })
+            }
+            MomentType::Bf16 if !self.takes_bf16 => ("bf16", "f32"),
+            _ => return Ok(precision),
+        };
+        let Self { name, rule, state, .. } = self;
+        Err(ErrorKind::Combination {
+            first: format!("group {name:?}, whose rule {rule:?} has no {held} form of {state:?},"),
+            second: format!("{held} moments; give this group a precision with {others} moments"),
+        })
+    }
+
+    pub fn check_average(&self, average: Average) -> Checked<Average> {
         check_array_names(&self.arrays, &[AVERAGE])?;
-        let mut group =
-            Self { average: Some(check::share("the average's decay", decay)?), ..self.clone() };
-        group.values[group::AVERAGE_RATE] = (1.0 - decay) as f32;
+        average.check()
+    }
+
+    /// This group, with an average of its weights.
+    pub fn with_average(&self, average: Average) -> Checked<Self> {
+        let mut group = Self { average: Some(self.check_average(average)?), ..self.clone() };
+        average.write_to(&mut group.values);
         Ok(group)
     }
 
@@ -200,11 +250,17 @@ impl Group {
         Ok(has_lines && is_matrix)
     }
 
-    /// How the group holds a tensor of `total` elements.
-    pub fn format_of(&self, weights: DType, total: usize, is_factored: bool) -> TensorFormat {
-        let format = self.precision.format_of(weights, total, self.codes.unwrap_or_default());
+    /// How the group holds a tensor of `total` elements in `precision`, apart from any average.
+    pub fn format_of(
+        &self,
+        precision: Precision,
+        weights: DType,
+        total: usize,
+        is_factored: bool,
+    ) -> TensorFormat {
+        let format = precision.format_of(weights, total, self.codes.unwrap_or_default());
         let state = if is_factored { StateFormat::F32 } else { format.state };
-        TensorFormat { state, average: self.average.is_some(), ..format }
+        TensorFormat { state, ..format }
     }
 
     /// The arrays of a tensor that is held in `format`.
@@ -223,23 +279,39 @@ impl Group {
             .collect()
     }
 
+    /// `specs`, with the first values that the group's present settings give, if any differ.
+    pub fn with_first_values(&self, specs: &[StateSpec]) -> Option<Arc<[StateSpec]>> {
+        let initial = |spec: &StateSpec| {
+            let own = self.arrays.iter().find(|own| own.name == spec.name && own.role == spec.role);
+            own.map_or(spec.initial, |own| own.initial)
+        };
+        let renewed = |spec: &StateSpec| StateSpec { initial: initial(spec), ..*spec };
+        let differs = specs.iter().any(|spec| initial(spec) != spec.initial);
+        differs.then(|| specs.iter().map(renewed).collect())
+    }
+
     pub fn coefficients(&self) -> usize {
         self.values.len() - group::COUNT
     }
 
     pub fn settings<R: Rule>(&self) -> Checked<&R> {
-        let settings: &dyn Any = &*self.settings;
-        settings.downcast_ref().ok_or_else(|| ErrorKind::Mismatch {
-            name: format!("the rule of group {:?}", self.name),
-            found: format!("{:?}", self.rule),
-            expected: format!("{:?}", R::NAME),
-        })
+        self.settings.downcast_ref().ok_or_else(|| self.other_rule(R::NAME))
     }
 
-    /// This group with new settings that the program gives.
-    pub fn with<R: Rule>(&self, rule: R) -> Checked<Self> {
-        self.settings::<R>()?;
-        self.with_any(Arc::new(rule))?.checked_as_new()
+    fn other_rule(&self, name: &str) -> ErrorKind {
+        ErrorKind::Mismatch {
+            name: format!("the rule of group {:?}", self.name),
+            found: format!("{:?}", self.rule),
+            expected: format!("{name:?}"),
+        }
+    }
+
+    /// This group with new settings that the program gives, apart from those that its variant fixes.
+    pub fn with(&self, rule: &AnyRule) -> Checked<Self> {
+        if !self.settings.is_same_rule(rule) {
+            return Err(self.other_rule(rule.name()));
+        }
+        self.with_any(self.variant.apply(&rule.spelled_out())?)?.checked_as_new()
     }
 
     pub fn with_lr(&self, lr: f64) -> Checked<Self> {
@@ -256,12 +328,19 @@ impl Group {
             let known = own.keys().map(|key| Some((key.clone(), json.get(key)?.clone())));
             self.settings.with_json(&Value::Object(known.collect::<Option<_>>().ok_or(error)?))
         })?;
-        Ok(self.with_any(rule))
+        Ok(self.with_any(rule.spelled_out()))
     }
 
     /// This group with other settings, which its tensors' state and kernels must still fit.
-    fn with_any(&self, rule: Arc<dyn AnyRule>) -> Checked<Self> {
-        let (mut new, name) = (rule.into_group(self.name.clone())?, &self.name);
+    pub fn with_any(&self, rule: AnyRule) -> Checked<Self> {
+        let name = &self.name;
+        let mut new = Self {
+            lr_ratio: self.lr_ratio,
+            lr_factor: self.lr_factor,
+            shares_default_average: self.shares_default_average,
+            variant: self.variant.clone(),
+            ..Self::of(name.clone(), rule)?
+        };
         let names = |group: &Self| group.arrays.iter().map(|spec| spec.name).collect::<Vec<_>>();
         check::same(format_args!("the state of group {name:?}"), names(&new), names(self))?;
         let (new_id, id) = (new.kernels.id, self.kernels.id);
@@ -276,7 +355,7 @@ impl Group {
         check::same(whole, new.needs_one_part, self.needs_one_part)?;
         new.set_precision(self.precision)?;
         match self.average {
-            Some(decay) => new.with_average(decay),
+            Some(average) => new.with_average(average),
             None => Ok(new),
         }
     }

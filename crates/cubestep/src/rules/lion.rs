@@ -6,9 +6,9 @@ use cubestep_kernels::rules::lion::{LionUpdate, k};
 use crate::check;
 use crate::error::ErrorKind;
 use crate::rules::rule::{Rule, sign};
-use crate::rules::settings::settings;
+use crate::rules::settings::rule_settings;
 
-settings! {
+rule_settings! {
     /// Lion, with Burn's formula and defaults. Each weight moves by the whole learning rate at each step.
     pub struct Lion {
         /// The learning rate. The default is 1e-4.

@@ -47,8 +47,7 @@ pub trait Rule: Clone + Send + Sync + Serialize + DeserializeOwned + 'static {
 
     /// The value that each element of the state array `array` has before the first step. The default is 0.
     ///
-    /// The value is read when a tensor is added, and that tensor keeps the value through later changes of the
-    /// settings.
+    /// The value is read when a tensor is added, and when a load replaces the settings.
     fn initial_state(&self, _array: &str) -> f64 {
         0.0
     }

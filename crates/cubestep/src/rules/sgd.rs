@@ -4,11 +4,11 @@ use cubestep_kernels::number::blocks::Code;
 use cubestep_kernels::rules::sgd::{SgdUpdate, k};
 
 use super::rule::{Rule, sign};
-use super::settings::settings;
+use super::settings::rule_settings;
 use crate::check;
 use crate::error::ErrorKind;
 
-settings! {
+rule_settings! {
     /// `torch.optim.SGD`, with its defaults.
     pub struct Sgd {
         /// The learning rate. The default is 1e-3.

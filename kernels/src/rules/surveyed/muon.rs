@@ -26,8 +26,9 @@ pub mod k {
     pub const NESTEROV: usize = 2;
     pub const EPS: usize = 3;
     pub const DECAY: usize = 4;
-    /// Not 0 if the ratio gives the update the size of AdamW's.
-    pub const MATCHES_ADAMW: usize = 5;
+    /// Which ratio scales the update: 0 for the original one, 1 for the one that gives the size of
+    /// AdamW's update, and 2 for the original one with no lower bound.
+    pub const RATIO: usize = 5;
     /// Not 0 if the matrix has a column, and not a row, for each output.
     pub const OUTPUTS_LAST: usize = 6;
     /// What turns `u` into `X` as it is stored.
@@ -91,10 +92,11 @@ impl Survey for MuonUpdate {
         k[k::INTO_WORK] = WORK_SCALE / max(tensor.first_norm, max(k[k::EPS], LEAST_NORM));
         let (rows, columns) = (tensor.rows, tensor.columns);
         let aspect = select(k[k::OUTPUTS_LAST] != 0.0, columns / rows, rows / columns);
+        let least_aspect = select(k[k::RATIO] == 2.0, 0.0f32, 1.0f32);
         let ratio = select(
-            k[k::MATCHES_ADAMW] != 0.0,
+            k[k::RATIO] == 1.0,
             0.2 * max(rows, columns).sqrt(),
-            max(aspect, 1.0f32).sqrt(),
+            max(aspect, least_aspect).sqrt(),
         );
         k[k::FROM_WORK] = ratio / WORK_SCALE;
     }

@@ -17,6 +17,9 @@ use crate::halves::rounded;
 use number::{MAX, NORM_ERROR, Number};
 use storage::{blocks, round_state, round_weights};
 
+/// The relative error of the share that an average owes, which is a power that is formed in f32.
+pub const OWED_ERROR: f64 = 1e-6;
+
 /// The values of some tensors, by their ids.
 pub type Values = BTreeMap<usize, Vec<f32>>;
 
@@ -54,6 +57,8 @@ pub struct Held {
     pub state: Vec<Vec<f32>>,
     /// The average of the weights, where it has started. It is empty if the tensor has none.
     pub average: Vec<Option<f32>>,
+    /// The share that the average has yet to take from the weights, for steps with no gradient.
+    pub owed: f64,
     pub steps: u32,
 }
 
@@ -71,6 +76,7 @@ pub struct Wanted {
     pub norm_wise: Option<(Vec<Number>, f64)>,
     pub state: Vec<Vec<Number>>,
     pub average: Vec<Option<Number>>,
+    pub owed: f64,
     pub steps: u32,
 }
 
@@ -168,7 +174,7 @@ impl Member {
             exactly(&rounded(if is_bf16 { DType::Bf16 } else { DType::F32 }, &first)).repeat(len)
         });
         let average = vec![None; if self.has_average { len } else { 0 }];
-        Wanted { weights, norm_wise: None, state: state.collect(), average, steps: 0 }
+        Wanted { weights, norm_wise: None, state: state.collect(), average, owed: 0.0, steps: 0 }
     }
 }
 
@@ -198,14 +204,37 @@ impl Held {
             norm_wise: None,
             state,
             average,
+            owed: self.owed,
             steps: self.steps,
         }
     }
 
+    /// `stored`, which is a number of the average, once it has taken what it owes from `weight`.
+    fn caught_up(&self, stored: f32, weight: f32) -> Number {
+        let stored = Number::input(stored);
+        stored + Number::near(self.owed).within(OWED_ERROR) * (Number::input(weight) - stored)
+    }
+
     /// The buffer of weights while the average stands in for them.
-    pub fn evaluated(&self) -> Vec<f32> {
-        let chosen = |(i, &own)| self.average.get(i).copied().flatten().unwrap_or(own);
-        rounded(self.member.dtype, &self.buffer.iter().enumerate().map(chosen).collect::<Vec<_>>())
+    pub fn evaluated(&self) -> Vec<Number> {
+        let dtype = self.member.dtype;
+        let chosen = |(i, &own): (usize, &f32)| match self.average.get(i).copied().flatten() {
+            None => Number::exactly(own),
+            Some(stored) if self.owed == 0.0 => Number::exactly(rounded(dtype, &[stored])[0]),
+            Some(stored) => {
+                let mut number = [self.caught_up(stored, own)];
+                round_weights(dtype, &mut number);
+                // A share of exactly 1 gives the weight, whatever the average held.
+                let is_replaced = self.owed == 1.0;
+                if is_replaced { Number::exactly(own) } else { number[0] }
+            }
+        };
+        self.buffer.iter().enumerate().map(chosen).collect()
+    }
+
+    /// The tensor after a step that had no gradient for it. `decay` is that of its average.
+    pub fn idle(&self, decay: f64) -> Wanted {
+        Wanted { owed: 1.0 - decay * (1.0 - self.owed), ..self.unchanged() }
     }
 
     /// The tensor after a step on `grad` times `factor`. `decay` is that of its average.
@@ -235,8 +264,17 @@ impl Held {
 
         let mut weights: Vec<_> = narrower.iter().map(|weight| weight.widened(slack)).collect();
         let rate = Number::near(1.0 - decay.unwrap_or(1.0));
-        let average = self.average.iter().zip(&weights).map(|(old, &new)| {
-            Some(old.map(Number::input).map_or(new, |old| old + rate * (new - old)))
+        let both = self.weights.iter().zip(&weights);
+        let average = self.average.iter().zip(both).map(|(old, (&before, &new))| {
+            let stored = match old {
+                _ if decay == Some(0.0) => return Some(new),
+                None if self.owed == 0.0 => return Some(new),
+                _ => old.unwrap_or(before),
+            };
+            let owed = Number::near(self.owed).within(OWED_ERROR);
+            let (stored, before) = (Number::input(stored), Number::input(before));
+            let caught_up = owed * (before - stored);
+            Some(stored + (caught_up + rate * (new - stored - caught_up)))
         });
         let average = average.collect();
         let is_rounded = dtype != DType::F32 && !has_master;
@@ -244,7 +282,7 @@ impl Held {
             round_weights(dtype, &mut weights);
         }
         let norm_wise = (slack > 0.0 && !is_rounded).then_some((narrower, slack));
-        Wanted { weights, norm_wise, state, average, steps: count }
+        Wanted { weights, norm_wise, state, average, owed: 0.0, steps: count }
     }
 
     /// The tensor after it has loaded a checkpoint of `saved`.
@@ -261,6 +299,7 @@ impl Held {
         let Wanted { mut state, mut average, steps, .. } = saved.unchanged();
         // An average that the checkpoint lacks starts again.
         average.resize(self.average.len(), None);
+        let owed = if self.average.is_empty() { 0.0 } else { saved.owed };
         if member.moments != saved.member.moments {
             member.round(&mut state, false);
         } else if member.moments == MomentType::Block8 {
@@ -275,7 +314,7 @@ impl Held {
                 }
             }
         }
-        Wanted { weights, norm_wise: None, state, average, steps }
+        Wanted { weights, norm_wise: None, state, average, owed, steps }
     }
 }
 

@@ -146,12 +146,18 @@ impl<R: Formula + cubestep::Rule> AnyRule for R {
     }
 
     fn add_group(&self, optimizer: &mut Optimizer, name: &str) -> cubestep::Result<()> {
-        optimizer.add_group(name, self.clone())
+        optimizer.add_group(name, spelled_out(self, optimizer)?)
     }
 
     fn set_group(&self, optimizer: &mut Optimizer, name: &str) -> cubestep::Result<()> {
-        optimizer.set_group(name, self.clone())
+        optimizer.set_group(name, spelled_out(self, optimizer)?)
     }
+}
+
+/// `rule` with every setting set, so that its group inherits none.
+fn spelled_out<R: cubestep::Rule>(rule: &R, beside: &Optimizer) -> cubestep::Result<R> {
+    let alone = Optimizer::new(beside.device(), rule.clone(), Options::new())?;
+    alone.group(Optimizer::DEFAULT_GROUP).cloned()
 }
 
 /// Draws a learning rate.

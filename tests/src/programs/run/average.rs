@@ -7,7 +7,7 @@ use super::Run;
 use crate::compare::refused;
 use crate::programs::arena::{Arena, Item};
 use crate::programs::check;
-use crate::programs::model::{Holder, exactly};
+use crate::programs::model::Holder;
 use crate::programs::program::{Gradients, Route, name};
 use crate::programs::subject::group_name;
 
@@ -37,8 +37,8 @@ impl Run<'_> {
         }
 
         self.subject.each(Optimizer::swap_in_average)?;
-        for (id, held) in self.subject.snapshot()?.tensors {
-            let want = exactly(&self.before.tensors[&id].evaluated());
+        for (id, held) in self.subject.snapshot_with(&[])?.tensors {
+            let want = self.before.tensors[&id].evaluated();
             check::array("the swapped buffer", &held.buffer, &want).with_context(|| name(id))?;
         }
         let grads = self.upload(Route::Step, &Gradients::plain(0))?;
@@ -60,7 +60,7 @@ impl Run<'_> {
                 let own = member.shard(shard, self.subject.form.shards);
                 optimizer.write_average(&name, &arena.view(0)?.slice(own)?)?;
             }
-            let want = exactly(&held.evaluated());
+            let want = held.evaluated();
             check::array("the written average", &arena.read()?[0], &want).context(name)?;
         }
         Ok(())

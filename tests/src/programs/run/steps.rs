@@ -145,6 +145,9 @@ impl Run<'_> {
             let (grads, whole) =
                 (self.upload(Route::Graph, gradients)?, &mut self.subject.shards[0]);
             let report = format!("{:?}", whole.report()?);
+            if grads.views[0].iter().all(Option::is_none) {
+                return refused(whole.record(&grads.views[0]), "no tensor has a gradient");
+            }
             let recording = whole.record(&grads.views[0])?;
             equal("the last step's report", format!("{:?}", whole.report()?), report)?;
             self.recorded = Some(Recorded { recording, grads, is_stale: false });
@@ -187,6 +190,7 @@ impl Run<'_> {
             match route {
                 Route::Step => shard.step(grads)?,
                 Route::Halves => shard.apply(grads, total)?,
+                Route::Graph if grads.iter().all(Option::is_none) => shard.step(grads)?,
                 Route::Graph => {
                     let recording = shard.record(grads)?;
                     shard.replay(&recording)?;
@@ -238,6 +242,11 @@ impl Run<'_> {
         if agreed("skipped", skips)? {
             changes.loss_scale = Some(loss_scale_after_skip(form, scale));
             return Ok(());
+        }
+        for (id, held) in &self.before.tensors {
+            if let Some(decay) = form.formats[held.member.tensor.group].average {
+                changes.tensors.insert(*id, held.idle(decay));
+            }
         }
         for (id, grad) in values {
             let held = &self.before.tensors[id];

@@ -89,7 +89,7 @@ mod tests {
         let tensors = [37, 30_001, 0, 1, 9000, 768]
             .map(|len| (len, if len == 9000 { Sharing::Whole } else { Sharing::Cut }));
         for (ranks, bucket_len) in [(1, 1), (2, 5000), (3, 17_001), (3, 1 << 25)] {
-            let shares = Shares::new(&tensors, ranks);
+            let shares = Shares::empty(ranks).with(&tensors);
             let of_ranks: Vec<_> = (0..ranks)
                 .map(|own| Buckets::new(&shares, tensors.len(), own, bucket_len))
                 .collect();

@@ -1,4 +1,4 @@
-//! An optimizer's groups, by name.
+//! An optimizer's groups, by name, and the rows of settings that the device gets for them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,28 +7,48 @@ use cubestep_kernels::step::layout::control;
 
 use crate::check;
 use crate::error::{Checked, ErrorKind};
-use crate::rules::Group;
+use crate::rules::{Average, DEFAULT_GROUP, Group, Variant};
 
 /// The most groups in an optimizer.
 const MAX_GROUPS: usize = 1 << 12;
 
 #[derive(Default)]
 pub(in crate::optimizer) struct GroupList {
-    /// A group may be replaced by one with the same name and the same number of values.
+    /// The default group is the first. A group may be replaced by one with the same name and the
+    /// same number of values.
     pub list: Vec<Group>,
     indices: HashMap<Arc<str>, usize>,
-    rows: Vec<Row>,
-    /// The row of each group, and of each tensor that has a learning rate of its own.
-    rows_of_groups: Vec<usize>,
-    rows_of_tensors: HashMap<usize, usize>,
+    /// For each group, the groups that a call for it changes: itself and its variants.
+    members: Vec<Vec<usize>>,
+    pub rows: Vec<Row>,
+    /// The rows that tensors share. Each group has one, with no choice of a tensor's own.
+    shared_rows: HashMap<RowKey, usize>,
+    /// The row of each tensor.
+    pub rows_of_tensors: Vec<usize>,
 }
 
-/// A group's values among the controls.
-struct Row {
-    group: usize,
-    offset: usize,
-    /// What stands in place of the group's learning rate.
-    lr: Option<f64>,
+/// A group's values among the controls, as some of its tensors have them.
+#[derive(Clone, Copy)]
+pub(in crate::optimizer) struct Row {
+    pub group: usize,
+    pub offset: usize,
+    /// Whether the row belongs to a single tensor.
+    pub is_private: bool,
+    /// What stands in place of the group's learning rate. Only a private row has that.
+    pub own_lr: Option<f64>,
+    pub lr_factor: f64,
+    /// What stands in place of the group's average.
+    pub average: Option<Average>,
+}
+
+/// A shared row's group, and the bits of its factor and its average.
+type RowKey = (usize, u64, Option<(u64, bool, u32)>);
+
+/// How many groups and rows a list had, so that a call which fails can take back its own.
+#[derive(Clone, Copy)]
+pub(in crate::optimizer) struct Mark {
+    groups: usize,
+    rows: usize,
 }
 
 impl GroupList {
@@ -36,9 +56,9 @@ impl GroupList {
         check::present(format_args!("group {name:?}"), self.indices.get(name).copied())
     }
 
-    /// Where a group's values begin among the controls.
-    pub fn offset(&self, index: usize) -> usize {
-        self.rows[self.rows_of_groups[index]].offset
+    /// The group `name` and its variants.
+    pub fn members_of(&self, name: &str) -> Checked<Vec<usize>> {
+        Ok(self.members[self.index_of(name)?].clone())
     }
 
     /// The number of controls that these groups need.
@@ -47,41 +67,107 @@ impl GroupList {
         self.rows.last().map_or(control::COUNT, end)
     }
 
+    pub fn row_of(&self, tensor: usize) -> &Row {
+        &self.rows[self.rows_of_tensors[tensor]]
+    }
+
+    /// The rate that the tensors of `row` are stepped with.
+    pub fn lr_of(&self, row: &Row) -> f64 {
+        row.own_lr.unwrap_or(self.list[row.group].lr) * row.lr_factor
+    }
+
+    pub fn average_of(&self, row: &Row) -> Option<Average> {
+        row.average.or(self.list[row.group].average)
+    }
+
     /// Appends the controls from [`control::COUNT`] on. A rule's coefficients may depend on its learning rate.
     pub fn append_values(&self, values: &mut Vec<f32>) -> Checked {
-        for rows in self.rows.chunk_by(|a, b| (a.group, a.lr) == (b.group, b.lr)) {
+        let are_alike = |a: &Row, b: &Row| {
+            (a.group, self.lr_of(a), a.average) == (b.group, self.lr_of(b), b.average)
+        };
+        for rows in self.rows.chunk_by(are_alike) {
             let group = &self.list[rows[0].group];
-            let own = rows[0].lr.map(|lr| group.with_lr(lr)).transpose()?;
-            rows.iter().for_each(|_| values.extend(&own.as_ref().unwrap_or(group).values));
+            let lr = self.lr_of(&rows[0]);
+            let mut own =
+                if lr == group.lr { group.values.clone() } else { group.with_lr(lr)?.values };
+            if let Some(average) = rows[0].average {
+                average.write_to(&mut own);
+            }
+            for _ in rows {
+                values.extend(&own);
+            }
         }
         Ok(())
     }
 
-    pub fn check_new(&self, name: &str) -> Checked {
-        if self.indices.contains_key(name) {
-            return Err(ErrorKind::Duplicate { name: format!("group {name:?}") });
+    /// Adds a group, and returns its index.
+    pub fn push(&mut self, group: Group) -> Checked<usize> {
+        if self.indices.contains_key(&group.name) {
+            return Err(ErrorKind::Duplicate { name: format!("group {:?}", group.name) });
         }
-        check::at_most("the number of groups", self.list.len() as u64 + 1, MAX_GROUPS as u64)
-    }
-
-    /// Adds a group whose name has passed [`check_new`](Self::check_new).
-    pub fn push(&mut self, group: Group) {
-        self.rows_of_groups.push(self.rows.len());
-        self.rows.push(Row { group: self.list.len(), offset: self.controls(), lr: None });
-        self.indices.insert(group.name.clone(), self.list.len());
+        let index = self.list.len();
+        check::at_most("the number of groups", index as u64 + 1, MAX_GROUPS as u64)?;
+        if let Some(family) = &group.variant.family {
+            let root = self.index_of(family)?;
+            self.members[root].push(index);
+        }
+        self.members.push(vec![index]);
+        self.indices.insert(group.name.clone(), index);
         self.list.push(group);
+        self.shared_row(index, 1.0, None);
+        Ok(index)
     }
 
-    /// The learning rate of a tensor that has a row of its own. With `None` there, it is the group's.
-    pub fn own_lr(&mut self, tensor: usize) -> Option<&mut Option<f64>> {
-        self.rows_of_tensors.get(&tensor).map(|&row| &mut self.rows[row].lr)
+    /// The variant of group number `base` that has the weight decay `decay`. It is made if need be.
+    pub fn with_decay(&mut self, base: usize, decay: f64) -> Checked<usize> {
+        let group = &self.list[base];
+        let wanted = Some((group.name.clone(), decay));
+        let members = &self.members[self.index_of(group.family())?];
+        if let Some(&found) = members.iter().find(|&&own| self.list[own].variant.decay == wanted) {
+            return Ok(found);
+        }
+        let short = if decay == 0.0 { "no decay".into() } else { format!("decay {decay}") };
+        let is_clear = *group.name == *DEFAULT_GROUP && !self.indices.contains_key(&*short);
+        let name = if is_clear { short } else { format!("{}, {short}", group.name) };
+        let family = Some(group.family().into());
+        let variant = Variant { family, decay: wanted, output_axis: group.variant.output_axis };
+        self.push(group.variant_named(&name, variant)?)
     }
 
-    /// Gives a tensor of `group` a row of its own, and returns where that begins among the controls.
-    pub fn push_tensor(&mut self, tensor: usize, group: usize) -> usize {
+    /// The row for the tensors of `group` that have this factor and this average of their own.
+    pub fn shared_row(&mut self, group: usize, lr_factor: f64, average: Option<Average>) -> usize {
+        let of_average = average.map(|own| (own.decay.to_bits(), own.warm_up, own.start));
+        let key = (group, lr_factor.to_bits(), of_average);
+        if let Some(&row) = self.shared_rows.get(&key) {
+            return row;
+        }
         let offset = self.controls();
-        self.rows_of_tensors.insert(tensor, self.rows.len());
-        self.rows.push(Row { group, offset, lr: None });
-        offset
+        self.rows.push(Row { group, offset, is_private: false, own_lr: None, lr_factor, average });
+        self.shared_rows.insert(key, self.rows.len() - 1);
+        self.rows.len() - 1
+    }
+
+    /// Gives a tensor a private copy of its row, and returns where that begins among the controls.
+    pub fn separate(&mut self, tensor: usize) -> usize {
+        let row = Row { offset: self.controls(), is_private: true, ..*self.row_of(tensor) };
+        self.rows_of_tensors[tensor] = self.rows.len();
+        self.rows.push(row);
+        row.offset
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark { groups: self.list.len(), rows: self.rows.len() }
+    }
+
+    /// Takes back the groups and the shared rows that were made since `mark`.
+    pub fn truncate(&mut self, mark: Mark) {
+        self.list.truncate(mark.groups);
+        self.members.truncate(mark.groups);
+        for members in &mut self.members {
+            members.retain(|&group| group < mark.groups);
+        }
+        self.indices.retain(|_, group| *group < mark.groups);
+        self.rows.truncate(mark.rows);
+        self.shared_rows.retain(|_, row| *row < mark.rows);
     }
 }

@@ -1,11 +1,11 @@
-//! What the host decides: the options, the groups, and their copy on the device.
+//! What the host decides: the groups, and the copy of all settings on the device.
 
 mod controls;
 mod group_list;
-mod loss_scale;
-mod options;
+mod loading;
+mod ratios;
 
 pub(super) use controls::Controls;
 pub(super) use group_list::GroupList;
-pub use loss_scale::{DynamicScale, LossScale};
-pub use options::Options;
+pub(super) use loading::loaded_groups;
+pub(super) use ratios::{following, ratio_at};

@@ -4,16 +4,18 @@
 //! see [`RuleKernels`](crate::rules::phases::RuleKernels). The kernels are in `kernels/src/step`.
 
 use cubecl::prelude::AddressType;
+use cubestep_kernels::step::average::tick;
 use cubestep_kernels::step::decide::{DynamicsLaunch, decide};
 use cubestep_kernels::step::measure::measure_many;
 use cubestep_kernels::tile::table::TilesLaunch;
 
 use super::plan::PlannedStep;
-use crate::optimizer::settings::{Controls, DynamicScale, Options};
-use crate::optimizer::store::Parts;
+use crate::optimizer::settings::Controls;
+use crate::optimizer::store::{Parts, StateSlab};
 use crate::plan::batch::Batch;
 use crate::plan::limits::Work;
 use crate::plan::state::{Extent, Role};
+use crate::recipe::{DynamicScale, Options};
 use crate::rules::phases::{Allocations, SlabStep, Steering};
 use crate::runtime::Buffer;
 use crate::runtime::launch::{Access, Binding, Launch};
@@ -22,9 +24,9 @@ use crate::runtime::launch::{Access, Binding, Launch};
 pub(in crate::optimizer) enum Phase<'a> {
     /// Writes the sum of squares of each tile of the gradients.
     Measure,
-    /// Turns these sums of squares into the norm, the clip factor and whether to skip, and moves the loss scale.
-    Decide(&'a Buffer),
-    /// Each rule's own phases. An element-wise rule *advances* its step counts, and then *updates* each tile.
+    /// Turns these sums of squares into the norm, the clip factor and whether to skip.
+    Decide { sums: &'a Buffer, moves_scale: bool },
+    /// The tick of each average's clock, and then each rule's own phases. An element-wise rule *advances* its step counts, and then *updates* each tile.
     Rules,
 }
 
@@ -40,14 +42,14 @@ pub(in crate::optimizer) struct StepLaunches<'a> {
 impl<'a> StepLaunches<'a> {
     /// The launches of a whole step. Without skipping, there is nothing to measure or to decide.
     pub fn whole(self) -> Vec<Launch<'a>> {
-        match self.settings.is_some_and(|(options, _)| options.skips_nonfinite()) {
-            true => self.launches(&[
-                Phase::Measure,
-                Phase::Decide(&self.planned.plan.partials),
-                Phase::Rules,
-            ]),
-            false => self.launches(&[Phase::Rules]),
+        if !self.settings.is_some_and(|(options, _)| options.skips_nonfinite()) {
+            return self.launches(&[Phase::Rules]);
         }
+        let plan = &self.planned.plan;
+        // A step with no gradient says nothing of whether the loss scale could be larger.
+        let moves_scale = !plan.batches.parts.is_empty();
+        let decide = Phase::Decide { sums: &plan.partials, moves_scale };
+        self.launches(&[Phase::Measure, decide, Phase::Rules])
     }
 
     pub fn launches(self, phases: &[Phase<'a>]) -> Vec<Launch<'a>> {
@@ -56,9 +58,8 @@ impl<'a> StepLaunches<'a> {
             match phase {
                 Phase::Measure => launches
                     .extend(self.planned.plan.batches.list.iter().map(|batch| self.measure(batch))),
-                Phase::Decide(sums) => {
-                    launches.extend(self.settings.map(|settings| self.decide(settings, sums)))
-                }
+                Phase::Decide { sums, moves_scale } => launches
+                    .extend(self.settings.map(|settings| self.decide(settings, sums, moves_scale))),
                 Phase::Rules => self.rules(&mut launches),
             }
         }
@@ -97,10 +98,16 @@ impl<'a> StepLaunches<'a> {
         }
     }
 
-    fn decide(self, (options, controls): (&Options, &'a Controls), sums: &'a Buffer) -> Launch<'a> {
+    fn decide(
+        self,
+        (options, controls): (&Options, &'a Controls),
+        sums: &'a Buffer,
+        moves_scale: bool,
+    ) -> Launch<'a> {
         let (limits, count) = (self.parts.device.limits(), sums.len() / 4);
         let shape = limits.shape(limits.vectors(false), Work::Reduce, 1, 0, AddressType::U32);
-        let scale = options.dynamic_scale().unwrap_or(DynamicScale::new().growth_interval(0));
+        let scale = options.dynamic_scale().filter(|_| moves_scale);
+        let scale = scale.unwrap_or(DynamicScale::new().growth_interval(0));
         let bindings = [
             Binding::updates([&controls.decision]),
             Binding::updates([&controls.loss_scale]),
@@ -143,6 +150,10 @@ impl<'a> StepLaunches<'a> {
             decision: &controls.decision,
             is_decided: options.skips_nonfinite(),
         });
+        if let Some(steering) = steering {
+            let averaged = self.parts.slabs.iter().filter(|slab| slab.format.average);
+            launches.extend(averaged.map(|slab| tick_of(slab, steering)));
+        }
         let steps = plan.batches.advances.iter().map(|segments| {
             let (slab, scratch) = (&self.parts.slabs[segments.slab], &self.parts.scratch);
             let own = |extent| {
@@ -175,5 +186,42 @@ impl<'a> StepLaunches<'a> {
                 stages[stage].iter().for_each(|phase| phase(step, launches));
             }
         }
+    }
+}
+
+/// The launch that counts a step for the average of each part of `slab`, with or without a gradient.
+fn tick_of<'a>(slab: &'a StateSlab, steering: Steering<'a>) -> Launch<'a> {
+    let limits = slab.factors.device().limits();
+    let vectors = limits.vectors(false);
+    let count = slab.layout.used.parts;
+    let jobs = count.div_ceil(limits.team(vectors, Work::Measure).units);
+    let shape = limits.shape(vectors, Work::Measure, jobs, count, AddressType::U32);
+    let bindings = [
+        Binding::updates([&slab.factors]),
+        Binding::reads([steering.controls]),
+        Binding::reads([steering.decision]),
+    ];
+    // SAFETY: each of the slab's parts has its factors, and among them the offset of its controls.
+    unsafe {
+        Launch::new(
+            shape,
+            bindings,
+            steering.is_decided,
+            move |call, [factors, controls, decision], is_decided| {
+                let count = call.jobs(count);
+                tick::launch_unchecked(
+                    call.client,
+                    call.cubes,
+                    call.units,
+                    factors.slice(),
+                    controls.slice(),
+                    decision.slice(),
+                    count,
+                    slab.factors_stride(),
+                    is_decided,
+                    call.team,
+                );
+            },
+        )
     }
 }

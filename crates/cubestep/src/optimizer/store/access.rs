@@ -8,7 +8,6 @@ use super::tensors::Store;
 use crate::check;
 use crate::checkpoint::{Arrays, Holder};
 use crate::error::Checked;
-use crate::ops::SecondMoments;
 use crate::plan::span::overlap;
 use crate::plan::state::{Extent, MASTER, Role, Storage, WEIGHTS};
 use crate::plan::values::Values;
@@ -53,16 +52,16 @@ impl Store {
         array: usize,
         start: usize,
         values: Values,
-        second: SecondMoments,
+        write: fn(&HeldArray, usize, Values) -> Checked,
     ) -> Checked {
         // Each part has a copy of its tensor's one number.
         let is_repeated = self.tensors[tensor].specs[array].extent == Extent::Tensor;
         for (held, own) in self.held_over(tensor, array, start..start + values.len) {
             if own.len() == values.len && !is_repeated {
-                return held.write(own.start - held.range.start, values, second);
+                return write(&held, own.start - held.range.start, values);
             }
             let piece = values.slice(own.start - start..own.end - start);
-            held.write(own.start - held.range.start, piece, second)?;
+            write(&held, own.start - held.range.start, piece)?;
         }
         Ok(())
     }
@@ -152,10 +151,10 @@ impl Arrays for Store {
     }
 
     fn write(&self, tensor: usize, array: usize, start: usize, values: Values) -> Checked {
-        self.write_parts(tensor, array, start, values, SecondMoments::MayFollow)
+        self.write_parts(tensor, array, start, values, HeldArray::write)
     }
 
     fn load(&self, tensor: usize, array: usize, start: usize, values: Values) -> Checked {
-        self.write_parts(tensor, array, start, values, SecondMoments::Written)
+        self.write_parts(tensor, array, start, values, HeldArray::load)
     }
 }

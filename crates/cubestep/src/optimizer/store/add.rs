@@ -4,6 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
+use cubestep_kernels::step::layout::factor;
+
 use super::array::HeldArray;
 use super::parameter::{InitialWeights, Parameter};
 use super::parts::Part;
@@ -12,13 +14,14 @@ use super::tensors::{SlabKind, Store};
 use crate::check;
 use crate::checkpoint::{Holder, TensorSchema};
 use crate::error::{Checked, ErrorKind};
-use crate::optimizer::settings::{GroupList, Options};
+use crate::optimizer::settings::GroupList;
 use crate::plan::batch::check_bindings;
 use crate::plan::segment::SurveyPlace;
 use crate::plan::slab::{LINE, PartSize, SlabLayout, SlabOffsets, SlabSize};
 use crate::plan::span::pieces;
 use crate::plan::state::{Role, TensorFormat};
-use crate::rules::Group;
+use crate::recipe::Options;
+use crate::rules::{Group, Precision};
 use crate::runtime::{Buffer, DisjointRanges, Quoted, operand};
 
 /// The most tensors in an optimizer.
@@ -30,6 +33,13 @@ const MAX_PARTS: u64 = 1 << 20;
 /// A call of `add` with up to this many elements is *small*. It uses the spare room in the slabs of earlier small
 /// calls.
 const SMALL_CALL: usize = 1 << 20;
+
+/// What a new tensor is trained with.
+pub(in crate::optimizer) struct Seat {
+    /// The index of the tensor's row among those of the groups.
+    pub row: usize,
+    pub precision: Precision,
+}
 
 /// A tensor that has been checked.
 struct NewTensor<'a> {
@@ -127,6 +137,10 @@ impl NewTensor<'_> {
         {
             HeldArray::of(schema, &part, slab, array).fill(spec.initial)?;
         }
+        if self.format.average {
+            let word = slab.factors_of(&part.offsets, factor::CONTROLS..factor::CONTROLS + 1);
+            word.copy_from(&[self.group_offset as u32])?;
+        }
         Ok(part)
     }
 }
@@ -135,10 +149,11 @@ impl Store {
     pub fn add(
         &mut self,
         parameters: &[Parameter],
+        seats: &[Seat],
         groups: &GroupList,
         options: &Options,
     ) -> Checked {
-        let tensors = self.check(parameters, groups)?;
+        let tensors = self.check(parameters, seats, groups)?;
         let is_small =
             tensors.iter().map(|tensor| tensor.schema.range.len()).fold(0, usize::saturating_add)
                 <= SMALL_CALL;
@@ -202,13 +217,13 @@ impl Store {
     fn check<'a>(
         &self,
         parameters: &'a [Parameter<'a>],
+        seats: &[Seat],
         groups: &'a GroupList,
     ) -> Checked<Vec<NewTensor<'a>>> {
-        let (device, count) = (&self.parts.device, self.tensors.len() + parameters.len());
-        check::at_most("the number of tensors", count as u64, MAX_TENSORS as u64)?;
+        let device = &self.parts.device;
         let (mut names, mut written, mut specs) =
             (HashSet::new(), DisjointRanges::default(), HashMap::new());
-        let tensors = parameters.iter().map(|parameter| {
+        let tensors = parameters.iter().zip(seats).map(|(parameter, seat)| {
             let name = &parameter.name;
             check::name("a tensor's name", name)?;
             if self.parts.has(name) || !names.insert(name) {
@@ -226,8 +241,8 @@ impl Store {
                 self.parts.written.avoid(Quoted(name), weights)?;
                 written.claim(Quoted(name), weights)?;
             }
-            let index = groups.index_of(parameter.group)?;
-            let group = &groups.list[index];
+            let row = &groups.rows[seat.row];
+            let group = &groups.list[row.group];
             if parameter.holder() != Holder::Owned || group.needs_one_part {
                 // Such a tensor cannot be cut, and its state or its gradient may be f32.
                 let bytes = (parameter.len() as u64).saturating_mul(size_of::<f32>() as u64);
@@ -246,9 +261,12 @@ impl Store {
                 });
             }
             let is_factored = group.is_factored(name, parameter.shape.as_deref())?;
-            let format = group.format_of(parameter.dtype, total, is_factored);
+            let format = TensorFormat {
+                average: groups.average_of(row).is_some(),
+                ..group.format_of(seat.precision, parameter.dtype, total, is_factored)
+            };
             let specs = specs
-                .entry((index, format, is_factored))
+                .entry((row.group, format, is_factored))
                 .or_insert_with(|| group.specs(format, is_factored));
             check_bindings(bound_arrays(specs, group.kernels.id), device.limits())?;
             let schema = TensorSchema {
@@ -260,7 +278,7 @@ impl Store {
                 holder: if parameter.is_saved { Holder::Owned } else { parameter.holder() },
                 specs: Arc::clone(specs),
             };
-            Ok(NewTensor { parameter, schema, group, group_offset: groups.offset(index), format })
+            Ok(NewTensor { parameter, schema, group, group_offset: row.offset, format })
         });
         let tensors = tensors.collect::<Checked<Vec<_>>>()?;
 

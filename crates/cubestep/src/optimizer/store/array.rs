@@ -10,7 +10,7 @@ use super::parts::Part;
 use super::slab::StateSlab;
 use crate::checkpoint::{Holder, TensorSchema};
 use crate::error::Checked;
-use crate::ops::{self, SecondMoments};
+use crate::ops;
 use crate::plan::span::pieces;
 use crate::plan::state::{Extent, Role, Storage};
 use crate::plan::values::Values;
@@ -96,7 +96,7 @@ impl HeldArray {
 
     /// Sets the numbers from `start` on to the nearest that the array can hold. Writing weights writes their
     /// master copy too, but writing a master copy leaves the weights alone.
-    pub fn write(&self, start: usize, values: Values, second: SecondMoments) -> Checked {
+    pub fn write(&self, start: usize, values: Values) -> Checked {
         let range = start..start + values.len;
         let (buffer, held) = self.around(&range);
         if let (Some(master), Role::Weights) = (&self.partner, self.role) {
@@ -106,9 +106,6 @@ impl HeldArray {
             return buffer.write_bytes(values.bytes);
         }
         let mut numbers = values.to_f32();
-        if !self.squares.is_empty() {
-            return self.write_first_moments(start, &numbers, second);
-        }
         if let (Storage::Block8(code), true) = (self.storage, held != range) {
             return ops::patch_blocks(&buffer, held.len(), code, start - held.start, &numbers);
         }
@@ -118,10 +115,15 @@ impl HeldArray {
         buffer.write_bytes(Values::nearest(&numbers, self.storage).bytes)
     }
 
-    /// Codes first moments on the device, where their second moments are.
-    fn write_first_moments(&self, start: usize, numbers: &[f32], second: SecondMoments) -> Checked {
-        // The kernel sees one array of second moments. A spike in another shows in the first moments.
-        let second = if self.squares.len() > 1 { SecondMoments::MayFollow } else { second };
+    /// [`write`](Self::write) for a load, which has written the second moments already. First moments
+    /// in 8 bits are coded on the device, on the grid that a step would choose beside those.
+    pub fn load(&self, start: usize, values: Values) -> Checked {
+        let range = start..start + values.len;
+        let is_coded = values.storage == self.storage && self.around(&range).1 == range;
+        if self.squares.is_empty() || is_coded {
+            return self.write(start, values);
+        }
+        let numbers = values.to_f32();
         let end = start + numbers.len();
         let mut first = start;
         while first < end {
@@ -137,7 +139,7 @@ impl HeldArray {
                 held.len(),
                 first - held.start,
                 own,
-                second,
+                self.squares.len() > 1,
             )?;
             first = piece.end;
         }
@@ -145,7 +147,7 @@ impl HeldArray {
     }
 
     pub fn write_f32(&self, start: usize, numbers: &[f32]) -> Checked {
-        self.write(start, Values::nearest(numbers, Storage::F32), SecondMoments::MayFollow)
+        self.write(start, Values::nearest(numbers, Storage::F32))
     }
 
     /// Sets every number to the nearest to `value`.

@@ -3,6 +3,7 @@
 mod access;
 mod add;
 mod array;
+mod clocks;
 mod parameter;
 mod parts;
 mod scratch;
@@ -10,6 +11,7 @@ mod slab;
 mod tensors;
 
 pub use add::MAX_TENSORS;
+pub(super) use add::Seat;
 pub use parameter::Parameter;
 pub(super) use parts::Parts;
 pub use parts::{Part, TensorId};

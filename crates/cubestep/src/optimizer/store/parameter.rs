@@ -9,7 +9,7 @@ use crate::check;
 use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::Checked;
-use crate::rules::DEFAULT_GROUP;
+use crate::recipe::{Assignment, ModelTensor};
 use crate::runtime::Buffer;
 
 /// The most elements in a tensor.
@@ -19,7 +19,9 @@ const MAX_LEN: u64 = check::addressable(1 << 40);
 #[derive(Clone, Debug)]
 pub struct Parameter<'a> {
     pub(super) name: Arc<str>,
-    pub(super) group: &'a str,
+    group: Option<&'a str>,
+    /// What an adapter has resolved its recipe to, for this tensor.
+    pub(in crate::optimizer) assignment: Option<&'a Assignment>,
     pub(super) source: InitialWeights<'a>,
     pub(super) dtype: DType,
     pub(super) shape: Option<Arc<[usize]>>,
@@ -70,7 +72,8 @@ impl<'a> Parameter<'a> {
     fn new(name: &str, source: InitialWeights<'a>) -> Self {
         Self {
             name: name.into(),
-            group: DEFAULT_GROUP,
+            group: None,
+            assignment: None,
             source,
             dtype: DType::F32,
             shape: None,
@@ -106,8 +109,21 @@ impl<'a> Parameter<'a> {
     /// Puts the tensor in this group.
     #[must_use]
     pub fn group(mut self, group: &'a str) -> Self {
-        self.group = group;
+        self.group = Some(group);
         self
+    }
+
+    /// For cubestep's own adapters: gives the tensor what a recipe has chosen for it.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn assigned(mut self, assignment: &'a Assignment) -> Self {
+        self.assignment = Some(assignment);
+        self
+    }
+
+    pub(in crate::optimizer) fn info(&self) -> ModelTensor<'_> {
+        let shape = self.shape.as_deref();
+        ModelTensor { shape, group: self.group, ..ModelTensor::shapeless(&self.name) }
     }
 
     /// Makes these weights a shard: the elements from `start` on of a tensor of `total` elements. The shard must

@@ -1,6 +1,7 @@
 //! A *slab*: one allocation for each array of many tensors. Its tensors share their kernels, so they can
 //! share launches.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use cubestep_kernels::step::layout::factor;
@@ -68,6 +69,17 @@ impl StateSlab {
             specs,
             layout,
         })
+    }
+
+    /// The number of words that each part has among the factors.
+    pub fn factors_stride(&self) -> usize {
+        factor::COUNT + self.coefficients
+    }
+
+    /// Some `words` of the factors of the part at `offsets`.
+    pub fn factors_of(&self, offsets: &SlabOffsets, words: Range<usize>) -> Buffer {
+        let first = offsets.index * self.factors_stride();
+        self.factors.view(first + words.start..first + words.end)
     }
 
     pub fn arrays_where(

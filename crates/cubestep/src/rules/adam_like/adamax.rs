@@ -7,9 +7,9 @@ use crate::check;
 use crate::error::ErrorKind;
 use crate::rules::adam::moment_coefficients;
 use crate::rules::rule::{Rule, sign};
-use crate::rules::settings::settings;
+use crate::rules::settings::rule_settings;
 
-settings! {
+rule_settings! {
     /// `torch.optim.Adamax`, with its defaults.
     pub struct Adamax {
         /// The learning rate. The default is 2e-3.

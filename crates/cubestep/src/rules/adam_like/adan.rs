@@ -5,9 +5,9 @@ use cubestep_kernels::rules::adam_like::adan::{AdanUpdate, k};
 use crate::check;
 use crate::error::ErrorKind;
 use crate::rules::rule::{Rule, sign};
-use crate::rules::settings::settings;
+use crate::rules::settings::rule_settings;
 
-settings! {
+rule_settings! {
     /// Adan, with Burn's formula and defaults.
     pub struct Adan {
         /// The learning rate. The default is 1e-3.

@@ -8,11 +8,11 @@ use crate::check;
 use crate::error::ErrorKind;
 use crate::rules::adam::{MOMENTS, moment_coefficients};
 use crate::rules::rule::{Rule, sign};
-use crate::rules::settings::settings;
+use crate::rules::settings::rule_settings;
 
 const MU_PRODUCT: &str = "mu_product";
 
-settings! {
+rule_settings! {
     /// `torch.optim.NAdam`, with its defaults.
     pub struct NAdam {
         /// The learning rate. The default is 2e-3.

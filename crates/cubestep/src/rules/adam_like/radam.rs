@@ -8,9 +8,9 @@ use crate::check;
 use crate::error::ErrorKind;
 use crate::rules::adam::{MOMENTS, moment_coefficients};
 use crate::rules::rule::{Rule, sign};
-use crate::rules::settings::settings;
+use crate::rules::settings::rule_settings;
 
-settings! {
+rule_settings! {
     /// `torch.optim.RAdam`, with its defaults.
     pub struct RAdam {
         /// The learning rate. The default is 1e-3.

@@ -5,9 +5,9 @@ use cubestep_kernels::rules::adaptive::adadelta::{AdadeltaUpdate, k};
 use crate::check;
 use crate::error::ErrorKind;
 use crate::rules::rule::{Rule, sign};
-use crate::rules::settings::settings;
+use crate::rules::settings::rule_settings;
 
-settings! {
+rule_settings! {
     /// `torch.optim.Adadelta`, with its defaults.
     pub struct Adadelta {
         /// The learning rate. The default is 1.

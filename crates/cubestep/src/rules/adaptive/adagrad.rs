@@ -5,9 +5,9 @@ use cubestep_kernels::rules::adaptive::adagrad::{AdagradUpdate, k};
 use crate::check;
 use crate::error::ErrorKind;
 use crate::rules::rule::{Rule, sign};
-use crate::rules::settings::settings;
+use crate::rules::settings::rule_settings;
 
-settings! {
+rule_settings! {
     /// `torch.optim.Adagrad`, with its defaults.
     pub struct Adagrad {
         /// The learning rate. The default is 1e-2.

@@ -6,9 +6,9 @@ use cubestep_kernels::rules::adaptive::rmsprop::{RmsPropUpdate, k};
 use crate::check;
 use crate::error::ErrorKind;
 use crate::rules::rule::{Rule, sign};
-use crate::rules::settings::settings;
+use crate::rules::settings::rule_settings;
 
-settings! {
+rule_settings! {
     /// `torch.optim.RMSprop`, with its defaults.
     pub struct RmsProp {
         /// The learning rate. The default is 1e-2.

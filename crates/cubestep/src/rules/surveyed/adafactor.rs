@@ -7,9 +7,9 @@ use crate::check;
 use crate::error::ErrorKind;
 use crate::rules::passes::Passes;
 use crate::rules::rule::{Rule, sign};
-use crate::rules::settings::settings;
+use crate::rules::settings::rule_settings;
 
-settings! {
+rule_settings! {
     /// `torch.optim.Adafactor`, with its defaults. Every tensor needs a [shape](crate::Parameter::shape). A tensor with
     /// two or more axes keeps only a number for each row and for each column.
     pub struct Adafactor {

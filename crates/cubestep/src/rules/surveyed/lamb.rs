@@ -9,9 +9,9 @@ use crate::error::ErrorKind;
 use crate::rules::adam::{MOMENTS, moment_coefficients};
 use crate::rules::passes::Passes;
 use crate::rules::rule::{Rule, sign};
-use crate::rules::settings::settings;
+use crate::rules::settings::rule_settings;
 
-settings! {
+rule_settings! {
     /// LAMB, with Burn's formula and defaults: Adam's update, scaled to the norm of each tensor's weights.
     pub struct Lamb {
         /// The learning rate. The default is 1e-3.

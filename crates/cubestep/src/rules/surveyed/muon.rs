@@ -2,7 +2,7 @@
 
 use cubestep_kernels::number::blocks::Code;
 use cubestep_kernels::rules::surveyed::muon::{MuonUpdate, k};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::check;
 use crate::error::ErrorKind;
@@ -10,13 +10,13 @@ use crate::plan::rounds::Iteration;
 use crate::rules::passes::Passes;
 use crate::rules::phases::RuleKernels;
 use crate::rules::rule::{Rule, sign};
-use crate::rules::settings::settings;
+use crate::rules::settings::rule_settings;
 
 /// PyTorch's limit on `ns_steps`, and the most triples that fit among a rule's coefficients.
 const MAX_STEPS: u64 = 99;
 const MAX_TRIPLES: u64 = 16;
 
-settings! {
+rule_settings! {
     @with [] []
     /// `torch.optim.Muon`, with its defaults. It makes each matrix's momentum nearly orthogonal, by Newton-Schulz
     /// steps, and descends along the result.
@@ -69,7 +69,7 @@ settings! {
 }
 
 /// What [`Muon`] multiplies the learning rate of a matrix by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum AdjustLr {
@@ -77,6 +77,30 @@ pub enum AdjustLr {
     Original,
     /// `0.2 * sqrt(max(outputs, inputs))`, so that AdamW's learning rate and weight decay suit Muon too.
     MatchRmsAdamw,
+    /// `sqrt(outputs / inputs)`.
+    SpectralUnclamped,
+}
+
+#[derive(Deserialize)]
+#[serde(remote = "AdjustLr", rename_all = "snake_case")]
+enum AdjustLrName {
+    Original,
+    MatchRmsAdamw,
+    SpectralUnclamped,
+}
+
+/// In a text format, `null` is [`AdjustLr::Original`], as `None` is in PyTorch.
+impl<'de> Deserialize<'de> for AdjustLr {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(transparent)]
+        struct Named(#[serde(with = "AdjustLrName")] AdjustLr);
+
+        if !deserializer.is_human_readable() {
+            return AdjustLrName::deserialize(deserializer);
+        }
+        Ok(Option::<Named>::deserialize(deserializer)?.map_or(Self::Original, |named| named.0))
+    }
 }
 
 /// The axis that counts a tensor's outputs. [`Muon`] joins all other axes into one, which counts the inputs.
@@ -125,7 +149,11 @@ impl Rule for Muon {
         values[k::NESTEROV] = self.nesterov.into();
         values[k::EPS] = check::non_negative("eps", self.eps)?;
         values[k::DECAY] = check::non_negative("weight_decay", self.weight_decay)?;
-        values[k::MATCHES_ADAMW] = (self.adjust_lr_fn == AdjustLr::MatchRmsAdamw).into();
+        values[k::RATIO] = match self.adjust_lr_fn {
+            AdjustLr::Original => 0.0,
+            AdjustLr::MatchRmsAdamw => 1.0,
+            AdjustLr::SpectralUnclamped => 2.0,
+        };
         values[k::OUTPUTS_LAST] = (self.output_axis == OutputAxis::Last).into();
         let only = self.ns_schedule.is_empty().then_some(&self.ns_coefficients);
         for value in self.ns_schedule.iter().chain(only).flat_map(|&(a, b, c)| [a, b, c]) {

@@ -2,8 +2,8 @@
 
 use cubestep_kernels::step::layout::decision;
 
-use super::{LastStep, Optimizer};
 use crate::error::{Result, named, named_async};
+use crate::optimizer::{LastStep, Optimizer};
 use crate::runtime::{PendingRead, blocking};
 
 /// A step's norm, skip and loss scale. A [`Report`](crate::Report) has these and each tensor's norm.

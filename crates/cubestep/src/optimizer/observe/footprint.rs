@@ -1,6 +1,6 @@
 //! The device memory that an optimizer holds.
 
-use super::Optimizer;
+use crate::optimizer::Optimizer;
 use crate::plan::state::Role;
 use crate::runtime::Buffer;
 
@@ -15,7 +15,7 @@ pub struct Footprint {
     /// The rules' arrays, such as Adam's moments, and the averages of the weights.
     pub state: u64,
     /// Step counts, settings, the tables and partial sums of the last two plans, the scratch memory of rules such as
-    /// Muon, and any weights that are set aside for their averages.
+    /// Muon, the sums of accumulated gradients, and any weights that are set aside for their averages.
     pub other: u64,
 }
 
@@ -33,9 +33,15 @@ fn bytes<'a>(buffers: impl IntoIterator<Item = &'a Buffer>) -> u64 {
 impl Optimizer {
     /// The bytes that the optimizer holds, padding included. Gradient slabs and recordings are not counted.
     pub fn footprint(&self) -> Footprint {
-        let set_aside = self.set_aside.iter().flatten().map(|(_, weights)| weights);
-        let plan = self.plans.memory().chain(self.store.parts.scratch.buffers()).chain(set_aside);
-        let controls = [&self.controls.values, &self.controls.decision, &self.controls.loss_scale];
+        let set_aside = self.set_aside.iter().flat_map(|set_aside| set_aside.buffers());
+        let sums = self.sums.iter().flat_map(|sums| sums.allocations());
+        let plan = self
+            .plans
+            .memory()
+            .chain(self.store.parts.scratch.buffers())
+            .chain(set_aside)
+            .chain(sums);
+        let controls = self.controls.buffers();
         let first = Footprint { other: bytes(plan.chain(controls)), ..Footprint::default() };
         self.store.parts.slabs.iter().fold(first, |sum, slab| Footprint {
             weights: sum.weights + bytes(slab.arrays_with(Role::Weights)),

@@ -142,19 +142,19 @@ impl Options {
     }
 
     /// The key of a tensor's noise: the FNV-1a hash of the seed and the name.
-    pub(in crate::optimizer) fn noise_key(&self, name: &str) -> u64 {
+    pub(crate) fn noise_key(&self, name: &str) -> u64 {
         let bytes = self.seed.to_le_bytes().into_iter().chain(name.bytes());
         bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
             (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
         })
     }
 
-    pub(in crate::optimizer) fn check(&self) -> Checked {
+    pub(crate) fn check(&self) -> Checked {
         check::limit("max_grad_norm", self.max_grad_norm.unwrap_or(0.0))?;
         self.loss_scale.map_or(Ok(()), LossScale::check)
     }
 
-    pub(in crate::optimizer) fn dynamic_scale(&self) -> Option<DynamicScale> {
+    pub(crate) fn dynamic_scale(&self) -> Option<DynamicScale> {
         self.loss_scale?.dynamics()
     }
 }

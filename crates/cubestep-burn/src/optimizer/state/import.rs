@@ -11,10 +11,10 @@ use cubestep::checkpoint::Loaded;
 use cubestep::{Adan, Checkpoint, LoadOptions, Muon, NAdam, OutputAxis};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Optimizer;
 use super::persist::Notes;
 use super::record_file::{Joined, carried_ranges};
 use crate::error::{Error, Result};
+use crate::optimizer::Optimizer;
 use crate::walk::{Parameter, Place};
 
 /// Burn's names for the arrays of Adam's state, beside cubestep's. The last is only for `amsgrad`.
@@ -56,7 +56,7 @@ impl Default for TorchImport {
 impl TorchImport {
     /// The defaults.
     pub fn new() -> Self {
-        let options = LoadOptions::new().keep_settings().keep_weights();
+        let options = LoadOptions::new().keep_settings().keep_weights().take_averages();
         Self {
             rename: Arc::new(str::to_owned),
             transpose: Arc::new(Parameter::is_linear_weight),
@@ -128,9 +128,12 @@ impl Optimizer {
     /// Refuses a group of Muon that would count other outputs of a matrix than PyTorch did, which are its rows.
     fn check_torch_axis(&self, name: &str, parameter: &Parameter, is_transposed: bool) -> Result {
         let slot = self.roster.named(name).map(|slot| &self.roster.slots[slot]);
-        let group = slot.map_or_else(|| self.config.group_of(parameter), |slot| &slot.group);
+        let group = match slot {
+            Some(slot) => slot.group.clone(),
+            None => self.config.assign(parameter, None)?.group,
+        };
         let axis = if is_transposed { OutputAxis::Last } else { OutputAxis::First };
-        match self.inner().group::<Muon>(group) {
+        match self.inner().group::<Muon>(&group) {
             Ok(rule) if rule.output_axis != axis => Err(Error::Import(format!(
                 "`transpose` puts the outputs of {name:?} on the axis {axis:?}, unlike its group {group:?}"
             ))),
@@ -175,24 +178,35 @@ impl Optimizer {
         let frozen = self.survey.frozen.iter().filter(|Parameter { path, .. }| {
             matches.contains_key(path) && self.roster.named(path).is_none()
         });
-        let frozen: Vec<_> =
-            frozen.map(|parameter| (parameter, self.config.group_of(parameter))).collect();
+        let frozen = frozen.map(|parameter| Ok((parameter, self.config.assign(parameter, None)?)));
+        let frozen = frozen.collect::<Result<Vec<_>>>()?;
         self.roster.add(self.engine.get_mut(), &frozen)?;
         check(self)?;
 
-        let (inner, mut ids) = (self.engine.get_mut(), FxHashMap::default());
-        for name in self.roster.slots.iter().map(|slot| &slot.name) {
-            inner.reset_state(name)?;
-            loaded.missing.extend((!matches.contains_key(name)).then(|| name.clone()));
-        }
+        // All that can fail on the host comes before the first write.
+        let mut states = Vec::new();
         for (name, AdamState { id, time, moments, .. }) in matches {
-            for ((_, array), data) in MOMENTS.iter().zip(moments) {
+            let mut arrays = Vec::new();
+            for (&(_, array), data) in MOMENTS.iter().zip(moments) {
                 let values = data.map(TensorData::try_into_vec_as::<f32>).transpose();
                 let values = values.map_err(|error| Error::Import(error.to_string()))?;
-                values.map_or(Ok(()), |values| inner.write(&name, array, 0, &values))?;
+                arrays.extend(values.map(|values| (array, values)));
             }
-            inner.set_step_count(&name, time.unwrap_or(0))?;
-            ids.insert(name, id);
+            states.push((name, id, time.unwrap_or(0), arrays));
+        }
+        let ids: FxHashMap<_, _> =
+            states.iter().map(|(name, id, ..)| (name.clone(), *id)).collect();
+        self.discard_accumulated()?;
+        let inner = self.engine.get_mut();
+        for name in self.roster.slots.iter().map(|slot| &slot.name) {
+            inner.reset_state(name)?;
+            loaded.missing.extend((!ids.contains_key(name)).then(|| name.clone()));
+        }
+        for (name, _, steps, arrays) in &states {
+            let arrays: Vec<_> =
+                arrays.iter().map(|(array, values)| (*array, &values[..])).collect();
+            inner.write_state(name, &arrays)?;
+            inner.set_step_count(name, *steps)?;
         }
         self.roster.release(&loaded.missing, |name| ids.get(name).copied());
         self.was_loaded = true;

@@ -1,14 +1,19 @@
 //! The loss scale's settings.
 
+use std::fmt;
+
 use cubestep_kernels::step::decide::{MAX_LOSS_SCALE, MIN_LOSS_SCALE};
-use serde::{Deserialize, Serialize};
+use serde::de::{self, IntoDeserializer, Visitor, value::MapAccessDeserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::check;
 use crate::error::Checked;
 use crate::rules::settings;
 
 /// What the loss is multiplied by before the backward pass, so that small gradients survive f16.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+///
+/// In a text format such as JSON, a bare number is a fixed scale.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum LossScale {
@@ -19,6 +24,58 @@ pub enum LossScale {
     Dynamic,
     /// A dynamic scale with settings of your own.
     DynamicWith(DynamicScale),
+}
+
+#[derive(Deserialize)]
+#[serde(remote = "LossScale", rename_all = "snake_case")]
+enum Named {
+    Fixed(f64),
+    Dynamic,
+    DynamicWith(DynamicScale),
+}
+
+struct NumberOrName;
+
+impl<'de> Visitor<'de> for NumberOrName {
+    type Value = LossScale;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a number, \"dynamic\", or an object with \"fixed\" or \"dynamic_with\"")
+    }
+
+    fn visit_f64<E: de::Error>(self, scale: f64) -> Result<LossScale, E> {
+        Ok(LossScale::Fixed(scale))
+    }
+
+    fn visit_u64<E: de::Error>(self, scale: u64) -> Result<LossScale, E> {
+        self.visit_f64(scale as f64)
+    }
+
+    fn visit_i64<E: de::Error>(self, scale: i64) -> Result<LossScale, E> {
+        self.visit_f64(scale as f64)
+    }
+
+    fn visit_str<E: de::Error>(self, name: &str) -> Result<LossScale, E> {
+        Named::deserialize(name.into_deserializer())
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<LossScale, A::Error> {
+        Named::deserialize(MapAccessDeserializer::new(map))
+    }
+
+    fn visit_enum<A: de::EnumAccess<'de>>(self, variant: A) -> Result<LossScale, A::Error> {
+        Named::deserialize(de::value::EnumAccessDeserializer::new(variant))
+    }
+}
+
+impl<'de> Deserialize<'de> for LossScale {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if deserializer.is_human_readable() {
+            deserializer.deserialize_any(NumberOrName)
+        } else {
+            Named::deserialize(deserializer)
+        }
+    }
 }
 
 settings! {
@@ -44,7 +101,7 @@ settings! {
 }
 
 impl LossScale {
-    pub(in crate::optimizer) fn dynamics(self) -> Option<DynamicScale> {
+    pub(crate) fn dynamics(self) -> Option<DynamicScale> {
         match self {
             Self::Fixed(_) => None,
             Self::Dynamic => Some(DynamicScale::new()),
@@ -52,14 +109,14 @@ impl LossScale {
         }
     }
 
-    pub(super) fn first(self) -> f32 {
+    pub(crate) fn first(self) -> f32 {
         match self {
             Self::Fixed(scale) => scale as f32,
             _ => self.dynamics().unwrap_or_default().init_scale as f32,
         }
     }
 
-    pub(super) fn check(self) -> Checked {
+    pub(crate) fn check(self) -> Checked {
         if let Self::Fixed(scale) = self {
             let usable =
                 scale > 0.0 && (scale as f32).is_normal() && (scale.recip() as f32).is_normal();

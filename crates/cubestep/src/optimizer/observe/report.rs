@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use cubestep_kernels::reduce::squares::PEAK;
 use cubestep_kernels::step::layout::decision;
 
-use super::{LastStep, Optimizer};
 use crate::error::{Result, named_async};
 use crate::ops;
+use crate::optimizer::{LastStep, Optimizer};
 use crate::runtime::{PendingRead, blocking};
 
 /// What the last step found, from [`Optimizer::report`].

@@ -5,13 +5,13 @@ use std::path::Path;
 
 use burn::module::ParamId;
 use cubestep::checkpoint::{Loaded, TensorInfo};
-use cubestep::{Checkpoint, DType, LoadOptions, OutputAxis, SaveOptions};
+use cubestep::{Assignment, Checkpoint, DType, LoadOptions, OutputAxis, SaveOptions};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::Optimizer;
-use super::roster::path_in;
 use crate::error::{Error, Result};
+use crate::optimizer::Optimizer;
+use crate::optimizer::roster::path_in;
 use crate::walk::{Parameter, TorchLayout};
 
 /// The key of the [`Notes`] in a checkpoint's metadata.
@@ -19,11 +19,6 @@ pub(crate) const NOTES: &str = "cubestep-burn";
 
 /// The name of a tensor's average among its arrays.
 const AVERAGE: &str = "average_weights";
-
-/// Whether `options` have the option that `set` turns on, such as `LoadOptions::allow_extra`.
-pub(crate) fn has_option(options: &LoadOptions, set: fn(LoadOptions) -> LoadOptions) -> bool {
-    format!("{options:?}") == format!("{:?}", set(options.clone()))
-}
 
 /// What a checkpoint says of the model, as JSON. Checkpoints of the first release have none.
 #[derive(Default, Serialize, Deserialize)]
@@ -177,12 +172,12 @@ impl Optimizer {
         let (mut new, mut unknown, is_extra) = (Vec::new(), None, BTreeSet::from_iter(&extra));
         for tensor in checkpoint.tensors().iter().filter(|tensor| is_extra.contains(&tensor.name)) {
             let name = options.renamed(&tensor.name);
-            let as_frozen = frozen
-                .get(&*name)
-                .map(|&parameter| (parameter.clone(), self.config.group_of(parameter).to_owned()));
-            match as_frozen
-                .or_else(|| Some((notes.later_parameter(&name, tensor)?, tensor.group.clone())))
-            {
+            let parameter = match (frozen.get(&*name), notes.later_parameter(&name, tensor)) {
+                (Some(&frozen), _) => Some((frozen.clone(), self.config.assign(frozen, None)?)),
+                (None, Some(later)) => Some((later.clone(), self.assign_later(&later, tensor)?)),
+                (None, None) => None,
+            };
+            match parameter {
                 Some(parameter) if self.roster.named(&name).is_none() => new.push(parameter),
                 _ => _ = unknown.get_or_insert(tensor.name.clone()),
             }
@@ -192,41 +187,62 @@ impl Optimizer {
             allowed.map_err(|error| mismatch(error, &extra, &name, "is not expected"))?;
         }
 
-        if !has_option(options, LoadOptions::allow_extra) {
+        if !options.allows_extra() {
             self.check_averages(checkpoint, options, &new)?;
         }
 
         let inner = self.engine.get_mut();
-        self.roster.add(
-            inner,
-            &new.iter().map(|(parameter, group)| (parameter, &**group)).collect::<Vec<_>>(),
-        )?;
+        let new: Vec<_> =
+            new.iter().map(|(parameter, chosen)| (parameter, chosen.clone())).collect();
+        self.roster.add(inner, &new)?;
         let mut loaded = inner.restore(checkpoint, &lenient)?;
         loaded.missing.iter().try_for_each(|name| inner.reset_state(name))?;
         self.roster.release(&loaded.missing, |name| notes.ids.get(name).map(|&id| id.into()));
         loaded.metadata.remove(NOTES);
         self.scale.note_load();
+        self.summed.clear();
         self.was_loaded = true;
         Ok(loaded)
     }
 
-    /// Refuses an average that the load would drop. `new` has the parameters that the load adds,
-    /// each with its group.
+    /// What a parameter gets that the model does not have yet. A selector may need the real parameter's
+    /// id or layer, so the group of its `saved` state counts.
+    fn assign_later(&self, parameter: &Parameter, saved: &TensorInfo) -> Result<Assignment> {
+        // The name of a group's variant with another decay begins with the group's name.
+        let is_saved_group = |group: &&str| {
+            saved
+                .group
+                .strip_prefix(*group)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with(", "))
+        };
+        let group = self.inner().groups().filter(is_saved_group).max_by_key(|group| group.len());
+        let chosen = self.config.assign(parameter, None)?;
+        match group.filter(|&group| group != chosen.group) {
+            Some(group) => self.config.assign(parameter, Some(group)),
+            None => Ok(chosen),
+        }
+    }
+
+    /// Refuses an average that the load would drop. `new` has the parameters that the load adds.
     fn check_averages(
         &self,
         checkpoint: &Checkpoint,
         options: &LoadOptions,
-        new: &[(Parameter, String)],
+        new: &[(Parameter, Assignment)],
     ) -> Result {
-        let present = self.roster.slots.iter().map(|slot| (&slot.name, &slot.group));
-        let added = new.iter().map(|(parameter, group)| (&parameter.path, group));
-        let groups: FxHashMap<_, _> = present.chain(added).collect();
+        let inner = self.inner();
+        let mut has_average = FxHashMap::default();
+        for slot in &self.roster.slots {
+            has_average.insert(&slot.name, inner.has_average(&slot.name)?);
+        }
+        for (parameter, chosen) in new {
+            let of_group = inner.average_decay(&chosen.group)?;
+            has_average.insert(&parameter.path, chosen.average.is_some() || of_group.is_some());
+        }
         for tensor in checkpoint.tensors() {
             let name = options.renamed(&tensor.name);
-            if let Some(group) = groups.get(&name)
-                && tensor.arrays.iter().any(|array| array == AVERAGE)
-                && self.inner().average_decay(group)?.is_none()
-            {
+            let is_saved = tensor.arrays.iter().any(|array| array == AVERAGE);
+            if is_saved && has_average.get(&name) == Some(&false) {
                 return Err(Error::UnplacedAverage(name));
             }
         }

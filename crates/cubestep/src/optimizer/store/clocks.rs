@@ -1,0 +1,91 @@
+//! The clocks of the averages, which note what an average owes for steps with no gradient.
+
+use cubestep_kernels::step::layout::{clock, factor};
+
+use super::parts::Part;
+use super::tensors::Store;
+use crate::checkpoint::{ClockRecord, Holder};
+use crate::dtype::DType;
+use crate::error::Checked;
+use crate::ops::{HeldAverage, copy_weights, write_average};
+use crate::plan::state::Role;
+use crate::runtime::{Buffer, Placement, launch};
+
+fn record_of(words: &[u32]) -> ClockRecord {
+    ClockRecord {
+        steps: words[clock::STEPS],
+        owed: f32::from_bits(words[clock::BEFORE_RUN]),
+        idle_steps: words[clock::RUN_LEN],
+        rate: f32::from_bits(words[clock::RATE]),
+    }
+}
+
+impl Store {
+    pub fn average_of(&self, part: &Part) -> Option<HeldAverage> {
+        let slab = &self.parts.slabs[part.slab];
+        let array = slab.specs.iter().position(|spec| spec.role == Role::Average)?;
+        Some(HeldAverage {
+            numbers: slab.view(array, &part.offsets, part.range.len()),
+            clock: slab.factors_of(&part.offsets, factor::CLOCK..factor::CLOCK + clock::COUNT),
+        })
+    }
+
+    /// The clock of a tensor's average, if the tensor has an average.
+    pub async fn clock(&self, tensor: usize) -> Checked<Option<ClockRecord>> {
+        let Some(average) = self.average_of(&self.parts.of_tensor(tensor)[0]) else {
+            return Ok(None);
+        };
+        Ok(Some(record_of(&average.clock.to_vec().await?)))
+    }
+
+    /// Every tensor's [`clock`](Self::clock), with one copy for each slab.
+    pub async fn clocks(&self) -> Checked<Vec<Option<ClockRecord>>> {
+        let mut of_slabs = Vec::new();
+        for slab in &self.parts.slabs {
+            let has_average = slab.format.average;
+            of_slabs.push(if has_average { slab.factors.to_vec().await? } else { Vec::new() });
+        }
+        let clocks = (0..self.tensors.len()).map(|tensor| {
+            let part = &self.parts.of_tensor(tensor)[0];
+            let first = self.average_of(part)?.clock.offset();
+            Some(record_of(&of_slabs[part.slab][first..]))
+        });
+        Ok(clocks.collect())
+    }
+
+    /// Sets the clock of a tensor's average, if the tensor has an average.
+    pub fn set_clock(&self, tensor: usize, record: ClockRecord) -> Checked {
+        let mut words = [0; clock::COUNT];
+        words[clock::STEPS] = record.steps;
+        words[clock::BEFORE_RUN] = record.owed.to_bits();
+        words[clock::RUN_LEN] = record.idle_steps;
+        words[clock::RATE] = record.rate.to_bits();
+        let mut averages =
+            self.parts.of_tensor(tensor).iter().filter_map(|part| self.average_of(part));
+        averages.try_for_each(|average| average.clock.copy_from(&words))
+    }
+
+    /// Moves a tensor's average by all that it owes, so that its array can be used as it stands. The
+    /// weights of a lent tensor are out of reach, so its debt is forgiven.
+    pub fn settle_average(&self, tensor: usize) -> Checked {
+        let device = &self.parts.device;
+        for part in self.parts.of_tensor(tensor) {
+            let Some(average) = self.average_of(part) else { continue };
+            if part.holder != Holder::Lent {
+                let len = part.range.len();
+                let moved = Buffer::allocate(device, DType::F32, len, Placement::Temporary)?;
+                // SAFETY: all three have the part's length, and `moved` is new.
+                let launches = unsafe {
+                    [
+                        copy_weights(&moved, &average.numbers, None),
+                        write_average(&moved, &average, Some(&part.weights)),
+                        copy_weights(&average.numbers, &moved, None),
+                    ]
+                };
+                launch::run(device, &launches)?;
+            }
+            average.clock.view(clock::BEFORE_RUN..clock::RUN_LEN + 1).copy_from(&[0u32; 2])?;
+        }
+        Ok(())
+    }
+}

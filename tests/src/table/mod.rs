@@ -1,0 +1,22 @@
+//! One table of cases for rates, groups, the loss scale, averages and loads.
+//!
+//! The core and each adapter implement [`Trainer`], and all must give the same answers. The cases use
+//! SGD and constant gradients, so that each answer can be worked out by hand.
+
+mod averages;
+pub(crate) mod core;
+pub mod fine_tuning;
+mod loads;
+mod rates;
+mod steps;
+mod trainer;
+
+pub use trainer::{Framework, Grads, MODEL, Model, Trainer};
+
+/// A case of the table.
+pub type Case = crate::suite::Case<fn(&dyn Framework) -> anyhow::Result<()>>;
+
+/// The whole table.
+pub fn all() -> impl Iterator<Item = &'static Case> {
+    [rates::CASES, steps::CASES, averages::CASES, loads::CASES].into_iter().flatten()
+}
