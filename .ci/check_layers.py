@@ -52,7 +52,9 @@ class Crate:
         code = re.sub(r"\bpub(\([^)]*\))? use [^;]*;", "", self.code[module])
         for tree in re.findall(r"\buse ([^;]*);", code):
             yield from paths(tree)
-        for path in re.findall(r"\b(?:crate|super)(?:::\w+)+", re.sub(r"\buse [^;]*;", "", code)):
+        # A macro's `$crate` is a path of whoever calls the macro.
+        rest = re.sub(r"\buse [^;]*;|\$crate", "", code)
+        for path in re.findall(r"\b(?:crate|super)(?:::\w+)+", rest):
             yield path.split("::")
 
     def resolve(self, module: Module, path: list[str]) -> Module | None:

@@ -14,8 +14,6 @@ pub mod advance;
 pub mod average;
 pub mod decide;
 pub mod layout;
-pub mod line_state;
-pub mod line_sums;
 pub mod lines;
 pub mod measure;
 pub mod survey;

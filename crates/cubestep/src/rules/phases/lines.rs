@@ -3,9 +3,9 @@
 use std::any::TypeId;
 
 use cubestep_kernels::rules::Factored;
-use cubestep_kernels::step::line_state::FromLineState;
-use cubestep_kernels::step::line_sums::{sum_panels, sum_pieces};
-use cubestep_kernels::step::lines::{advance_lines, mean_of_rows, terms_of_lines};
+use cubestep_kernels::step::lines::advance::{advance_lines, mean_of_rows, terms_of_lines};
+use cubestep_kernels::step::lines::state::FromLineState;
+use cubestep_kernels::step::lines::sums::{sum_panels, sum_pieces};
 use cubestep_kernels::tile::lines::{LineKind, PANEL_TILES};
 use cubestep_kernels::tile::table::{RecordsLaunch, TilesLaunch, field};
 

@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 use crate::number::format::{Format, UPPER_HALF, widen};
 use crate::number::order::settled_one;
 use crate::rules::Factored;
-use crate::step::lines::share_of;
+use crate::step::lines::advance::share_of;
 use crate::step::update::factors_of;
 use crate::tile::lines::{LineKind, Lines, PANEL_COLUMNS, PANEL_ROWS, PANEL_TILES, SHORT};
 use crate::tile::slots::choose;

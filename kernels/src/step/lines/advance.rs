@@ -1,5 +1,5 @@
 //! Moves on the state of each tensor's [lines](crate::tile::lines), from the
-//! [sums](crate::step::line_sums) of their pieces. There are up to three launches: the new state,
+//! [sums](crate::step::lines::sums) of their pieces. There are up to three launches: the new state,
 //! each matrix's mean, and the terms. None reads a gradient. Every sum has a fixed order.
 
 use cubecl::prelude::*;
