@@ -105,8 +105,7 @@ fn a_group_must_take_some_parameter(device: &Device) -> Result<()> {
     let config = || OptimizerConfig::new(settings());
     fails(config().group_by("typo", settings(), "haed.*").init(&model), "\"typo\" takes none")?;
     config().group_by("frozen", settings(), "body.*").init(&model)?;
-    config().group("a warning", settings(), |_| false).init(&model)?;
-    Ok(())
+    fails(config().group("never", settings(), |_| false).init(&model), "\"never\" takes none")
 }
 
 fn settings_can_change_after_a_load(device: &Device) -> Result<()> {
