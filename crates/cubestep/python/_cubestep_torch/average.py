@@ -60,7 +60,10 @@ def averaged(tensors: Mapping[str, SavedTensor], weights: Weights) -> dict[str, 
         current = flat(weights[key])
         if format.AVERAGE in saved.arrays:
             average = saved.array(format.AVERAGE)
-            current = average.where(average.view(torch.int32) != 0, current)
+            is_started = average.view(torch.int32) != 0
+            if saved.average_owes:
+                average = average.lerp(current, saved.average_owes)
+            current = average.where(is_started, current)
         values[key] = shaped(current, weights[key])
     return values
 

@@ -48,6 +48,8 @@ class SavedTensor:
     arrays: dict[str, list[Piece]] = field(default_factory=dict)
     #: The tensor's rate is its group's rate times this factor.
     lr_factor: float = 1.0
+    #: The share that the average has yet to take from the weights, for steps with no gradient.
+    average_owes: float = 0.0
     #: Whether the file holds the transpose of the matrix that `shape` describes.
     is_transposed: bool = False
 
@@ -200,6 +202,8 @@ def _merge(whole: Checkpoint, share: Checkpoint) -> str | None:
         elif new.has_elements() == old.has_elements():
             if new.has_elements() and new.step != old.step:
                 return f"the step count of {name!r}"
+            if new.has_elements() and new.average_owes != old.average_owes:
+                return f"what the average of {name!r} owes"
             old.step = max(old.step, new.step)
             # One lent share makes the whole master copy doubtful.
             old.holder = "lent" if old.holder == "lent" else new.holder
@@ -297,7 +301,14 @@ def _tensors(
         if not isinstance(factor, int | float) or not 0 <= factor < math.inf:
             raise ValueError(f"the lr_factor of {name!r} is {factor!r}")
         tensors[name] = SavedTensor(
-            name, str(record["group"]), total, shape, holder, int(step), lr_factor=float(factor)
+            name,
+            str(record["group"]),
+            total,
+            shape,
+            holder,
+            int(step),
+            lr_factor=float(factor),
+            average_owes=_share_owed(name, record.get("average")),
         )
     for key, data in entries.items():
         name, _, array = key.rpartition("/")
@@ -307,6 +318,15 @@ def _tensors(
             piece = _piece(records[name], array, data.reshape(-1), version)
             tensors[name].arrays[array] = [piece] if piece.length else []
     return tensors
+
+
+def _share_owed(name: str, clock: dict[str, Any] | None) -> float:
+    if clock is None:
+        return 0.0
+    owed, rate = float(clock["owed"]), float(clock["rate"])
+    if not (0 <= owed <= 1 and 0 <= rate <= 1):
+        raise ValueError(f"the average of {name!r} has the clock {clock!r}")
+    return 1 - (1 - owed) * math.pow(1 - rate, _count(clock["idle_steps"]))
 
 
 def _piece(record: dict[str, Any], array: str, data: torch.Tensor, version: int) -> Piece:

@@ -14,6 +14,7 @@ from support import (
     back,
     command,
     contents,
+    manifest_of,
     named,
     network,
     refusal,
@@ -55,6 +56,21 @@ def assert_holds(path: Path, array: str, weights: dict[str, torch.Tensor]) -> No
     entries = contents(path)[1]
     for name, values in weights.items():
         assert_same(entries[f"{name}/{array}"], values.detach().flatten())
+
+
+def test_an_average_takes_what_it_owes_for_steps_with_no_gradient(path: Path) -> None:
+    def with_idle_steps(manifest: Any, _: object) -> None:
+        clock = {"steps": 9, "owed": 0.5, "idle_steps": 2, "rate": 0.5}
+        manifest["tensors"][0]["average"] = clock
+
+    model, optimizer, average = go_on(started(), range(6))
+    save(model, optimizer, path, average=average)
+    rewrite(path, with_idle_steps)
+    new_model, new_optimizer, new_average = started(1)
+    load(new_model, new_optimizer, path, average=new_average)
+    name = manifest_of(path)["tensors"][0]["name"]
+    want = 0.125 * average.module.get_parameter(name) + 0.875 * model.get_parameter(name)
+    torch.testing.assert_close(new_average.module.get_parameter(name), want)
 
 
 def test_a_live_average_goes_on_with_the_same_bits(path: Path) -> None:
