@@ -105,6 +105,10 @@ fn a_checkpoint_never_loses_an_average_unasked(device: &Device) -> Result<()> {
 
     load(&mut loaded, &with, LoadOptions::new())?;
     same_bits("the loaded average", &loaded.read("w", AVERAGE, ..)?, &[3.0, 4.0])?;
+    load(&mut loaded, &with, LoadOptions::new().keep_weights())?;
+    same_bits("the average of other weights", &loaded.read("w", AVERAGE, ..)?, &[0.0; 2])?;
+    load(&mut loaded, &with, LoadOptions::new().keep_weights().take_averages())?;
+    same_bits("the average that is taken", &loaded.read("w", AVERAGE, ..)?, &[3.0, 4.0])?;
     load(&mut loaded, &without, LoadOptions::new())?;
     same_bits("the average that starts again", &loaded.read("w", AVERAGE, ..)?, &[0.0; 2])?;
     refused(load(&mut plain, &with, LoadOptions::new()), "\"w/average_weights\" is not expected")?;
@@ -194,14 +198,18 @@ fn weights_that_are_written_while_swapped_stay(device: &Device) -> Result<()> {
 fn the_averages_can_become_the_weights(device: &Device) -> Result<()> {
     for is_swapped in [false, true] {
         let (mut optimizer, [weights, _]) = after_two_steps(device, DType::Bf16)?;
+        // An idle step takes the average from 1.25 to 1.4375.
+        optimizer.step(&Gradients::new())?;
         if is_swapped {
             optimizer.swap_in_average()?;
         }
         optimizer.keep_average()?;
+        same_bits("the average", &optimizer.read("a", AVERAGE, ..)?, &[1.4375; 5])?;
         let grad = Buffer::filled(device, 5, -2.0f32)?;
         optimizer.step([&grad, &grad])?;
+        same_bits("the next average", &optimizer.read("a", AVERAGE, ..)?, &[1.6875; 5])?;
         drop(optimizer);
-        same_bits("the weights after one more step", &weights.read_f32()?, &[2.25; 5])?;
+        same_bits("the weights after one more step", &weights.read_f32()?, &[2.4375; 5])?;
     }
     Ok(())
 }

@@ -71,6 +71,7 @@ fn later_settings_reach_a_callers_graph(device: &Device) -> Result<()> {
         optimizer.step([&grad])?;
         let mut graph = None;
         if captures {
+            refused(optimizer.accumulate([&grad]), "add to a `gradient_slab`")?;
             client.start_capture()?;
             let recorded = match sets_rate_within {
                 true => optimizer.set_learning_rate(8.0).and_then(|()| optimizer.step([&grad])),

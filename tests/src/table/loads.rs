@@ -12,6 +12,7 @@ pub const CASES: &[Case] = list![
     a_checkpoint_at_the_rate_0_keeps_the_ratios,
     a_load_that_lacks_a_group_keeps_that_groups_ratio,
     a_load_keeps_the_programs_factors,
+    a_rate_and_a_factor_for_one_ratio_neither_multiply_nor_cancel,
     a_strict_load_refuses_an_average_that_has_no_place,
 ];
 
@@ -80,4 +81,21 @@ fn a_strict_load_refuses_an_average_that_has_no_place(framework: &dyn Framework)
     let mut second = framework.start(recipe, Model::filled(0.0))?;
     refused(second.restore(&framework.checkpoint_path(), &LoadOptions::new()), "average")?;
     second.restore(&framework.checkpoint_path(), &LoadOptions::new().allow_extra())
+}
+
+fn a_rate_and_a_factor_for_one_ratio_neither_multiply_nor_cancel(
+    framework: &dyn Framework,
+) -> Result<()> {
+    let by_factor = Recipe::new(Sgd::new().lr(0.5)).group_by("head", Sgd::new(), head());
+    let by_factor = by_factor.lr_factor("head", 4.0);
+    for [before, after] in [[with_fast_head(), by_factor.clone()], [by_factor, with_fast_head()]] {
+        let mut first = framework.start(before, Model::filled(0.0))?;
+        first.step(&|_| Some(0.0))?;
+        first.save(&framework.checkpoint_path())?;
+        let mut second = framework.start(after, Model::filled(0.0))?;
+        second.restore(&framework.checkpoint_path(), &LoadOptions::new())?;
+        second.step(&upwards)?;
+        all_are(&second.weights()?, |name| if is_head(name) { 2.0 } else { 0.5 })?;
+    }
+    Ok(())
 }

@@ -9,7 +9,7 @@ use burn::nn::{Embedding, Linear};
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 use cubestep_burn::{LoadOptions, Optimizer, OptimizerConfig, Overview, Recipe, Selector, Sgd};
-use cubestep_tests::compare::equal;
+use cubestep_tests::compare::{equal, refused};
 use cubestep_tests::table::{Framework, Grads, Model, Trainer};
 
 use super::{Case, fails, list, values};
@@ -18,6 +18,7 @@ pub const CASES: &[Case] = list![
     a_groups_rate_needs_a_default_rate_to_compare_with,
     a_step_in_place_takes_the_micro_batches,
     new_settings_cannot_bring_another_rate,
+    a_failed_steps_sums_reach_no_later_step,
 ];
 
 /// Each tensor's numbers, in PyTorch's layout.
@@ -229,4 +230,20 @@ fn new_settings_cannot_bring_another_rate(device: &Device) -> Result<()> {
     optim.set_group("default", Sgd::new().lr(0.5).weight_decay(0.25))?;
     let decays = optim.overview().tensors.into_iter().map(|tensor| tensor.weight_decay);
     equal("the first decays", decays.take(3).collect(), vec![Some(0.25), Some(0.25), Some(0.0)])
+}
+
+fn a_failed_steps_sums_reach_no_later_step(device: &Device) -> Result<()> {
+    let framework = Burn::new(device.clone())?;
+    let mut trainer = framework.start(Recipe::new(Sgd::new()), Model::filled(0.0))?;
+    for accumulates in [false, true] {
+        trainer.accumulate(&|_| Some(-100.0))?;
+        trainer.set_learning_rate(f64::NAN)?;
+        refused(trainer.step_accumulated(), "lr is NaN")?;
+        trainer.set_learning_rate(1.0)?;
+        if accumulates {
+            trainer.accumulate(&|_| Some(-1.0))?;
+        }
+        trainer.step(&|_| Some(-1.0))?;
+    }
+    equal("the weight", trainer.weights()?["head.bias"][0], 3.0)
 }

@@ -23,7 +23,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::support::introduce;
 use crate::error::{Error, Result, or_stop};
-use crate::optimizer::{Optimizer, rates};
+use crate::optimizer::{JobKind, Optimizer, rates};
 use crate::tensors::{Bridge, Primitive, locked, tensor_of};
 use crate::walk::{self, Gathered, Parameter};
 
@@ -216,7 +216,10 @@ impl Round {
         }
         let parameter =
             Parameter { shape: weights.shape(), dtype, ..self.parameter(index).clone() };
-        let job = optimizer.job(&[parameter], vec![lr])?;
+        let mut job = optimizer.job(&[parameter], vec![lr])?;
+        if self.questions > 1 {
+            job.kind = JobKind::LaterPiece;
+        }
         optimizer
             .step_weights(job, vec![weights], vec![grad], None)
             .pop()

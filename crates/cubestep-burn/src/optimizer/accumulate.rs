@@ -11,7 +11,7 @@ use crate::walk::{self, Gathered};
 
 impl Optimizer {
     /// Adds one micro-batch's gradients to sums in f32, and lets go of the gradients. The next step adds
-    /// its own gradients, steps on the sums, and clears them. See [`cubestep::Optimizer::accumulate`].
+    /// its own gradients, steps on the sums, and clears them, also if it fails. See [`cubestep::Optimizer::accumulate`].
     ///
     /// With a loss scale, scale each micro-batch's loss. It waits for the fusion thread, but not for
     /// the device.
@@ -58,6 +58,10 @@ impl Optimizer {
         let queue = self.engine.queue.clone();
         let grads = queue.buffers(grads)?;
         let inner = self.engine.get_mut();
+        // Sums that a failed step has left belong to no later step.
+        if self.summed.is_empty() && inner.has_sums() {
+            inner.discard_accumulated()?;
+        }
         between_streams(&queue, grads.iter(), || {
             let mut buffers = vec![None; inner.parts().len()];
             for (&tensor, grad) in job.tensors.iter().zip(&grads) {

@@ -16,8 +16,21 @@ pub(crate) struct Job {
     pub tensors: Vec<usize>,
     /// Empty to keep the rates as they are.
     pub rates: Vec<f64>,
-    /// Whether the step is on the accumulated gradients, and so is given none.
-    pub is_summed: bool,
+    pub kind: JobKind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum JobKind {
+    /// A step on the gradients that come with the job.
+    Plain,
+    /// A step on the accumulated gradients. No gradients come with the job.
+    Summed,
+    /// Further tensors of the step that the last job began.
+    #[cfg_attr(
+        not(feature = "train"),
+        expect(dead_code, reason = "only a `Learner` steps in pieces")
+    )]
+    LaterPiece,
 }
 
 pub(crate) struct Engine {
@@ -246,14 +259,16 @@ fn step_buffers(
     grads: &[CubeTensor],
 ) -> Result {
     optimizer.set_lrs(&job.tensors, &job.rates)?;
-    if job.is_summed {
+    if job.kind == JobKind::Summed {
         let mut lent = vec![None; optimizer.parts().len()];
         for (&tensor, weights) in job.tensors.iter().zip(weights) {
             lent[tensor] = Some(weights);
         }
-        // The adapter has forgotten the sums by now, so no later step could take them.
-        let stepped = optimizer.step_accumulated_lent(lent);
-        return Ok(stepped.inspect_err(|_| drop(optimizer.discard_accumulated()))?);
+        return Ok(optimizer.step_accumulated_lent(lent)?);
+    }
+    // Sums that a failed step has left belong to no later step.
+    if optimizer.has_sums() {
+        optimizer.discard_accumulated()?;
     }
     let (device, mut pairs) = (&queue.pinned, vec![None; optimizer.parts().len()]);
     for ((&tensor, weights), grad) in job.tensors.iter().zip(weights).zip(grads) {
@@ -262,7 +277,9 @@ fn step_buffers(
             adopt(device, fit(device, queue.stream, grad).as_ref().unwrap_or(grad))?,
         ));
     }
-    Ok(optimizer.step_lent(
-        pairs.iter().map(|pair| pair.as_ref().map(|(weights, grad)| (*weights, grad))),
-    )?)
+    let pairs = pairs.iter().map(|pair| pair.as_ref().map(|(weights, grad)| (*weights, grad)));
+    Ok(match job.kind {
+        JobKind::LaterPiece => optimizer.continue_step_lent(pairs),
+        _ => optimizer.step_lent(pairs),
+    }?)
 }

@@ -24,6 +24,8 @@ use crate::tensors::Queue;
 use crate::walk::Survey;
 pub use batch::Batch;
 use engine::Engine;
+#[cfg(feature = "train")]
+pub(crate) use engine::JobKind;
 pub use recording::Recording;
 use roster::Roster;
 pub use scaler::LossScaler;

@@ -10,7 +10,7 @@ use burn_cubecl::Cube;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Optimizer;
-use super::engine::Job;
+use super::engine::{Job, JobKind};
 use crate::error::{Error, Result, or_stop};
 use crate::tensors::{Bridge, Primitive, adopt};
 use crate::walk::{self, Gathered, Parameter, Survey};
@@ -118,7 +118,7 @@ impl Optimizer {
         let job = self.job(parameters, lr.map_or_else(Vec::new, |lr| rates(lr, parameters)))?;
         self.warn_once(parameters, &gathered.unreached);
         self.summed.clear();
-        Ok(Job { is_summed, ..job })
+        Ok(if is_summed { Job { kind: JobKind::Summed, ..job } } else { job })
     }
 
     /// Refuses gradients that a step cannot use, or that would train nothing or at the wrong scale.
@@ -206,7 +206,7 @@ impl Optimizer {
                 return Err(Error::Reshaped(path.clone(), old.to_vec(), shape.to_vec()));
             }
         }
-        Ok(Job { tensors, rates, is_summed: false })
+        Ok(Job { tensors, rates, kind: JobKind::Plain })
     }
 
     /// Takes a step that overwrites `model`'s weights, with the gradients of a backward pass. It makes no new tensors

@@ -139,7 +139,7 @@ impl ShardedInner {
         {
             return Err(Error::Import(format!(
                 "PyTorch holds {name:?} transposed; take the state with `import_torch` on one \
-                 device, `save` it, and restore that file with `keep_weights()`"
+                 device, `save` it, and restore that file with `keep_weights().take_averages()`"
             )));
         }
         let json = checkpoint.metadata().get(NOTES);

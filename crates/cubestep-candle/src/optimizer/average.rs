@@ -103,7 +103,7 @@ impl Optimizer {
             averaged.iter().try_for_each(|(_, own)| self.write_average(own, &own.var))?;
         }
         self.set_aside.clear();
-        Ok(())
+        Ok(self.inner.note_averages_are_weights()?)
     }
 
     /// Changes how a group's averages move, from the next step on.

@@ -85,7 +85,7 @@ impl Optimizer {
             self.put_averages_in()?;
         }
         self.set_aside.clear();
-        Ok(())
+        self.ranks.all_succeed(self.model.local.note_averages_are_weights().map_err(Into::into))
     }
 
     /// A new buffer for each tensor in order, with its average, or with its weights if it has no
@@ -110,7 +110,7 @@ impl Optimizer {
     }
 
     fn put_averages_in(&mut self) -> Result {
-        self.ranks.all_succeed(self.model.local.keep_average().map_err(Into::into))?;
+        self.ranks.all_succeed(self.model.local.overwrite_with_averages().map_err(Into::into))?;
         self.gather()
     }
 

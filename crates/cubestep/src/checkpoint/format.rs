@@ -39,9 +39,20 @@ pub(crate) struct GroupRecord {
     pub name: String,
     pub rule: String,
     pub settings: serde_json::Value,
-    /// The group's own rate over the default group's. The rates alone cannot tell it if they are 0.
+    /// For a group with a rate of its own, that rate over the default group's. The rates alone cannot
+    /// tell it if they are 0.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lr_ratio: Option<f64>,
+    /// Whether the group has no rate of its own, and follows the one rate by the program's factor.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub follows: bool,
+}
+
+impl GroupRecord {
+    /// Whether the record says how the group's rate goes with the one rate.
+    pub fn relates_its_rate(&self) -> bool {
+        self.follows || self.lr_ratio.is_some()
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -52,8 +52,8 @@ fn unexpected_entry(name: String, array: &str) -> ErrorKind {
     let advice = match array {
         WEIGHTS => {
             "the file holds the weights, but here your program or framework holds them. Load them \
-             into the model yourself, and restore with `LoadOptions::keep_weights`. PyTorch's \
-             state converts without weights under `--adopted`"
+             into the model yourself, and restore with `LoadOptions::keep_weights`, and \
+             with `take_averages` if the run kept an average. PyTorch's state converts without weights under `--adopted`"
         }
         AVERAGE => {
             "the saved run kept an average of these weights, and this optimizer keeps none. Give \

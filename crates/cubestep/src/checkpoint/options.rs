@@ -119,9 +119,8 @@ impl LoadOptions {
         self
     }
 
-    /// For cubestep's own adapters: loads the averages also with [`keep_weights`](Self::keep_weights),
-    /// since the kept weights are the checkpoint's own, which came by another way.
-    #[doc(hidden)]
+    /// Loads the averages also with [`keep_weights`](Self::keep_weights). Use it if the kept weights are
+    /// the checkpoint's own, which you have loaded in another way.
     #[must_use]
     pub fn take_averages(mut self) -> Self {
         self.takes_averages = true;
@@ -175,6 +174,7 @@ impl fmt::Debug for LoadOptions {
             .field("allow_extra", &self.allow_extra)
             .field("allow_extra_averages", &self.allow_extra_averages)
             .field("keep_weights", &self.keep_weights)
+            .field("take_averages", &self.takes_averages)
             .field("renames", &self.rename.is_some())
             .field("transposes", &self.transpose.is_some())
             .finish_non_exhaustive()

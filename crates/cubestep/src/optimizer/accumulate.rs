@@ -95,6 +95,13 @@ impl Optimizer {
 
     /// The sums, with room for any tensors that have been added since they were made.
     fn sums_for_all_parts(&mut self) -> Checked<&mut GradientSlab> {
+        if self.controls.is_in_callers_capture() {
+            return Err(ErrorKind::Misuse {
+                cause: "the replays of your graph would add to the sums unknown to the optimizer"
+                    .into(),
+                remedy: "in a capture, add to a `gradient_slab`, and step on its `views()`".into(),
+            });
+        }
         let count = self.parts().len();
         if !self.has_sums() {
             self.sums.take_if(|sums| sums.views().len() != count);

@@ -231,10 +231,16 @@ impl Optimizer {
     /// Makes the averages the weights for good, whether or not they are swapped in. The trained
     /// weights are lost, and any later step goes on from the averages.
     pub fn keep_average(&mut self) -> Result<()> {
+        if self.set_aside.take().is_none() {
+            self.overwrite_with_averages()?;
+        }
+        self.note_averages_are_weights()
+    }
+
+    /// For cubestep's own adapters: puts the averages in the place of the weights, and keeps no copy.
+    #[doc(hidden)]
+    pub fn overwrite_with_averages(&mut self) -> Result<()> {
         named("keep_average", || {
-            if self.set_aside.take().is_some() {
-                return Ok(());
-            }
             let averaged = self.averaged_parts()?;
             // SAFETY: an average has the length of its weights, and its own slab.
             let launches = averaged
@@ -242,6 +248,13 @@ impl Optimizer {
                 .map(|(_, part, average)| unsafe { write_average(&part.weights, average, None) });
             launch::run(self.device(), &launches.collect::<Vec<_>>())
         })
+    }
+
+    /// For cubestep's own adapters, once the averages have become the weights for good: lets each
+    /// average go on from those weights. What it owed was owed of the trained weights.
+    #[doc(hidden)]
+    pub fn note_averages_are_weights(&mut self) -> Result<()> {
+        named("keep_average", || self.store.owe_all())
     }
 
     /// Each part that has an average, with the index of its tensor. There must be some, and none lent.

@@ -45,6 +45,7 @@ impl Optimizer {
             }
             let mut group = Group::new(name, &settings, optimizer.options.get_precision())?;
             group.lr_ratio = ratio_at(&group, default.lr);
+            group.has_own_rate = !follows;
             group.shares_default_average = only_decays(&rule, &default.settings);
             let shared = default.average.filter(|_| group.shares_default_average);
             match shared.or(optimizer.recipe.average_all) {

@@ -141,7 +141,8 @@ impl GradientSlab {
     pub(super) fn add_given(&mut self, given: &Given) -> Checked {
         let given = Given { grads: given.grads.clone(), lent: Vec::new() };
         let planned = self.plans.plan(CheckedGrads::new(&given, &self.parts)?, &self.parts)?;
-        let step = StepLaunches { parts: &self.parts, planned: &planned, settings: None };
+        let step =
+            StepLaunches { parts: &self.parts, planned: &planned, settings: None, ticks: false };
         launch::run(&self.parts.device, &step.whole())?;
         for (is_added, grad) in self.is_added.iter_mut().zip(&given.grads) {
             *is_added.get_mut() |= grad.is_some();

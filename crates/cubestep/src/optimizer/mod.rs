@@ -72,6 +72,8 @@ pub struct Optimizer {
     sums: Option<GradientSlab>,
     /// The first tensor of which this optimizer holds only a range.
     first_shard: Option<usize>,
+    /// Whether the step that is being queued continues the last one.
+    is_in_later_piece: bool,
     /// The weights, while their averages are swapped in.
     set_aside: Option<average::SetAside>,
     /// Differs between optimizers, and changes whenever a recording would no longer fit.
@@ -127,6 +129,7 @@ impl Optimizer {
                 last: LastStep::Unmeasured,
                 sums: None,
                 first_shard: None,
+                is_in_later_piece: false,
                 set_aside: None,
                 generation,
             };

@@ -86,15 +86,19 @@ impl Optimizer {
     async fn snapshot(&self) -> Checked<Snapshot<'_, Store>> {
         self.check_can_step()?;
         self.check_no_sums()?;
+        let has_one_rate = self.recipe.rate_source != RateSource::EachGroup;
         // Where each group has a rate apart, the rates themselves tell the ratios, unless they are 0.
-        let saves_ratios =
-            self.recipe.rate_source != RateSource::EachGroup || self.learning_rate() == 0.0;
+        let saves_ratios = has_one_rate || self.learning_rate() == 0.0;
         let groups = self.groups.list.iter().map(|group| {
             Ok(GroupRecord {
                 name: group.name.to_string(),
                 rule: group.rule.into(),
                 settings: group.to_json()?,
-                lr_ratio: group.lr_ratio.filter(|_| saves_ratios),
+                lr_ratio: group
+                    .lr_ratio
+                    .filter(|_| saves_ratios && group.has_own_rate)
+                    .map(|ratio| ratio * group.lr_factor),
+                follows: has_one_rate && !group.has_own_rate,
             })
         });
         let groups = groups.collect::<Checked<_>>()?;

@@ -63,9 +63,11 @@ impl Optimizer {
             let mut new = change(&self.groups.list[index])?;
             if name == DEFAULT_GROUP {
                 new.lr_ratio = Some(1.0);
+                new.has_own_rate = false;
             } else if sets_rate {
                 // Beside a one rate of 0, a rate of 0 may be a warm-up's, or be meant to freeze.
                 new.lr_ratio = ratio_at(&new, old_rate).filter(|_| old_rate > 0.0);
+                new.has_own_rate = true;
             }
             changed.push((index, new));
         }
@@ -77,6 +79,7 @@ impl Optimizer {
             let tells_ratio = |group: &&mut Group| group.lr > 0.0 || old_rate > 0.0;
             for group in self.groups.list.iter_mut().filter(tells_ratio) {
                 group.lr_ratio = ratio_at(group, new_rate);
+                group.has_own_rate |= group.family() != DEFAULT_GROUP;
             }
         }
         Ok(())

@@ -63,6 +63,19 @@ impl Optimizer {
         named("step_lent", || self.step_given(&Given::of_pairs(pairs, &self.store.parts)?))
     }
 
+    /// For cubestep's own adapters: a [`step_lent`](Self::step_lent) on further tensors, which belongs to
+    /// the same training step as the last call. The averages count that step once.
+    #[doc(hidden)]
+    pub fn continue_step_lent<'a>(
+        &mut self,
+        pairs: impl IntoIterator<Item = Option<(&'a Buffer, &'a Buffer)>>,
+    ) -> Result<()> {
+        self.is_in_later_piece = true;
+        let outcome = self.step_lent(pairs);
+        self.is_in_later_piece = false;
+        outcome
+    }
+
     fn step_given(&mut self, given: &Given) -> Checked {
         if self.has_sums() {
             return self.step_on_sums(given);
@@ -202,6 +215,7 @@ impl Optimizer {
             parts: &self.store.parts,
             planned,
             settings: Some((&self.options, &self.controls)),
+            ticks: !self.is_in_later_piece,
         }
     }
 

@@ -169,6 +169,7 @@ impl PackedAdam {
         };
         let group = GroupRecord {
             lr_ratio: None,
+            follows: false,
             name: DEFAULT_GROUP.into(),
             rule: RULE.into(),
             settings: serde_json::json!(record),

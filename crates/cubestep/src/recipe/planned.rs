@@ -80,6 +80,7 @@ impl Recipe {
 
         let mut group = Group::new(name, &settings.with_lr(lr * lr_factor), precision)?;
         group.lr_factor = lr_factor;
+        group.has_own_rate = has_own_rate && !is_default;
         group.lr_ratio = match one_rate > 0.0 {
             true => Some(lr / one_rate),
             false => (lr == 0.0).then_some(1.0),

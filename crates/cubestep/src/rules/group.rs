@@ -38,6 +38,8 @@ pub(crate) struct Group {
     pub lr: f64,
     /// The group's own rate over that of the default group, if that ratio is known.
     pub lr_ratio: Option<f64>,
+    /// Whether that ratio comes from a rate of the group's own. If not, it is 1.
+    pub has_own_rate: bool,
     /// What the program multiplies that ratio by. No load changes it.
     pub lr_factor: f64,
     /// The average of those tensors that have none of their own.
@@ -148,6 +150,7 @@ impl Group {
             precision: Precision::new(),
             lr,
             lr_ratio: Some(1.0),
+            has_own_rate: false,
             lr_factor: 1.0,
             average: None,
             shares_default_average: false,
@@ -170,6 +173,7 @@ impl Group {
     pub fn variant_named(&self, name: &str, variant: Variant) -> Checked<Self> {
         let group = Self {
             lr_ratio: self.lr_ratio,
+            has_own_rate: self.has_own_rate,
             lr_factor: self.lr_factor,
             shares_default_average: self.shares_default_average,
             ..Self::new(name, &variant.apply(&self.settings)?, self.precision)?
@@ -336,6 +340,7 @@ impl Group {
         let name = &self.name;
         let mut new = Self {
             lr_ratio: self.lr_ratio,
+            has_own_rate: self.has_own_rate,
             lr_factor: self.lr_factor,
             shares_default_average: self.shares_default_average,
             variant: self.variant.clone(),

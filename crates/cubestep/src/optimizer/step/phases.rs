@@ -37,6 +37,8 @@ pub(in crate::optimizer) struct StepLaunches<'a> {
     pub planned: &'a PlannedStep,
     /// `None` when a gradient slab adds a micro-batch, since the factors of that rule never change.
     pub settings: Option<(&'a Options, &'a Controls)>,
+    /// Whether the averages count this step. They do not count the later pieces of a step.
+    pub ticks: bool,
 }
 
 impl<'a> StepLaunches<'a> {
@@ -150,7 +152,7 @@ impl<'a> StepLaunches<'a> {
             decision: &controls.decision,
             is_decided: options.skips_nonfinite(),
         });
-        if let Some(steering) = steering {
+        if let Some(steering) = steering.filter(|_| self.ticks) {
             let averaged = self.parts.slabs.iter().filter(|slab| slab.format.average);
             launches.extend(averaged.map(|slab| tick_of(slab, steering)));
         }

@@ -20,6 +20,10 @@ fn record_of(words: &[u32]) -> ClockRecord {
     }
 }
 
+fn set_debt(average: &HeldAverage, owed: f32) -> Checked {
+    average.clock.view(clock::BEFORE_RUN..clock::RUN_LEN + 1).copy_from(&[owed.to_bits(), 0])
+}
+
 impl Store {
     pub fn average_of(&self, part: &Part) -> Option<HeldAverage> {
         let slab = &self.parts.slabs[part.slab];
@@ -65,6 +69,12 @@ impl Store {
         averages.try_for_each(|average| average.clock.copy_from(&words))
     }
 
+    /// Makes every average owe the whole of its weights, and so equal them.
+    pub fn owe_all(&self) -> Checked {
+        let mut averages = self.parts.list.iter().filter_map(|part| self.average_of(part));
+        averages.try_for_each(|average| set_debt(&average, 1.0))
+    }
+
     /// Moves a tensor's average by all that it owes, so that its array can be used as it stands. The
     /// weights of a lent tensor are out of reach, so its debt is forgiven.
     pub fn settle_average(&self, tensor: usize) -> Checked {
@@ -84,7 +94,7 @@ impl Store {
                 };
                 launch::run(device, &launches)?;
             }
-            average.clock.view(clock::BEFORE_RUN..clock::RUN_LEN + 1).copy_from(&[0u32; 2])?;
+            set_debt(&average, 0.0)?;
         }
         Ok(())
     }
