@@ -20,7 +20,7 @@ const OPEN_MPI: [(&str, &str); 6] = [
 
 /// The command that runs this program with `args` as `count` ranks.
 ///
-/// All ranks use the first GPU, which NCCL allows only to ranks of different hosts. So each rank claims a host of its
+/// Ranks may share a GPU, which NCCL allows only to ranks of different hosts. So each rank claims a host of its
 /// own, and they talk over the loopback interface.
 pub fn mpirun(count: u32, args: &[impl AsRef<OsStr>]) -> Result<Command> {
     let mut command = Command::new("mpirun");

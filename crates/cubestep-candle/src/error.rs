@@ -55,9 +55,16 @@ pub enum Error {
     /// The averages are in the place of the weights.
     #[error("the averages are swapped in; call `swap_out_average` first")]
     Swapped,
-    /// No variable has an average, or none is swapped in.
-    #[error("there is no average to swap {0}")]
+    /// No variable has an average to swap in or to copy, or no average is swapped in.
+    #[error(
+        "there is no average to swap {0} for these variables; `average_all` keeps one, and `swap_in_average` swaps it in"
+    )]
     NoAverage(&'static str),
+    /// The optimizer trains another variable under this name.
+    #[error(
+        "{0:?} has been replaced by a new variable; give the old variable its values with `Var::set`, or make a new optimizer"
+    )]
+    Replaced(String),
     /// cubestep refused the call, or the device failed.
     #[error(transparent)]
     Step(cubestep::Error),

@@ -18,6 +18,7 @@ pub const CASES: &[Case] = list![
     json_leaves_out_what_is_not_set,
     json_takes_null_and_a_bare_loss_scale,
     muon_knows_embeddings_and_gains_by_name_and_shape,
+    the_factors_for_two_names_of_one_tensor_do_not_multiply,
     a_refused_add_leaves_no_group_behind,
     a_group_can_opt_out_of_a_precision_that_its_rule_lacks,
     a_load_brings_adagrads_first_value,
@@ -51,6 +52,10 @@ fn new_settings_with_no_rate_keep_the_groups_rate(device: &Device) -> Result<()>
     equal("the head", optimizer.group("head")?, &want)?;
     optimizer.set_group(DEFAULT, AdamW::new().eps(0.125))?;
     optimizer.set_learning_rate(optimizer.learning_rate() / 2.0)?;
+    // In a schedule, the peak rate leaves the present rate alone.
+    optimizer.set_group(DEFAULT, AdamW::new().lr(0.5))?;
+    refused(optimizer.set_group(DEFAULT, AdamW::new().lr(4.0)), "have another `lr`")?;
+    optimizer.set_learning_rate(optimizer.learning_rate())?;
     equal("the rates", [optimizer.lr(DEFAULT)?, optimizer.lr("head")?], [0.25, 1.0])
 }
 
@@ -88,6 +93,8 @@ fn json_leaves_out_what_is_not_set(_: &Device) -> Result<()> {
     equal("the JSON", &serde_json::to_value(recipe)?, &want)?;
     let again = serde_json::from_value::<Recipe>(want.clone())?;
     equal("the JSON that is read and written", &serde_json::to_value(again)?, &want)?;
+    let no_decay = json!({"rule": {"sgd": {}}, "average_all": {"warm_up": true}});
+    refused(serde_json::from_value::<Recipe>(no_decay), "with \"decay\"")?;
     let later = json!({"version": 3, "rule": {"sgd": {}}});
     refused(serde_json::from_value::<Recipe>(later), "version 3")?;
     refused(serde_json::from_value::<Recipe>(json!({"rule": {"sgd": {"rate": 1}}})), "`rate`")
@@ -109,6 +116,7 @@ fn muon_knows_embeddings_and_gains_by_name_and_shape(_: &Device) -> Result<()> {
         ModelTensor::new("output.weight", &[9, 4]),
         ModelTensor::new("model.embed_tokens.weight", &[9, 4]),
         ModelTensor::new("transformer.wpe.weight", &[9, 4]),
+        ModelTensor::new("embed.lora_A.default.weight", &[2, 4]),
         ModelTensor::new("pos_emb", &[1, 9, 4]),
         ModelTensor::new("cls_token", &[1, 1, 4]),
         ModelTensor::new("embedder.block.conv.weight", &[4, 4, 1, 1]),
@@ -116,7 +124,7 @@ fn muon_knows_embeddings_and_gains_by_name_and_shape(_: &Device) -> Result<()> {
     tensors[0].aliases = &tied;
     let recipe = Recipe::new(AdamW::new()).muon(Muon::new(), "lm_head.*");
     let is_muon: Vec<_> = recipe.resolve(&tensors)?.iter().map(|own| own.group == "muon").collect();
-    equal("what Muon takes", is_muon, vec![false, false, false, false, false, true])?;
+    equal("what Muon takes", is_muon, vec![false, false, false, false, false, false, true])?;
     refused(recipe.assign(&ModelTensor::shapeless("w")), "\"w\" has no shape")
 }
 
@@ -165,7 +173,15 @@ fn a_load_brings_adagrads_first_value(device: &Device) -> Result<()> {
 }
 
 fn a_cosine_schedule_is_pytorchs(_: &Device) -> Result<()> {
-    let schedule = Schedule::cosine(1.0, 2, 8).floor(0.1);
+    let schedule = Schedule::cosine(1.0, 2, 8)?.floor(0.1)?;
+    refused(Schedule::cosine(1.0, 8, 2), "the warm-up is 8.0, but must be at most")?;
+    refused(Schedule::late_decay(1.0, 4, 2, 8), "decay_from is 2.0")?;
+    refused(schedule.floor(2.0), "from 0 to the peak")?;
+    equal(
+        "the schedule from JSON",
+        serde_json::from_value(serde_json::to_value(schedule)?)?,
+        schedule,
+    )?;
     let got = [0, 1, 2, 3, 5, 7, 8, 20].map(|step| schedule.lr(step) as f32);
     // After the warm-up, these are the rates of `CosineAnnealingLR(T_max=6, eta_min=0.1)`.
     close("the rates", &got, &[0.0, 0.5, 1.0, 0.9397114, 0.55, 0.1602886, 0.1, 0.1], 1e-6)
@@ -182,4 +198,15 @@ fn spectral_unclamped_shrinks_the_step_of_a_wide_matrix(device: &Device) -> Resu
     };
     let want: Vec<_> = step_with(AdjustLr::Original)?.iter().map(|&x| f64::from(x) / 2.0).collect();
     close("the weights", &step_with(AdjustLr::SpectralUnclamped)?, &want, 1e-6)
+}
+
+fn the_factors_for_two_names_of_one_tensor_do_not_multiply(_: &Device) -> Result<()> {
+    let aliases = ["head".to_string()];
+    let mut tied = ModelTensor::new("embed", &[9, 4]);
+    tied.aliases = &aliases;
+    let recipe = Recipe::new(Sgd::new()).scale_lr("*", 0.5).scale_lr("head", 0.25);
+    equal("the factor by one name", recipe.assign(&tied)?.lr_factor, 0.125)?;
+    let same = recipe.clone().scale_lr("embed", 0.25);
+    equal("the factor by both names", same.assign(&tied)?.lr_factor, 0.125)?;
+    refused(recipe.scale_lr("embed", 4.0).assign(&tied), "are one tensor")
 }

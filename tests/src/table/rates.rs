@@ -17,6 +17,7 @@ pub const CASES: &[Case] = list![
     rates_keep_their_factors_through_a_warm_up,
     each_choice_leaves_the_others_alone,
     a_group_for_a_rate_and_a_group_for_the_decay_both_count,
+    a_group_for_the_decay_takes_the_default_groups_factor,
     a_group_for_a_rate_does_not_take_matrices_from_muon,
     a_choice_that_takes_nothing_is_refused_with_real_names,
     an_unfrozen_tensor_gets_what_the_recipe_chooses,
@@ -61,7 +62,7 @@ fn rates_keep_their_factors_through_a_warm_up(framework: &dyn Framework) -> Resu
         .scale_lr("layers.0.*", 0.5)
         .scale_lr(BIASES, 0.25);
     let mut trainer = framework.start(recipe, Model::filled(0.0))?;
-    let schedule = Schedule::linear(0.5, 2, 4);
+    let schedule = Schedule::linear(0.5, 2, 4)?;
     for step in 0..4 {
         trainer.set_learning_rate(schedule.lr(step))?;
         trainer.step(&upwards)?;
@@ -133,6 +134,8 @@ fn a_group_for_a_rate_does_not_take_matrices_from_muon(framework: &dyn Framework
     let split = Recipe::new(AdamW::new().lr(0.5)).muon(Muon::new(), "head.*");
     let first = split.clone().group_by("first", AdamW::new(), "layers.0.*").lr_factor("first", 0.5);
     refused(start(first), "call `scale_lr` in place of the group")?;
+    let first = split.clone().group_by("first", AdamW::new().weight_decay(0.0), "layers.0.*");
+    refused(start(first), "call `weight_decay` in place of the group")?;
     let all = split.clone().group_by("layers", Sgd::new(), "layers.*");
     refused(start(all), "group \"muon\" takes none of the tensors")?;
     let both = split.muon(Muon::new().lr(0.1), "head.*").lr_factor("muon", 2.0);
@@ -169,4 +172,14 @@ fn an_unfrozen_tensor_gets_what_the_recipe_chooses(framework: &dyn Framework) ->
     trainer.step(&upwards)?;
     all_are(&trainer.weights()?, |name| if is_head(name) { 2.0 } else { 1.5 })?;
     all_are(&trainer.averaged()?, |name| if is_head(name) { 2.0 } else { 1.25 })
+}
+
+fn a_group_for_the_decay_takes_the_default_groups_factor(framework: &dyn Framework) -> Result<()> {
+    let recipe = Recipe::new(Sgd::new().lr(1.0))
+        .group_by("no decay", Sgd::new().weight_decay(0.0), BIASES)
+        .group_by("head", Sgd::new(), "head.weight")
+        .lr_factor("default", 0.25);
+    let mut trainer = framework.start(recipe, Model::filled(0.0))?;
+    trainer.step(&upwards)?;
+    all_are(&trainer.weights()?, |name| if name == "head.weight" { 1.0 } else { 0.25 })
 }

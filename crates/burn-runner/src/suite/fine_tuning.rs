@@ -38,7 +38,7 @@ fn loss_of(model: &Network, batch: &Batch) -> Tensor<1> {
 
 impl Run {
     fn new(stored: FineTuning, model: Network) -> Result<Self> {
-        let schedule = Schedule::cosine(0.02, 3, 12);
+        let schedule = Schedule::cosine(0.02, 3, 12)?;
         let optim = OptimizerConfig::new(AdamW::new().weight_decay(0.1))
             .options(Options::new().max_grad_norm(1.0))
             .muon(Muon::new().adjust_lr_fn(AdjustLr::MatchRmsAdamw), "head.*")

@@ -239,7 +239,7 @@ fn rules_that_would_train_the_wrong_way_are_refused(device: &Device) -> Result<(
     for output_layer in ["head".into(), "head.bias".into(), two] {
         fails(
             config().muon(muon(), output_layer).init(&model),
-            "the output layer of `muon` takes none",
+            "which must have a matrix, takes none",
         )?;
     }
     fails(config().muon(muon(), "*").init(&model), "\"muon\" takes none")?;

@@ -33,7 +33,7 @@ impl Run {
     fn new(device: &Device) -> Result<Self> {
         let stored = FineTuning::load()?;
         let vars = variables_of(&stored.start, device)?;
-        let schedule = Schedule::cosine(0.02, 3, 12);
+        let schedule = Schedule::cosine(0.02, 3, 12)?;
         let optimizer = OptimizerConfig::new(AdamW::new().weight_decay(0.1))
             .options(Options::new().max_grad_norm(1.0))
             .muon(Muon::new().adjust_lr_fn(AdjustLr::MatchRmsAdamw), "head.*")

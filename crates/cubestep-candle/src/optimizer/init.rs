@@ -148,6 +148,9 @@ impl Optimizer {
         candidates.retain(|candidate| !self.storages.contains(&storage_id(&candidate.var)));
         let mut assignments = Vec::new();
         for candidate in &candidates {
+            if self.inner.id(&candidate.name).is_ok() {
+                return Err(Error::Replaced(candidate.name.clone()));
+            }
             candidate.check_ties(&self.recipe)?;
             assignments.push(self.recipe.assign(&candidate.tensor())?);
         }

@@ -140,7 +140,9 @@ impl Optimizer {
             let tensor = &self.store.tensors[tensor];
             let name =
                 format!("an average for group {:?}, which has {:?},", tensor.group, tensor.name);
-            return Err(ErrorKind::Unexpected { name });
+            let advice =
+                "choose the average before the tensors are added, as with a recipe's `average_all`";
+            return Err(ErrorKind::Unexpected { name }.advise(advice));
         }
 
         let mut changed = Vec::new();

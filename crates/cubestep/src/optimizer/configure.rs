@@ -93,8 +93,13 @@ impl Optimizer {
     /// the same, so `amsgrad` cannot be turned on or off.
     ///
     /// If `rule` has no `lr` of its own, the group keeps its rate. A group with the default group's
-    /// rule takes any other unset setting from that group.
+    /// rule takes any other unset setting from that group. Once you have called
+    /// [`set_learning_rate`](Self::set_learning_rate), the group keeps its rate in any case. An `lr`
+    /// is then an error, unless it is the group's present rate or the rate that the group was made with.
     pub fn set_group(&mut self, name: &str, rule: impl Into<AnyRule>) -> Result<()> {
+        if self.is_scheduled {
+            return self.set_group_but_rate(name, rule);
+        }
         self.change_settings("set_group", |optimizer| {
             let rule = rule.into();
             let present = optimizer.groups.list[optimizer.groups.index_of(name)?].lr;

@@ -74,6 +74,8 @@ pub struct Optimizer {
     first_shard: Option<usize>,
     /// Whether the step that is being queued continues the last one.
     is_in_later_piece: bool,
+    /// Whether the program sets the one rate, so that the groups' rates are not their rules' peaks.
+    is_scheduled: bool,
     /// The weights, while their averages are swapped in.
     set_aside: Option<average::SetAside>,
     /// Differs between optimizers, and changes whenever a recording would no longer fit.
@@ -129,6 +131,7 @@ impl Optimizer {
                 last: LastStep::Unmeasured,
                 sums: None,
                 first_shard: None,
+                is_scheduled: false,
                 is_in_later_piece: false,
                 set_aside: None,
                 generation,

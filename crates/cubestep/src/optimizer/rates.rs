@@ -32,6 +32,7 @@ impl Optimizer {
             let groups = optimizer.groups.list.iter().map(|group| following(group, lr));
             let groups = groups.collect::<Checked<Vec<_>>>()?;
             optimizer.replace_groups(groups.into_iter().enumerate());
+            optimizer.is_scheduled = true;
             Ok(())
         })
     }

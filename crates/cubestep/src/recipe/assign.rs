@@ -12,7 +12,9 @@ use crate::rules::{DEFAULT_GROUP, LR, WEIGHT_DECAY};
 /// Whether `name` is one that embeddings commonly have.
 fn is_named_as_embedding(name: &str) -> bool {
     const WHOLE_PARTS: [&str; 4] = ["wte", "wpe", "shared", "relative_attention_bias"];
-    name.rsplit('.').take(2).map(str::to_lowercase).any(|part| {
+    // An adapter, such as `embed.lora_A.default.weight`, belongs to the layer before those parts.
+    let parts = name.rsplit('.').filter(|part| !part.starts_with("lora") && *part != "default");
+    parts.take(2).map(str::to_lowercase).any(|part| {
         part.contains("embed") || part.ends_with("emb") || WHOLE_PARTS.contains(&&*part)
     })
 }
@@ -109,7 +111,11 @@ impl Recipe {
         }
         let is_matrix = |tensor: &&ModelTensor| tensor.shape.is_some_and(|shape| shape.len() >= 2);
         let matrices: Vec<_> = tensors.iter().filter(is_matrix).copied().collect();
-        check_selector("the output layer of `muon`", &split.output_layer, &matrices)?;
+        check_selector(
+            "the output layer of `muon`, which must have a matrix,",
+            &split.output_layer,
+            &matrices,
+        )?;
         if !has_hidden_matrix {
             return Err(empty_choice(format!("group {MUON:?}"), tensors));
         }
@@ -143,20 +149,65 @@ impl Recipe {
             Some(group) => Assignment::to_group(group),
             None => self.rule_of(tensor)?,
         };
-        if assigned.group == DEFAULT_GROUP {
+        let named = self.groups.iter().find(|group| group.name == assigned.group);
+        if assigned.group == DEFAULT_GROUP
+            || named.and_then(|own| self.decay_chosen_by(own)).is_some()
+        {
             assigned.lr_factor = self.lr_factors.get(DEFAULT_GROUP).copied().unwrap_or(1.0);
         }
+        assigned.lr_factor *= self.factor_of_all_names(tensor)?;
         for choice in &self.choices {
             if choice.takes.takes(tensor)? {
                 match choice.sets {
                     Setting::WeightDecay(decay) => assigned.weight_decay = Some(decay),
-                    Setting::LrFactor(factor) => assigned.lr_factor *= factor,
+                    Setting::LrFactor(_) => {}
                     Setting::Precision(precision) => assigned.precision = Some(precision),
                     Setting::Average(average) => assigned.average = Some(average),
                 }
             }
         }
         Ok(assigned)
+    }
+
+    /// The product of the factors whose selectors take `tensor`.
+    fn factor_of(&self, tensor: &ModelTensor) -> Checked<f64> {
+        let mut product = 1.0;
+        for choice in &self.choices {
+            if let Setting::LrFactor(factor) = choice.sets
+                && choice.takes.takes(tensor)?
+            {
+                product *= factor;
+            }
+        }
+        Ok(product)
+    }
+
+    /// [`factor_of`](Self::factor_of), where the factors for different names of a tied tensor do not
+    /// multiply.
+    fn factor_of_all_names(&self, tensor: &ModelTensor) -> Checked<f64> {
+        let together = self.factor_of(tensor)?;
+        if tensor.aliases.is_empty() {
+            return Ok(together);
+        }
+        let apart = tensor
+            .names()
+            .map(|name| self.factor_of(&ModelTensor { name, aliases: &[], ..*tensor }));
+        let apart = apart.collect::<Checked<Vec<_>>>()?;
+        if apart.contains(&together) {
+            return Ok(together);
+        }
+        let mut scaled = apart.iter().copied().filter(|&factor| factor != 1.0);
+        let first = scaled.next().unwrap_or(1.0);
+        if scaled.all(|factor| factor == first) {
+            return Ok(first);
+        }
+        let names: Vec<_> = tensor.names().collect();
+        Err(ErrorKind::Misuse {
+            cause: format!(
+                "{names:?} are one tensor, and `scale_lr` gives them the factors {apart:?}"
+            ),
+            remedy: "give them one factor".into(),
+        })
     }
 
     /// The weight decay of a group that chooses nothing else.
@@ -202,19 +253,27 @@ impl Recipe {
         Ok(Assignment { weight_decay, ..Assignment::to_group(&group.name) })
     }
 
-    /// Refuses a group that takes a hidden matrix from Muon, and may have been meant only for its rate.
+    /// Refuses a group that takes a hidden matrix from Muon, and may have been meant only for its rate
+    /// or its decay.
     fn check_means_its_rule(&self, group: &RuleChoice, tensor: &ModelTensor) -> Checked {
         let has_rate =
             group.rule.sets(LR) == Some(true) || self.lr_factors.contains_key(&group.name);
-        if !(has_rate && group.rule.changes_only(&self.rule, &[LR])) {
-            return Ok(());
-        }
+        let has_decay = group.rule.sets(WEIGHT_DECAY) == Some(true);
+        let (changed, calls) = match (has_rate, has_decay) {
+            (false, false) => return Ok(()),
+            _ if !group.rule.changes_only(&self.rule, &[LR, WEIGHT_DECAY]) => return Ok(()),
+            (true, false) => ("rate", "`scale_lr`"),
+            (false, true) => ("decay", "`weight_decay`"),
+            (true, true) => ("rate and the decay", "`scale_lr` and `weight_decay`"),
+        };
         Err(ErrorKind::Misuse {
             cause: format!(
-                "group {:?} changes only the rate, but would take {:?} away from Muon",
+                "group {:?} changes only the {changed}, but would take {:?} away from Muon",
                 group.name, tensor.name
             ),
-            remedy: "call `scale_lr` in place of the group, or add that matrix to the output layer of `muon`".into(),
+            remedy: format!(
+                "call {calls} in place of the group, or add that matrix to the output layer of `muon`"
+            ),
         })
     }
 }

@@ -79,7 +79,10 @@ struct Keys {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "a decay, or an object with \"decay\", \"warm_up\" and \"start\"")]
+#[serde(
+    untagged,
+    expecting = "a decay, or an object with \"decay\", which may also have \"warm_up\" and \"start\""
+)]
 enum Text {
     Decay(f64),
     Keys(Keys),
