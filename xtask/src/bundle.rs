@@ -21,11 +21,13 @@ const MAX_BYTES: u64 = 60 << 20;
 const NAME: &str = "cubestep-bundle";
 
 /// What goes in beside the runner, and its name there.
-const CONTENTS: [(&str, &str); 10] = [
+const CONTENTS: [(&str, &str); 12] = [
     ("tests/vectors", "vectors"),
     ("tests/torch_round_trip.py", ""),
     ("tests/trainer_round_trip.py", ""),
     ("crates/bench/peers/torch_baseline.py", ""),
+    ("crates/bench/peers/muon_baseline.py", ""),
+    ("crates/bench/peers/symmetric_triton.py", ""),
     ("crates/bench/peers/specialist_baseline.py", ""),
     ("crates/cubestep/python/cubestep_torch.py", ""),
     ("crates/cubestep/python/_cubestep_torch", ""),

@@ -1,16 +1,15 @@
-"""Time the specialists: low-bit AdamW on GPT-2, gsplat's Adam for visible splats, and Muon.
+"""Time the specialists: low-bit AdamW on GPT-2, and gsplat's Adam for visible splats.
 
 It needs a GPU and the named package. The method is that of torch_baseline.py.
 """
 
 import argparse
 import importlib.util
-from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from torch_baseline import MODELS, D, Step, graphed, micros, parameters
+from torch_baseline import MODELS, Step, micros, parameters
 
 Case = tuple[str, Step]
 
@@ -84,52 +83,7 @@ def gsplat() -> Iterator[Case]:
     yield "splat separate_tenth_at_random", on(cupy.random.rand(rows) < 0.1)
 
 
-LLAMA = [(2048, 2048), (512, 2048), (8192, 2048)] * 2 + [(2048, 8192)]
-MATRICES = {
-    "gpt2_matrices": [(3 * D, D), (D, D), (4 * D, D), (D, 4 * D)] * 12,
-    "lora_matrices": [(16, 4096), (4096, 16)] * 224,
-    "llama1b_matrices": LLAMA * 16,
-}
-
-
-def stacked_muon(weights: torch.Tensor, grads: torch.Tensor, momentum: torch.Tensor) -> None:
-    """Muon in bf16 on a stack of matrices of one shape."""
-    momentum.lerp_(grads, 0.05)
-    x = grads.lerp(momentum, 0.95).bfloat16()
-    is_tall = x.size(1) > x.size(2)
-    x = x.mT if is_tall else x
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(5):
-        gram = x @ x.mT
-        terms = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        x = torch.baddbmm(x, terms, x, beta=3.4445)
-    weights.mul_(1 - 1e-4).sub_(x.mT if is_tall else x, alpha=1e-3)
-
-
-def muon_on(shapes: list[tuple[int, int]]) -> Iterator[Case]:
-    tensors = [torch.randn(shape, device="cuda", requires_grad=True) for shape in shapes]
-    for tensor in tensors:
-        tensor.grad = torch.randn_like(tensor)
-    optimizer = torch.optim.Muon(tensors)
-    yield "muon_step", optimizer.step
-    yield "muon_graph_step", graphed(optimizer.step)
-    compiled = torch.compile(stacked_muon, dynamic=False)
-    stacks = [
-        [torch.randn(count, *shape, device="cuda") for _ in range(3)]
-        for shape, count in Counter(shapes).items()
-    ]
-    yield "stacked_compiled_graph_step", graphed(lambda: [compiled(*stack) for stack in stacks])
-
-
-def muon() -> Iterator[Case]:
-    # Each shape is compiled apart.
-    torch._dynamo.config.recompile_limit = 64
-    for workload, shapes in MATRICES.items():
-        for op, step in muon_on(shapes):
-            yield f"{workload} {op}", step
-
-
-PEERS = {peer.__name__: peer for peer in (flashoptim, bitsandbytes, torchao, gsplat, muon)}
+PEERS = {peer.__name__: peer for peer in (flashoptim, bitsandbytes, torchao, gsplat)}
 
 
 def main() -> None:

@@ -50,7 +50,11 @@ def graphed(step: Step) -> Step:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
-    replay: Step = graph.replay
+
+    # The graph uses the step's tensors, and does not keep them alive.
+    def replay(_step: Step = step) -> None:
+        graph.replay()
+
     return replay
 
 
