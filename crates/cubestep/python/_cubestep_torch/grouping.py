@@ -51,6 +51,11 @@ def settings_for(
                 f"in the checkpoint, {key!r} of group {tensor.group!r} is {saved.rule}, not {rule}"
                 + settings.advice_on_rule(group, saved.rule)
             )
+        if tensor.has_several_matrices:
+            raise ValueError(
+                f"{key!r} was trained as a stack or in blocks, and PyTorch's Muon would take it "
+                "for one matrix: restore it without them, with keep_settings, and save it again"
+            )
         own = settings.in_torch_terms(tensor.group, saved, is_transposed=tensor.is_transposed)
         # At a rate of 0, only the factor shows that two tensors will have different rates.
         factor = None if own["lr"] else tensor.lr_factor

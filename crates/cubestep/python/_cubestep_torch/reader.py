@@ -52,6 +52,8 @@ class SavedTensor:
     average_owes: float = 0.0
     #: Whether the file holds the transpose of the matrix that `shape` describes.
     is_transposed: bool = False
+    #: Whether Muon took the tensor for several matrices.
+    has_several_matrices: bool = False
 
     def has_elements(self) -> bool:
         return any(self.arrays.values())
@@ -309,6 +311,7 @@ def _tensors(
             int(step),
             lr_factor=float(factor),
             average_owes=_share_owed(name, record.get("average")),
+            has_several_matrices=bool(record.get("layout")),
         )
     for key, data in entries.items():
         name, _, array = key.rpartition("/")

@@ -12,6 +12,8 @@ from .reader import SavedGroup
 from .rules import DECOUPLED, RULES, StateDict, rule_of
 
 _ADJUSTMENTS = ("original", "match_rms_adamw", "spectral_unclamped")
+#: Settings that change a rule's formula, and that a checkpoint has only where they are on.
+_ONLY_CUBESTEPS = ("cautious_weight_decay", "normuon")
 #: What cubestep takes for Adafactor's first `eps` if it is null. PyTorch asks the parameter's type.
 _EPSILON = torch.finfo(torch.float32).eps
 
@@ -120,6 +122,9 @@ def advice_on_rule(group: StateDict, found: str) -> str:
 
 def in_torch_terms(label: str, saved: SavedGroup, is_transposed: bool | None) -> dict[str, Any]:
     """A checkpoint's settings for one tensor. `is_transposed` is `None` for an empty group."""
+    for key in _ONLY_CUBESTEPS:
+        if saved.settings.get(key):
+            raise ValueError(f"group {label!r} has {key}, which PyTorch's rule lacks")
     known = (RULES[saved.rule].defaults | RULES[saved.rule].own).keys()
     # As in cubestep, an unknown key beside a missing one is taken for a misspelling.
     if saved.settings.keys() - known and known - saved.settings.keys():

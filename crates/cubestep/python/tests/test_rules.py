@@ -216,6 +216,24 @@ def test_a_lookalike_is_refused(path: Path) -> None:
     assert not path.exists()
 
 
+@pytest.mark.parametrize(
+    ("rule", "key"),
+    [("AdamW", "cautious_weight_decay"), ("Muon", "cautious_weight_decay"), ("Muon", "normuon")],
+)
+def test_a_formula_that_pytorch_lacks_is_refused(rule: str, key: str, path: Path) -> None:
+    save(*run(rule), path)
+    rewrite(path, lambda manifest, _: manifest["groups"][0]["settings"].update({key: True}))
+    with pytest.raises(ValueError, match=f"has {key}, which PyTorch's rule lacks"):
+        load(*run(rule), path)
+
+
+def test_a_matrix_in_blocks_is_refused(path: Path) -> None:
+    save(*run("Muon"), path)
+    rewrite(path, lambda manifest, _: manifest["tensors"][0].update(layout={"blocks": [1, 1]}))
+    with pytest.raises(ValueError, match="was trained as a stack or in blocks"):
+        load(*run("Muon"), path)
+
+
 @pytest.mark.parametrize("rule", ["lion", "adan", "lamb"])
 def test_a_rule_that_pytorch_lacks_is_refused(rule: str, path: Path) -> None:
     save(*trained(), path)
