@@ -58,3 +58,7 @@ struct RecipesPage;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/rules.md")]
 struct RulesPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/muon.md")]
+struct MuonPage;

@@ -88,12 +88,13 @@ impl Tensor {
         for (i, &grad) in grad.iter().enumerate() {
             let (w, m, v) = (&mut self.weights[i], &mut self.exp_avg[i], &mut self.exp_avg_sq[i]);
             let mut g = f64::from(grad) * if s.maximize { -grad_scale } else { grad_scale };
-            if settings.decoupled {
-                *w *= 1.0 - s.lr * s.weight_decay;
-            } else {
+            if !settings.decoupled {
                 g += s.weight_decay * *w;
             }
             *m = s.betas.0 * *m + (1.0 - s.betas.0) * g;
+            if settings.decoupled && !(s.cautious_weight_decay && *m * *w < 0.0) {
+                *w *= 1.0 - s.lr * s.weight_decay;
+            }
             *v = s.betas.1 * *v + (1.0 - s.betas.1) * g * g;
             let mut divisor = *v;
             if s.amsgrad {
@@ -231,25 +232,77 @@ pub fn orthogonalised(s: &Muon, u: &[f64], columns: usize) -> Vec<f64> {
     x
 }
 
-/// One step of Muon on a tensor of `shape`.
-pub fn muon(s: &Muon, shape: &[usize], weights: &mut [f64], buffer: &mut [f64], grad: &[f64]) {
-    let is_last = s.output_axis == OutputAxis::Last;
-    let outputs = shape[if is_last { shape.len() - 1 } else { 0 }];
-    let Some(inputs) = weights.len().checked_div(outputs).filter(|&inputs| inputs > 0) else {
-        return;
-    };
-    let u = buffer.iter_mut().zip(grad).map(|(buffer, &g)| {
-        let g = if s.maximize { -g } else { g };
-        *buffer += (1.0 - s.momentum) * (g - *buffer);
-        if s.nesterov { g + s.momentum * (*buffer - g) } else { *buffer }
-    });
-    let x = orthogonalised(s, &u.collect::<Vec<_>>(), if is_last { outputs } else { inputs });
-    let ratio = match s.adjust_lr_fn {
-        AdjustLr::Original => (outputs as f64 / inputs as f64).max(1.0).sqrt(),
+/// One matrix under Muon.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "the fields have the library's names")]
+pub struct MuonState {
+    pub weights: Vec<f64>,
+    pub momentum_buffer: Vec<f64>,
+    /// NorMuon's number for each output, from the first step on.
+    pub variances: Vec<f64>,
+}
+
+impl MuonState {
+    /// A matrix before its first step.
+    pub fn new(weights: Vec<f64>) -> Self {
+        Self { momentum_buffer: vec![0.0; weights.len()], variances: Vec::new(), weights }
+    }
+
+    /// NorMuon's form of the update `x`, which has a row for each output.
+    fn evened_out(&mut self, s: &Muon, x: &[f64], inputs: usize) -> Vec<f64> {
+        let squares = |x: &[f64]| x.iter().map(|x| x * x).sum::<f64>();
+        self.variances.resize(x.len() / inputs, 0.0);
+        let mut y = Vec::new();
+        for (row, v) in x.chunks(inputs).zip(&mut self.variances) {
+            *v = s.normuon_beta2 * *v + (1.0 - s.normuon_beta2) * squares(row) / inputs as f64;
+            y.extend(row.iter().map(|x| x / (v.sqrt() + 1e-8)));
+        }
+        let scale = squares(x).sqrt() / squares(&y).sqrt().max(1e-8);
+        y.iter().map(|y| scale * y).collect()
+    }
+
+    /// One step on a tensor of `shape`, which is one matrix.
+    pub fn step(&mut self, s: &Muon, shape: &[usize], grad: &[f64]) {
+        let is_last = s.output_axis == OutputAxis::Last;
+        let outputs = shape[if is_last { shape.len() - 1 } else { 0 }];
+        let Some(inputs) = grad.len().checked_div(outputs).filter(|&inputs| inputs > 0) else {
+            return;
+        };
+        let u = self.momentum_buffer.iter_mut().zip(grad).map(|(buffer, &g)| {
+            let g = if s.maximize { -g } else { g };
+            *buffer += (1.0 - s.momentum) * (g - *buffer);
+            if s.nesterov { g + s.momentum * (*buffer - g) } else { *buffer }
+        });
+        let mut x =
+            orthogonalised(s, &u.collect::<Vec<_>>(), if is_last { outputs } else { inputs });
+        if s.normuon && is_last {
+            x = transposed(&self.evened_out(s, &transposed(&x, outputs), inputs), inputs);
+        } else if s.normuon {
+            x = self.evened_out(s, &x, inputs);
+        }
+        let ratio = muon_ratio(s, outputs, inputs);
+        for (w, x) in self.weights.iter_mut().zip(x) {
+            let decay = if s.cautious_weight_decay && x * *w < 0.0 { 0.0 } else { s.weight_decay };
+            *w = *w * (1.0 - s.lr * decay) - s.lr * ratio * x;
+        }
+    }
+}
+
+/// What a matrix's shape multiplies Muon's rate by.
+pub fn muon_ratio(s: &Muon, outputs: usize, inputs: usize) -> f64 {
+    let aspect = outputs as f64 / inputs as f64;
+    match s.adjust_lr_fn {
+        AdjustLr::Original => aspect.max(1.0).sqrt(),
+        AdjustLr::SpectralUnclamped => aspect.sqrt(),
         _ => 0.2 * (outputs.max(inputs) as f64).sqrt(),
-    };
-    weights
-        .iter_mut()
-        .zip(x)
-        .for_each(|(w, x)| *w = *w * (1.0 - s.lr * s.weight_decay) - s.lr * ratio * x);
+    }
+}
+
+/// One step of Muon, but not of NorMuon, on a tensor of `shape`.
+pub fn muon(s: &Muon, shape: &[usize], weights: &mut [f64], buffer: &mut [f64], grad: &[f64]) {
+    let mut state =
+        MuonState { momentum_buffer: buffer.to_vec(), ..MuonState::new(weights.to_vec()) };
+    state.step(s, shape, grad);
+    weights.copy_from_slice(&state.weights);
+    buffer.copy_from_slice(&state.momentum_buffer);
 }

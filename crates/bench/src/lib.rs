@@ -7,6 +7,7 @@ mod flat;
 mod input;
 mod memory;
 mod model;
+mod muon;
 mod own;
 mod precision;
 mod rules;
@@ -58,6 +59,8 @@ enum Workload {
     Filters,
     /// Muon on the matrices of GPT-2, of LoRA and of Llama 1B
     Muon,
+    /// The time and the memory of adding matrices to Muon one by one
+    AddingMatrices,
     /// The gated delta rule, a kernel of the examples
     Delta,
     /// Ten times the tensors of `tiny`, and ten times the elements of `lora`
@@ -86,6 +89,12 @@ pub struct Args {
     /// Of `precisions` and `memory`, measure only this one, such as bf16_stochastic_8bit; it may be repeated
     #[arg(long)]
     choice: Vec<Choice>,
+    /// Of `muon`, measure only these; it may be repeated
+    #[arg(long, default_values = ["gpt2", "lora", "llama1b"])]
+    matrices: Vec<muon::Model>,
+    /// Do without the kernel that only Hopper runs
+    #[arg(long)]
+    portable: bool,
     /// Also write the rows to this file, as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -97,6 +106,7 @@ pub struct Args {
 /// Measures, and prints a table.
 pub fn run(args: &Args) -> Result<()> {
     let device = Device::open(args.backend)?;
+    let device = if args.portable { device.portable() } else { device };
     if let Some(model) = args.first_step_of {
         return whole_loop::print_first_step(&device, model);
     }
@@ -126,7 +136,8 @@ pub fn run(args: &Args) -> Result<()> {
             Workload::Run => flat::host_helper(&device, &mut table)?,
             Workload::Rules => rules::each(&device, &mut table)?,
             Workload::Filters => rules::filters(&device, &mut table)?,
-            Workload::Muon => rules::muon(&device, &mut table)?,
+            Workload::Muon => muon::measure(&device, &mut table, &args.matrices)?,
+            Workload::AddingMatrices => muon::adding(&device)?,
             Workload::Delta => own::delta_rule(&device, &mut table)?,
             Workload::Memory => memory::measure(&device, &args.choice)?,
             Workload::Checkpoint => checkpoint::measure(&device, &mut table)?,

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use cubestep::{
-    Assignment, Buffer, Device, ErrorKind, MAX_TENSORS, ModelTensor, Muon, Options, OutputAxis,
-    Parameter, Precision, Recipe, Rounding, Sgd,
+    Assignment, Axes, Buffer, Device, ErrorKind, MAX_TENSORS, ModelTensor, Muon, Options,
+    OutputAxis, Parameter, Precision, Recipe, Rounding, Sgd,
 };
 
 use crate::error::Result;
@@ -63,13 +63,19 @@ impl Tensor {
     }
 
     /// A group that does not exist, or a shape that does not fit, is refused when the tensor is added.
-    fn sharing(&self, group: &str, local: &cubestep::Optimizer) -> Sharing {
-        let len = self.weights.len();
-        if let (Ok(muon), Some([first, .., last])) =
-            (local.group::<Muon>(group), self.shape.as_deref())
-        {
+    fn sharing(&self, chosen: &Assignment, local: &cubestep::Optimizer) -> Sharing {
+        let group = &chosen.group;
+        let shape = self.shape.as_deref().unwrap_or_default();
+        let matrix = match chosen.layout.axes {
+            Some(Axes::Stack) => &shape[shape.len().saturating_sub(2)..],
+            _ => shape,
+        };
+        if let (Ok(muon), [first, .., last]) = (local.group::<Muon>(group), matrix) {
             let outputs = *if muon.output_axis == OutputAxis::Last { last } else { first };
-            return Sharing::Matrix(len as u128 * outputs.min(len / outputs.max(1)) as u128);
+            let inputs = matrix.iter().copied().fold(1, usize::saturating_mul) / outputs.max(1);
+            let blocks = chosen.layout.blocks.as_ref().map_or(1, Vec::len);
+            let short_side = inputs.min(outputs / blocks.max(1));
+            return Sharing::Matrix(self.weights.len() as u128 * short_side as u128);
         }
         if local.needs_whole_tensors(group).unwrap_or(false) {
             Sharing::Whole
@@ -105,8 +111,10 @@ impl Joining {
         let lines = self.tensors.iter().map(|(Tensor { name, shape, weights, .. }, chosen)| {
             let shape = shape.as_ref().map_or(String::new(), |own| format!(" with shape {own:?}"));
             let (len, dtype) = (weights.len(), weights.dtype());
-            let Assignment { group, weight_decay, lr_factor, precision, average, .. } = chosen;
-            let mut line = format!("tensor {name:?} of {len} {dtype} in group {group:?}{shape}");
+            let Assignment { group, weight_decay, lr_factor, precision, average, layout, .. } =
+                chosen;
+            let mut line =
+                format!("tensor {name:?} of {len} {dtype} in group {group:?}{shape}{layout}");
             if weight_decay.is_some()
                 || *lr_factor != 1.0
                 || precision.is_some()
@@ -169,9 +177,9 @@ impl Model {
 
     /// Shares the tensors out, and adds the pieces of rank `own`. If that fails, nothing has changed.
     pub fn join(&mut self, Joining { tensors, sums }: Joining, own: usize) -> Result {
-        let sharing = tensors.iter().map(|(tensor, chosen)| {
-            (tensor.weights.len(), tensor.sharing(&chosen.group, &self.local))
-        });
+        let sharing = tensors
+            .iter()
+            .map(|(tensor, chosen)| (tensor.weights.len(), tensor.sharing(chosen, &self.local)));
         let shares = self.shares.with(&sharing.collect::<Vec<_>>());
         let mut shards = Vec::new();
         for (index, (tensor, chosen)) in (self.weights.len()..).zip(&tensors) {

@@ -86,6 +86,7 @@ pub use optimizer::{
     TensorOverview,
 };
 pub use packed::{PackedAdam, packed_adam_run};
+pub use plan::rounds::{Axes, MatrixLayout};
 #[doc(hidden)]
 pub use recipe::Layer;
 pub use recipe::{

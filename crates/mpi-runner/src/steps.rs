@@ -112,16 +112,16 @@ fn narrow_weights_and_moments_round_as_in_a_plain_optimizer(rank: &Rank, _: &Pat
     Ok(())
 }
 
-/// Muon's and LAMB's tensors stay whole, and NAdam's is cut.
+/// Muon's stack and LAMB's tensor stay whole, and NAdam's is cut.
 fn other_rules_and_the_average_match_a_plain_optimizer(rank: &Rank, folder: &Path) -> Result<()> {
     let groups = Groups::new(NAdam::new())
-        .group("muon", Muon::new().ns_steps(1))
+        .group("muon", Muon::new().ns_steps(1).normuon(true))
         .group("lamb", Lamb::new())
         .average("muon", 0.5);
-    let tensors = [("muon", [10, 2000]), ("default", [3, 7000]), ("lamb", [9, 1000])];
+    let tensors = [("muon", [2, 5, 2000]), ("default", [1, 3, 7000]), ("lamb", [1, 9, 1000])];
     let values = |seed: u64| {
         let each =
-            (seed..).zip(tensors).map(|(seed, (_, [rows, columns]))| uniform(seed, rows * columns));
+            (seed..).zip(tensors).map(|(seed, (_, shape))| uniform(seed, shape.iter().product()));
         each.map(|values| Buffer::from_slice(&rank.device, &values)).collect::<Result<Vec<_>, _>>()
     };
     let (weights, wanted, grads) = (values(0)?, values(0)?, values(10)?);
@@ -129,14 +129,14 @@ fn other_rules_and_the_average_match_a_plain_optimizer(rank: &Rank, folder: &Pat
         .iter()
         .zip(&weights)
         .map(|((name, shape), weights)| Tensor::new(name, weights).shape(shape).group(name));
-    let mut sharded = Config::from(groups.clone()).transport(rank.transport).init(
+    let mut sharded = Config::from(groups.clone()).stacks("muon").transport(rank.transport).init(
         &rank.world,
         &rank.device,
         whole,
     )?;
     let mut plain = cubestep::Optimizer::with_groups(&rank.device, &groups, Options::new())?;
     plain.add(tensors.iter().zip(&wanted).map(|((name, shape), weights)| {
-        Parameter::adopted(name, weights).shape(shape).group(name)
+        Parameter::adopted(name, weights).shape(shape).stack().group(name)
     }))?;
     let check = || {
         weights

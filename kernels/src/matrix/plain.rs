@@ -1,155 +1,251 @@
-//! A [product](super) in f32, for any shape and any device.
+//! A [product](super) in f32, for any shape and any GPU.
 //!
-//! A team stages `DEPTH` terms of its tile's two operands at a time. Each unit keeps a small square of sums in
-//! registers, whose rows are vectors.
+//! A cube stages `DEPTH` terms of its tile's two operands at a time in shared memory. Each unit keeps
+//! a small square of sums in registers. While it multiplies, the loads of the next terms are in flight.
 
 use cubecl::prelude::*;
 
-use crate::matrix::product::{Place, Product, Turned};
-use crate::tile::walk::{Team, member, team_jobs};
+use crate::matrix::product::{Place, Product, TERMS_IN_A_SUM, Turned};
 
 const DEPTH: usize = 16;
+const LANES: usize = 4;
 
-/// The units along each side of a tile, for a team whose units are a power of four.
-fn side(team: Team) -> usize {
-    team.units.isqrt()
+type Singles = Vector<f32, Const<LANES>>;
+
+/// How a cube shares out its tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PlainTiling {
+    /// The units along each side of the tile: a power of two, up to 16.
+    pub side: usize,
+    /// The vectors along each side of a unit's square.
+    pub vectors: usize,
+    /// Whether a sum is begun anew after [`TERMS_IN_A_SUM`].
+    pub is_long: bool,
 }
 
-/// The rows and the columns of a tile, with vectors of `lanes`.
-pub fn tile_size(team: Team, lanes: usize) -> usize {
-    side(team) * lanes
+impl PlainTiling {
+    pub fn units(self) -> usize {
+        self.side * self.side
+    }
+
+    /// The rows and the columns of a tile.
+    pub fn size(self) -> usize {
+        self.quarter() * LANES
+    }
+
+    /// The vectors along a side of the tile.
+    fn quarter(self) -> usize {
+        self.side * self.vectors
+    }
+
+    /// The vectors from one term of a stage to the next. One more spreads a column over the banks.
+    fn pitch(self) -> usize {
+        self.quarter() + 1
+    }
+
+    /// The vectors of a stage that each unit loads.
+    fn loads(self) -> usize {
+        DEPTH * self.vectors / self.side
+    }
+
+    /// The vectors of sums that each unit keeps.
+    fn sums(self) -> usize {
+        self.vectors * self.vectors * LANES
+    }
+
+    pub fn shared_bytes(self) -> usize {
+        2 * DEPTH * self.pitch() * LANES * size_of::<f32>()
+    }
 }
 
-/// One of the two matrices that a tile is computed from.
+/// One of the two matrices that a tile is computed from. A stage holds it term by term. The lanes
+/// of a vector are four of the operand's rows, which lie a quarter of the tile apart, so that
+/// neighbouring vectors have neighbouring rows.
 #[derive(CubeType)]
 struct Operand {
     origin: usize,
     /// The first of the operand's rows that the tile needs, and the number of its rows.
     first: usize,
     extent: usize,
+    depth: usize,
     #[cube(comptime)]
     is_turned: bool,
+    #[cube(comptime)]
+    tiling: PlainTiling,
 }
 
 #[cube]
 impl Operand {
-    /// Fills `stage` with the terms from `start` on, term by term. Terms past `depth` are 0.
-    fn stage(
-        &self,
-        stage: &mut [f32],
-        data: &[f32],
-        start: usize,
-        depth: usize,
-        #[comptime] size: usize,
-        #[comptime] team: Team,
-    ) {
-        for index in range_stepped(member(team), comptime!(size * DEPTH), comptime!(team.units)) {
-            // Neighbouring units read neighbouring elements.
-            let own = if comptime!(self.is_turned) { index % size } else { index / DEPTH };
-            let term = if comptime!(self.is_turned) { index / size } else { index % DEPTH };
-            let (row, along) =
-                (min(self.first + own, self.extent - 1), min(start + term, depth - 1));
-            let place = if comptime!(self.is_turned) {
-                along * self.extent + row
-            } else {
-                row * depth + along
-            };
-            stage[term * pitch(size) + own] =
-                select(start + term < depth, data[self.origin + place], 0.0f32);
+    /// The term and the vector of this unit's load number `load`. Neighbouring units read
+    /// neighbouring elements.
+    fn place_of(&self, #[comptime] load: usize) -> (usize, usize) {
+        let index = UNIT_POS as usize + comptime!(load * self.tiling.units());
+        let vectors = comptime!(self.tiling.quarter());
+        if comptime!(self.is_turned) {
+            (index / vectors, index % vectors)
+        } else {
+            (index % DEPTH, index / DEPTH)
+        }
+    }
+
+    /// Starts to load the terms from `start` on. Past an end, the last row or term repeats.
+    fn fetch(&self, loaded: &mut Array<Singles>, data: &[f32], start: usize) {
+        #[unroll]
+        for load in 0..comptime!(self.tiling.loads()) {
+            let (term, vector) = self.place_of(load);
+            let along = min(start + term, self.depth - 1);
+            let mut value = Singles::zeroed();
+            #[unroll]
+            for lane in 0..LANES {
+                let row = min(
+                    self.first + vector + comptime!(lane * self.tiling.quarter()),
+                    self.extent - 1,
+                );
+                let place = if comptime!(self.is_turned) {
+                    along * self.extent + row
+                } else {
+                    row * self.depth + along
+                };
+                value.insert(lane, data[self.origin + place]);
+            }
+            loaded[load] = value;
+        }
+    }
+
+    /// Writes what was fetched from `start` on. The terms past the last become 0.
+    fn stage(&self, stage: &mut [Singles], loaded: &Array<Singles>, start: usize) {
+        #[unroll]
+        for load in 0..comptime!(self.tiling.loads()) {
+            let (term, vector) = self.place_of(load);
+            stage[term * comptime!(self.tiling.pitch()) + vector] =
+                select(start + term < self.depth, loaded[load], Singles::zeroed());
         }
     }
 }
 
-/// The distance between the terms of a stage. The padding spreads a column over the banks.
+/// This unit's row and column among the cube's units. Neighbours take turns in two rows. Each unit
+/// then shares both operands with a unit beside it, and shared memory serves the two together.
 #[cube]
-fn pitch(#[comptime] size: usize) -> usize {
-    comptime!(size + 4).runtime()
+fn place_of_unit(#[comptime] side: usize) -> (usize, usize) {
+    let unit = UNIT_POS as usize;
+    (unit / (2 * side) * 2 + unit % 2, unit / 2 % side)
 }
 
+/// Adds one stage's terms to this unit's sums. The unit's vectors lie `side` vectors apart, so that
+/// neighbouring units read neighbouring vectors.
 #[cube]
-fn barrier(#[comptime] team: Team) {
-    if comptime!(!team.solo()) {
-        sync_cube();
+fn multiply_stage(
+    sums: &mut Array<Singles>,
+    left: &[Singles],
+    right: &[Singles],
+    #[comptime] tiling: PlainTiling,
+) {
+    let (side, vectors) = (comptime!(tiling.side), comptime!(tiling.vectors));
+    let (y, x) = place_of_unit(side);
+    #[unroll]
+    for term in 0..DEPTH {
+        let first = term * comptime!(tiling.pitch());
+        let mut columns = Sequence::<Singles>::new();
+        #[unroll]
+        for across in 0..vectors {
+            columns.push(right[first + x + comptime!(across * side)]);
+        }
+        #[unroll]
+        for down in 0..vectors {
+            let rows = left[first + y + comptime!(down * side)];
+            #[unroll]
+            for lane in 0..LANES {
+                #[unroll]
+                for across in 0..vectors {
+                    let sum = comptime!((down * LANES + lane) * vectors + across);
+                    sums[sum] = fma(Singles::new(rows.extract(lane)), columns[across], sums[sum]);
+                }
+            }
+        }
     }
 }
 
+/// The row and the first column in the result of this unit's sums number `index`.
 #[cube]
-fn multiply_tile<N: Size>(
-    out: &mut [f32],
+fn place_of_sums(place: &Place, index: usize, #[comptime] tiling: PlainTiling) -> (usize, usize) {
+    let (side, vectors) = (comptime!(tiling.side), comptime!(tiling.vectors));
+    let (y, x) = place_of_unit(side);
+    let own_row = index / vectors;
+    (
+        place.row + own_row / LANES * side + y + own_row % LANES * comptime!(tiling.quarter()),
+        place.column + index % vectors * side + x,
+    )
+}
+
+/// Adds the polynomial's lower powers. With no branch among them, many loads are in flight together.
+#[cube]
+fn add_lower_powers(
+    sums: &mut Array<Singles>,
     left: &[f32],
-    right: &[f32],
-    left_stage: &mut [f32],
-    right_stage: &mut [f32],
     product: &Product,
     place: &Place,
-    #[comptime] turned: Turned,
-    #[comptime] team: Team,
+    #[comptime] tiling: PlainTiling,
 ) {
-    let lanes = N::value();
-    let (units, size) = (comptime!(side(team)), comptime!(tile_size(team, lanes)));
-    let (y, x) = (member(team) / units * lanes, member(team) % units * lanes);
-    let a = Operand {
-        origin: place.left,
-        first: place.row,
-        extent: product.rows,
-        is_turned: comptime!(turned.left),
-    };
-    let b = Operand {
-        origin: place.right,
-        first: place.column,
-        extent: product.columns,
-        is_turned: comptime!(turned.right),
-    };
-    let mut sums = Array::<Vector<f32, N>>::new(lanes);
     #[unroll]
-    for row in 0..lanes {
-        sums[row] = Vector::zeroed();
-    }
-    for start in range_stepped(0usize, product.depth, DEPTH) {
-        a.stage(left_stage, left, start, product.depth, size, team);
-        b.stage(right_stage, right, start, product.depth, size, team);
-        barrier(team);
-        for term in 0..DEPTH {
-            let mut across = Vector::<f32, N>::zeroed();
-            #[unroll]
-            for lane in 0..lanes {
-                across.insert(lane, right_stage[term * pitch(size) + x + lane]);
-            }
-            #[unroll]
-            for row in 0..lanes {
-                sums[row] =
-                    fma(Vector::new(left_stage[term * pitch(size) + y + row]), across, sums[row]);
-            }
+    for index in 0..comptime!(tiling.sums()) {
+        let (row, first_column) = place_of_sums(place, index, tiling);
+        let first = place.left + min(row, product.rows - 1) * product.columns;
+        let mut terms = Singles::zeroed();
+        #[unroll]
+        for lane in 0..LANES {
+            let column = first_column + comptime!(lane * tiling.quarter());
+            let element = left[first + min(column, product.columns - 1)];
+            let diagonal = select(row == column, place.weights.of_diagonal, 0.0f32);
+            terms.insert(lane, fma(place.weights.of_left, element, diagonal));
         }
-        barrier(team);
+        sums[index] += terms;
     }
+}
 
-    // In a copy, the sums can be indexed at run time without leaving their registers in the loop above.
-    let mut results = Array::<f32>::new(comptime!(lanes * lanes));
+#[cube]
+fn store_sums(
+    out: &mut [f32],
+    sums: &Array<Singles>,
+    product: &Product,
+    place: &Place,
+    #[comptime] tiling: PlainTiling,
+) {
+    // In a copy, the sums can be indexed at run time without leaving their registers before.
+    let mut results = Array::<Singles>::new(comptime!(tiling.sums()));
     #[unroll]
-    for index in 0..comptime!(lanes * lanes) {
-        results[index] = sums[comptime!(index / lanes)].extract(comptime!(index % lanes));
+    for index in 0..comptime!(tiling.sums()) {
+        results[index] = Singles::new(place.weights.scale) * sums[index];
     }
-    for index in 0..comptime!(lanes * lanes) {
-        let (row, column) = (place.row + y + index / lanes, place.column + x + index % lanes);
-        let is_mirrored = product.symmetric != 0;
-        if row < product.rows && column < product.columns && !(is_mirrored && column > row) {
-            let (own, mut value) = (row * product.columns + column, place.alpha * results[index]);
-            if product.triple != 0 {
-                value += place.beta * left[place.left + own]
-                    + select(row == column, place.gamma, 0.0f32);
-            }
-            out[place.out + own] = value;
-            if is_mirrored {
-                out[place.out + column * product.columns + row] = value;
+    let is_mirrored = product.symmetric != 0;
+    for index in 0..comptime!(tiling.sums()) {
+        let (row, first_column) = place_of_sums(place, index, tiling);
+        let result = results[index];
+        #[unroll]
+        for lane in 0..LANES {
+            let column = first_column + comptime!(lane * tiling.quarter());
+            if row < product.rows && column < product.columns && !(is_mirrored && column > row) {
+                out[place.out + row * product.columns + column] = result.extract(lane);
+                if is_mirrored {
+                    out[place.out + column * product.columns + row] = result.extract(lane);
+                }
             }
         }
     }
 }
 
-/// Computes each tile of `product`. `factors` and `words` are the slab's factors and the step's table.
+#[cube]
+fn zeros(#[comptime] len: usize) -> Array<Singles> {
+    let mut array = Array::<Singles>::new(len);
+    #[unroll]
+    for index in 0..len {
+        array[index] = Singles::zeroed();
+    }
+    array
+}
+
+/// Computes one tile of `product` in each cube. `factors` and `words` are the slab's factors and the step's table.
 #[cube(launch_unchecked, address_type = "dynamic")]
-pub fn multiply_plainly<N: Size>(
+pub fn multiply_plainly(
     out: &mut [f32],
     left: &[f32],
     right: &[f32],
@@ -157,40 +253,67 @@ pub fn multiply_plainly<N: Size>(
     words: &[u32],
     product: &Product,
     #[comptime] turned: Turned,
-    #[comptime] team: Team,
+    #[comptime] tiling: PlainTiling,
 ) {
-    let lanes = N::value();
-    let size = comptime!(tile_size(team, lanes));
-    let len = comptime!(DEPTH * (size + 4));
-    let (first, end) = team_jobs(product.jobs, team);
-    for job in first..end {
-        let place = product.place(job, factors, words, size);
-        if comptime!(team.solo()) {
-            let (mut a, mut b) = (Array::<f32>::new(len), Array::<f32>::new(len));
-            multiply_tile::<N>(
-                out,
-                left,
-                right,
-                a.as_mut_slice(),
-                b.as_mut_slice(),
-                product,
-                &place,
-                turned,
-                team,
-            );
-        } else {
-            let (mut a, mut b) = (Shared::<[f32]>::new_slice(len), Shared::<[f32]>::new_slice(len));
-            multiply_tile::<N>(
-                out,
-                left,
-                right,
-                a.as_mut_slice(),
-                b.as_mut_slice(),
-                product,
-                &place,
-                turned,
-                team,
-            );
+    let mut left_stage = Shared::<[Singles]>::new_slice(comptime!(DEPTH * tiling.pitch()));
+    let mut right_stage = Shared::<[Singles]>::new_slice(comptime!(DEPTH * tiling.pitch()));
+    if CUBE_POS < product.jobs {
+        let place = product.place(CUBE_POS, factors, words, comptime!(tiling.size()));
+        let a = Operand {
+            origin: place.left,
+            first: place.row,
+            extent: product.rows,
+            depth: product.depth,
+            is_turned: comptime!(turned.left),
+            tiling,
+        };
+        let b = Operand {
+            origin: place.right,
+            first: place.column,
+            extent: product.columns,
+            depth: product.depth,
+            is_turned: comptime!(turned.right),
+            tiling,
+        };
+        let count = comptime!(tiling.sums());
+        let mut sums = zeros(count);
+        let mut earlier_sums = zeros(comptime!(if tiling.is_long { count } else { 1 }));
+
+        let mut of_left = zeros(comptime!(tiling.loads()));
+        let mut of_right = zeros(comptime!(tiling.loads()));
+        a.fetch(&mut of_left, left, 0);
+        b.fetch(&mut of_right, right, 0);
+        for start in range_stepped(0usize, product.depth, DEPTH) {
+            let next = start + DEPTH;
+            a.stage(left_stage.as_mut_slice(), &of_left, start);
+            b.stage(right_stage.as_mut_slice(), &of_right, start);
+            // After the barrier, a compiler would move these loads down to their first use.
+            a.fetch(&mut of_left, left, next);
+            b.fetch(&mut of_right, right, next);
+            sync_cube();
+            multiply_stage(&mut sums, left_stage.as_slice(), right_stage.as_slice(), tiling);
+            sync_cube();
+            #[allow(
+                clippy::collapsible_if,
+                reason = "only the outer one is decided as the kernel is built"
+            )]
+            if comptime!(tiling.is_long) {
+                if next % TERMS_IN_A_SUM == 0 {
+                    #[unroll]
+                    for index in 0..count {
+                        earlier_sums[index] += sums[index];
+                        sums[index] = Singles::zeroed();
+                    }
+                }
+            }
         }
+        #[unroll]
+        for index in 0..comptime!(if tiling.is_long { count } else { 0 }) {
+            sums[index] += earlier_sums[index];
+        }
+        if product.polynomial != 0 {
+            add_lower_powers(&mut sums, left, product, &place, tiling);
+        }
+        store_sums(out, &sums, product, &place, tiling);
     }
 }

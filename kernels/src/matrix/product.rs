@@ -2,11 +2,16 @@
 
 use cubecl::prelude::*;
 
-use crate::rules::surveyed::muon::WORK_SCALE;
-use crate::tile::table::{entry, word};
+use crate::rules::surveyed::muon::{WORK_SCALE, k};
+use crate::step::layout::factor;
+use crate::tile::table::{field, word};
 
 /// Each matrix of a stack begins at a multiple of this many elements.
 pub const ALIGNMENT: usize = 32;
+
+/// One long sum in f32 drifts. So a kernel for long sides begins a new sum after this many terms,
+/// and adds those sums up.
+pub const TERMS_IN_A_SUM: usize = 1 << 14;
 
 /// The elements from one matrix of a stack to the next.
 #[cube]
@@ -22,6 +27,72 @@ pub struct Turned {
     pub right: bool,
 }
 
+/// The tensors that the matrices of a stack belong to.
+#[derive(CubeType, CubeLaunch)]
+pub struct Owners {
+    /// The first tensor's record in the step's table. The other tensors' records follow.
+    pub first_record: usize,
+    /// The matrices that each tensor has in the stack.
+    pub matrices_each: usize,
+    /// The words that each tensor has among the slab's factors.
+    pub factors_each: usize,
+}
+
+/// A product is `scale * (A * B + of_left * A + of_diagonal * I)`, so its sums can begin with the
+/// last two terms.
+#[derive(CubeType)]
+pub struct Weights {
+    pub scale: f32,
+    pub of_left: f32,
+    pub of_diagonal: f32,
+}
+
+/// A polynomial's `scale` counts as at least this, even if the polynomial has no square.
+const LEAST_SCALE: f32 = 1e-20;
+
+#[cube]
+impl Owners {
+    /// The record of the tensor that `matrix` belongs to.
+    pub fn record(&self, matrix: usize) -> usize {
+        self.first_record + matrix / self.matrices_each * field::COUNT
+    }
+
+    /// Where that tensor's factors begin.
+    pub fn factors(&self, words: &[u32], matrix: usize) -> usize {
+        word(words, self.record(matrix) + field::PART) * self.factors_each
+    }
+
+    /// That tensor's coefficient at `place`.
+    pub fn coefficient(&self, factors: &[u32], words: &[u32], matrix: usize, place: usize) -> f32 {
+        f32::reinterpret(factors[self.factors(words, matrix) + factor::COUNT + place])
+    }
+
+    /// The weights of a product of `matrix`. For the polynomial, they are those of the triple of that
+    /// number, for a square as it is stored. Otherwise they are `scale` alone.
+    pub fn weights(
+        &self,
+        factors: &[u32],
+        words: &[u32],
+        matrix: usize,
+        is_polynomial: bool,
+        triple: usize,
+        scale: f32,
+    ) -> Weights {
+        let mut scale = scale;
+        let mut of_left = 0.0f32;
+        let mut of_diagonal = 0.0f32;
+        if is_polynomial {
+            let first = self.factors(words, matrix) + factor::COUNT + k::COUNT + 3 * triple;
+            let of_square = f32::reinterpret(factors[first + 2]) / (WORK_SCALE * WORK_SCALE);
+            scale = select(of_square.abs() < LEAST_SCALE, LEAST_SCALE, of_square);
+            of_left = f32::reinterpret(factors[first + 1]) / WORK_SCALE / scale;
+            of_diagonal = f32::reinterpret(factors[first]) / scale;
+        }
+        Weights { scale, of_left, of_diagonal }
+    }
+}
+
+/// One product, for each matrix of a stack.
 #[derive(CubeType, CubeLaunch)]
 pub struct Product {
     /// The size of each result, and the number of terms in each of its elements.
@@ -33,13 +104,12 @@ pub struct Product {
     /// The tiles of each result, and of the whole stack.
     pub tiles: usize,
     pub jobs: usize,
-    /// `alpha`, unless the product is the polynomial.
+    /// The scale of its [`Weights`], unless the product is the polynomial.
     pub scale: f32,
-    /// For the polynomial `a * I + b * A + c * A * A`, the place of `a` among a part's factors. Otherwise 0.
+    /// Not 0 for the polynomial, which has the triple of the number `triple`.
+    pub polynomial: u32,
     pub triple: usize,
-    /// The factors that each part has, and the table's entry for the stack's first matrix.
-    pub factors: usize,
-    pub first_entry: usize,
+    pub owners: Owners,
 }
 
 /// One tile of one result.
@@ -51,9 +121,28 @@ pub struct Place {
     pub left: usize,
     pub right: usize,
     pub out: usize,
-    pub alpha: f32,
-    pub beta: f32,
-    pub gamma: f32,
+    pub weights: Weights,
+}
+
+/// The row and the column of tile number `tile`, in a grid of `down` by `across` tiles.
+///
+/// The shorter side goes round first, so that neighbouring cubes share their piece of the larger
+/// operand.
+#[cube]
+pub fn tile_in_grid(tile: usize, down: usize, across: usize) -> (usize, usize) {
+    (
+        select(down < across, tile % down, tile / across),
+        select(down < across, tile / down, tile % across),
+    )
+}
+
+/// The row that tile number `tile` lies in, if row `y` has `y + 1` tiles.
+#[cube]
+pub fn row_in_triangle(tile: usize) -> usize {
+    // The root may be off by one.
+    let mut y = ((2 * tile) as f32).sqrt() as usize;
+    y -= select(y * (y + 1) / 2 > tile, 1, 0);
+    y + select((y + 1) * (y + 2) / 2 <= tile, 1, 0)
 }
 
 #[cube]
@@ -66,25 +155,13 @@ impl Product {
         words: &[u32],
         #[comptime] size: usize,
     ) -> Place {
-        let (matrix, tile) = (job / self.tiles, job % self.tiles);
-        let (down, across) = (self.rows.div_ceil(size), self.columns.div_ceil(size));
-        // The shorter side goes round first, so that neighbouring cubes share their piece of the larger operand.
-        let mut y = select(down < across, tile % down, tile / across);
-        let mut x = select(down < across, tile / down, tile % across);
+        let matrix = job / self.tiles;
+        let tile = job % self.tiles;
+        let (mut y, mut x) =
+            tile_in_grid(tile, self.rows.div_ceil(size), self.columns.div_ceil(size));
         if self.symmetric != 0 {
-            // The root may be off by one.
-            y = ((2 * tile) as f32).sqrt() as usize;
-            y -= select(y * (y + 1) / 2 > tile, 1, 0);
-            y += select((y + 1) * (y + 2) / 2 <= tile, 1, 0);
+            y = row_in_triangle(tile);
             x = tile - y * (y + 1) / 2;
-        }
-        let (mut alpha, mut beta, mut gamma) = (self.scale, 0.0f32, 0.0f32);
-        if self.triple != 0 {
-            let part = word(words, self.first_entry + matrix * entry::COUNT + entry::PART);
-            let first = part * self.factors + self.triple;
-            gamma = f32::reinterpret(factors[first]);
-            beta = f32::reinterpret(factors[first + 1]) / WORK_SCALE;
-            alpha = f32::reinterpret(factors[first + 2]) / (WORK_SCALE * WORK_SCALE);
         }
         Place {
             row: y * size,
@@ -92,9 +169,24 @@ impl Product {
             left: matrix * stride(self.rows, self.depth),
             right: matrix * stride(self.columns, self.depth),
             out: matrix * stride(self.rows, self.columns),
-            alpha,
-            beta,
-            gamma,
+            weights: self.owners.weights(
+                factors,
+                words,
+                matrix,
+                self.polynomial != 0,
+                self.triple,
+                self.scale,
+            ),
         }
     }
+}
+
+/// A whole stack, for a kernel that runs a whole program.
+#[derive(CubeType, CubeLaunch)]
+pub struct Stack {
+    /// The shorter and the longer side of each matrix.
+    pub short: usize,
+    pub long: usize,
+    pub count: usize,
+    pub owners: Owners,
 }

@@ -12,9 +12,10 @@
 use cubecl::prelude::*;
 
 use crate::number::power::correction;
-use crate::rules::{Update, descend, mean_square, over_root, with_decay};
+use crate::rules::{Update, descend, descend_cautiously, mean_square, over_root, with_decay};
 
-/// The place of each coefficient.
+/// The place of each coefficient. One further coefficient makes the decay cautious, so that the usual
+/// kernel has no test for that.
 pub mod k {
     pub const BETA1: usize = 0;
     pub const BETA2: usize = 1;
@@ -102,7 +103,12 @@ impl Update for AdamUpdate {
             divisor = select_many(state[MAX_EXP_AVG_SQ].greater_than(&v), state[MAX_EXP_AVG_SQ], v);
             state[MAX_EXP_AVG_SQ] = divisor;
         }
-        descend(weights, descent(m, divisor, Vector::new(lr), k), lr * k[k::DECAY])
+        let step = descent(m, divisor, Vector::new(lr), k);
+        if comptime!(k.len() > k::COUNT) {
+            descend_cautiously(weights, step, lr * k[k::DECAY])
+        } else {
+            descend(weights, step, lr * k[k::DECAY])
+        }
     }
 
     fn prepare(k: &mut Sequence<f32>, step: u32) {

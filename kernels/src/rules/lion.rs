@@ -11,9 +11,9 @@ use cubecl::prelude::*;
 
 use crate::number::format::{INFINITE, SIGN, bits_of, float_of, magnitude_bits};
 use crate::number::order::settled;
-use crate::rules::{Update, descend};
+use crate::rules::{Update, descend, descend_cautiously};
 
-/// The place of each coefficient.
+/// The place of each coefficient. One further coefficient makes the decay cautious.
 pub mod k {
     pub const BETA1: usize = 0;
     pub const BETA2: usize = 1;
@@ -50,7 +50,12 @@ impl Update for LionUpdate {
     ) -> Vector<f32, N> {
         let blend = Vector::new(k[k::BETA1]) * state[0] + Vector::new(k[k::TAKE1]) * grad;
         state[0] = Vector::new(k[k::BETA2]) * state[0] + Vector::new(k[k::TAKE2]) * grad;
-        descend(weights, Vector::new(lr) * sign(settled(blend)), lr * k[k::DECAY])
+        let step = Vector::new(lr) * sign(settled(blend));
+        if comptime!(k.len() > k::COUNT) {
+            descend_cautiously(weights, step, lr * k[k::DECAY])
+        } else {
+            descend(weights, step, lr * k[k::DECAY])
+        }
     }
 
     fn prepare(_k: &mut Sequence<f32>, _step: u32) {}

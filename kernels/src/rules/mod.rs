@@ -12,6 +12,7 @@ pub mod surveyed;
 
 use cubecl::prelude::*;
 
+use crate::number::format::{SIGN, bits_of, float_of};
 use crate::number::order::{settled, settled_one};
 use crate::number::{mode, newton};
 
@@ -114,6 +115,20 @@ pub fn descend<N: Size>(
         finite = max(min(weights, largest), -largest);
     }
     weights - settled(descent + Vector::new(shrink) * finite)
+}
+
+/// [`descend()`] with cautious decay (arXiv 2510.12402): a weight decays only if the descent does not
+/// move it away from zero.
+#[cube]
+pub fn descend_cautiously<N: Size>(
+    weights: Vector<f32, N>,
+    descent: Vector<f32, N>,
+    shrink: f32,
+) -> Vector<f32, N> {
+    // A product of the two could underflow to zero.
+    let towards_zero = float_of(bits_of(descent) ^ (bits_of(weights) & Vector::new(SIGN)));
+    let moves_away = towards_zero.less_than(&Vector::zeroed());
+    select_many(moves_away, weights - settled(descent), descend(weights, descent, shrink))
 }
 
 /// The running average `keep * average + take * x * x`.

@@ -15,7 +15,7 @@ use crate::step::update_wide::update_wide;
 use crate::tile::lines::{LineKind, Lines};
 use crate::tile::memory::Origin;
 use crate::tile::table::{self, Segment, field, word};
-use crate::tile::walk::{Span, Team, team_jobs};
+use crate::tile::walk::{Span, TILE, Team, team_jobs};
 use crate::tile::words::Words;
 
 /// One f32 in device memory, or none.
@@ -137,10 +137,18 @@ impl Route {
     }
 }
 
+/// `origin`, or the segment's origin in the work memory. That memory begins with the first tile of the
+/// launch, so if tiles are skipped, the origin wraps round below 0.
 #[cube]
-fn origin_on(origin: &Origin, words: &[u32], record: usize, #[comptime] is_work: bool) -> Origin {
+fn origin_on(
+    origin: &Origin,
+    words: &[u32],
+    segment: &Segment,
+    #[comptime] is_work: bool,
+) -> Origin {
     if comptime!(is_work) {
-        Origin { slot: 0u32, index: word(words, record + field::WORK_ORIGIN) }
+        let index = word(words, segment.record + field::WORK_ORIGIN) - segment.tiles_skipped * TILE;
+        Origin { slot: 0u32, index }
     } else {
         Origin { slot: origin.slot, index: origin.index }
     }
@@ -168,13 +176,8 @@ pub(super) fn origins_of(
             end: segment.span.end,
             aligned: segment.span.aligned,
         },
-        weights: origin_on(
-            &segment.weights,
-            words,
-            segment.record,
-            comptime!(route == Route::IntoWork),
-        ),
-        grad: origin_on(&segment.grad, words, segment.record, comptime!(route == Route::FromWork)),
+        weights: origin_on(&segment.weights, words, segment, comptime!(route == Route::IntoWork)),
+        grad: origin_on(&segment.grad, words, segment, comptime!(route == Route::FromWork)),
         state,
         master: segment.master,
         lines,

@@ -41,7 +41,8 @@ pub mod field {
     pub const SURVEY: usize = 19;
     /// Where the [lines](crate::tile::lines) begin in the scratch memory.
     pub const LINES: usize = 20;
-    /// Where the tensor begins in the state arrays for rows and for columns.
+    /// Where the tensor begins in the state arrays for rows and for columns. An array for its outputs
+    /// counts as that for rows.
     pub const ROW_ORIGIN: usize = 21;
     pub const COLUMN_ORIGIN: usize = 22;
     /// The origin in the work memory of an iteration.
@@ -140,12 +141,15 @@ pub struct Segment {
     pub tiles_before: usize,
     /// The tile's number within the segment.
     pub tile: usize,
+    /// The segment's tiles that come before the launch's first tile.
+    pub tiles_skipped: usize,
 }
 
 #[cube]
 impl Segment {
     pub fn of_tile(words: &[u32], tiles: &Tiles, job: usize) -> Segment {
         let record = word(words, tiles.first + job);
+        let first_tile = word(words, record + field::FIRST_TILE);
         Segment {
             record,
             span: Span {
@@ -167,7 +171,8 @@ impl Segment {
             key_low: word(words, record + field::KEY_LOW) as u32,
             key_high: word(words, record + field::KEY_HIGH) as u32,
             tiles_before: word(words, record + field::TILES_BEFORE),
-            tile: tiles.first + job - word(words, record + field::FIRST_TILE),
+            tile: tiles.first + job - first_tile,
+            tiles_skipped: max(tiles.first, first_tile) - first_tile,
         }
     }
 }

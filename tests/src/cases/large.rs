@@ -3,6 +3,7 @@
 use anyhow::Result;
 use cubestep::{AdamW, Buffer, Device, ErrorKind, Moments, Optimizer, Options, Parameter, Step};
 
+use super::muon::products::check_long_sum;
 use crate::compare::{close, expect, relatively_close, same_bits};
 use crate::data::uniform;
 use crate::oracle::{self, Tensor};
@@ -13,6 +14,7 @@ pub const CASES: &[Case] = list![
     an_optimizer_works_past_two_to_the_31_elements,
     offsets_work_past_two_to_the_32_elements,
     the_device_outlives_running_out_of_memory,
+    muons_sums_do_not_drift_over_millions_of_terms,
 ];
 
 const LEN: usize = (1 << 31) + 5003;
@@ -94,4 +96,10 @@ fn the_device_outlives_running_out_of_memory(device: &Device) -> Result<()> {
         format!("the result is {held:?}")
     })?;
     same_bits("a later quotient", &cubestep::divide_run(device, &[6.0], &[2.0])?, &[3.0])
+}
+
+fn muons_sums_do_not_drift_over_millions_of_terms(device: &Device) -> Result<()> {
+    check_long_sum(device, [2, 23_000_000])?;
+    check_long_sum(device, [8, 11_500_000])?;
+    check_long_sum(device, [64, 1 << 18])
 }

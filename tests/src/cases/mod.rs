@@ -84,6 +84,8 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         waiting::CASES,
         rules::CASES,
         muon::CASES,
+        muon::products::CASES,
+        muon::layouts::CASES,
         surveyed::CASES,
         average::CASES,
         recipes::CASES,

@@ -85,7 +85,12 @@ pub fn compile_all(target: Target) -> Result<()> {
     // Only a browser needs `copy_words`.
     let is_needed = |function: &&str| match *function {
         "copy_words" => false,
-        "multiply_on_cores" => target.profile.has_matrix_cores,
+        // No target is a CPU.
+        "multiply_on_threads" => false,
+        "multiply_on_cores" | "iterate_in_cubes" => target.profile.has_matrix_cores,
+        "multiply_with_copies" | "prepare_signals" | "iterate_on_hopper" => {
+            target.profile.is_hopper
+        }
         _ => true,
     };
     for function in entry_points().filter(is_needed) {

@@ -22,6 +22,8 @@ pub struct Profile {
     pub has_card: bool,
     /// Whether it multiplies fragments of 16 by 16 in f16.
     pub has_matrix_cores: bool,
+    /// Whether it is an H100.
+    pub is_hopper: bool,
 }
 
 impl Default for Profile {
@@ -35,6 +37,7 @@ impl Default for Profile {
             has_f16: true,
             has_card: true,
             has_matrix_cores: false,
+            is_hopper: false,
         }
     }
 }
@@ -53,7 +56,11 @@ impl Profile {
             plane_size_min: self.plane.unwrap_or(32),
             plane_size_max: self.plane.unwrap_or(32),
             max_bindings: self.max_bindings,
-            max_shared_memory_size: if self.has_matrix_cores { 48 << 10 } else { 32 << 10 },
+            max_shared_memory_size: match (self.is_hopper, self.has_matrix_cores) {
+                (true, _) => 227 << 10,
+                (false, true) => 48 << 10,
+                (false, false) => 32 << 10,
+            },
             max_cube_count: (65_535, 65_535, 65_535),
             max_units_per_cube: 1024,
             max_cube_dim: (1024, 1024, 64),
@@ -67,7 +74,7 @@ impl Profile {
         };
         let identity = DeviceIdentity {
             name: self.name.into(),
-            fingerprint: self.runtime.into(),
+            fingerprint: if self.is_hopper { "ptx_sm90" } else { self.runtime }.into(),
             physical: self.has_card.then(Default::default),
         };
         let memory = MemoryDeviceProperties::new(1 << 35, 256);

@@ -42,7 +42,7 @@ pub fn all() -> Vec<Target> {
         ..Profile::default()
     };
     vec![
-        target("ptx", llvm("cuda", 32), ptx),
+        target("ptx", Profile { is_hopper: true, ..llvm("cuda", 32) }, ptx),
         target("gfx90a", llvm("hip", 64), |_, _, kernel| amd("gfx90a", kernel)),
         target("gfx942", llvm("hip", 64), |_, _, kernel| amd("gfx942", kernel)),
         target("gfx1100", llvm("hip", 32), |_, _, kernel| amd("gfx1100", kernel)),
@@ -54,7 +54,7 @@ pub fn all() -> Vec<Target> {
 
 fn ptx(function: &str, identity: &str, kernel: KernelDefinition) -> Result<()> {
     let options = PlironOptions {
-        sm_arch: Some(SmArch::new(90, false)),
+        sm_arch: Some(SmArch::new(90, true)),
         ptx_version: PtxVersion::for_driver(12_080),
         grid_constants: true,
         ..PlironOptions::default()

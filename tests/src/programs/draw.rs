@@ -40,7 +40,7 @@ const MOVES: &[(usize, Move)] = &[
 const DECAYS: &[f64] = &[0.999, 0.9, 0.9, 0.25, 0.0, 1.0];
 
 /// Shapes with two or more axes. A panel of Adafactor's sums has 128 rows and 256 columns, and Muon's matrix
-/// instructions need sides that are multiples of 8.
+/// instructions pad each side to a multiple of 8.
 #[rustfmt::skip]
 const MATRICES: &[&[usize]] = &[
     &[3, 5], &[5, 3], &[17, 33], &[66, 65], &[1, 1], &[1, 37], &[37, 1], &[3, 0], &[0, 8],

@@ -174,6 +174,11 @@ impl Tensor {
     pub fn shape(&self) -> Vec<usize> {
         self.matrix.map_or(vec![self.len], <[_]>::to_vec)
     }
+
+    /// Whether Muon is told that the tensor is a stack of matrices, and not filters.
+    pub fn is_stack(&self) -> bool {
+        self.shape().len() > 2 && self.id.is_multiple_of(2)
+    }
 }
 
 impl Numbers {

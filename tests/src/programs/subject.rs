@@ -111,6 +111,8 @@ impl Subject {
                 };
                 if tensor.matrix.is_some() || *needs >= Needs::Shape {
                     parameter = parameter.shape(&tensor.shape());
+                    parameter =
+                        if tensor.is_stack() { parameter.stack() } else { parameter.filters() };
                 }
                 Ok(parameter
                     .dtype(*dtype)

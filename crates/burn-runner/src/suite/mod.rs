@@ -1,6 +1,7 @@
 //! The adapter's tests. Each one's name is the promise that it checks.
 
 mod buffers;
+mod experts;
 mod failures;
 mod fine_tuning;
 mod halves;
@@ -40,6 +41,7 @@ pub fn run(device: &Device, filter: Option<String>) -> Result<()> {
         training::CASES,
         settings::CASES,
         rules::CASES,
+        experts::CASES,
         state::CASES,
         in_place::CASES,
         learner::CASES,

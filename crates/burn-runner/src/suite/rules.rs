@@ -58,7 +58,11 @@ fn grads(model: &impl Module, step: u64) -> GradientsParams {
     feed.1
 }
 
-fn trained<M: Module>(optim: &mut Optimizer, model: M, steps: std::ops::Range<u64>) -> Result<M> {
+pub fn trained<M: Module>(
+    optim: &mut Optimizer,
+    model: M,
+    steps: std::ops::Range<u64>,
+) -> Result<M> {
     let model = steps.fold(model, |model, step| {
         let grads = grads(&model, step);
         optim.step(LR, model, grads)
@@ -67,7 +71,7 @@ fn trained<M: Module>(optim: &mut Optimizer, model: M, steps: std::ops::Range<u6
     Ok(model)
 }
 
-const LR: f64 = 0.01;
+pub const LR: f64 = 0.01;
 
 /// `config`, once it has been through JSON.
 fn stored(config: Config) -> Result<Config> {

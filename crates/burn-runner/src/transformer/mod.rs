@@ -13,7 +13,7 @@ use burn::grad_clipping::GradientClippingConfig;
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use burn::tensor::DType;
-use cubestep_burn::{AdamW, Muon, OptimizerConfig, Options, Recording};
+use cubestep_burn::{AdamW, MomentType, Muon, OptimizerConfig, Options, Precision, Recording};
 use cubestep_examples::choice::{Choice, Weights};
 
 use model::{Model, Size};
@@ -32,7 +32,8 @@ pub struct Args {
     text: PathBuf,
     /// Whose AdamW to train with: burn, cubestep, or ours in a precision such as bf16_stochastic_8bit.
     /// in_place is our step in place, and graph is a whole training step as one graph. muon and graph_muon train
-    /// the hidden matrices with Muon, and muon=0.01 sets its highest rate in place of 0.02. Repeat it to compare them
+    /// the hidden matrices with Muon, and muon=0.01 sets its highest rate in place of 0.02. muon_8bit and
+    /// graph_muon_8bit hold its momentum in 8 bits. Repeat it to compare them
     #[arg(long, default_values = ["cubestep"], value_parser = whose)]
     optimizer: Vec<Whose>,
     #[arg(long, default_value_t = 500, value_parser = clap::value_parser!(u32).range(40..=1_000_000))]
@@ -57,7 +58,7 @@ enum Whose {
     InPlace,
     Graph,
     Burn,
-    Muon { rate: f64, is_graph: bool },
+    Muon { rate: f64, is_graph: bool, moments: MomentType },
 }
 
 fn rate(text: &str) -> Result<f64, String> {
@@ -67,10 +68,14 @@ fn rate(text: &str) -> Result<f64, String> {
 
 fn whose(name: &str) -> Result<Whose, String> {
     let (kind, own) = name.split_once('=').map_or((name, None), |(kind, own)| (kind, Some(own)));
+    let (kind, moments) = kind
+        .strip_suffix("_8bit")
+        .map_or((kind, MomentType::F32), |kind| (kind, MomentType::Block8));
     if let "muon" | "graph_muon" = kind {
         return Ok(Whose::Muon {
             rate: own.map_or(Ok(MUON_RATE), rate)?,
             is_graph: kind != "muon",
+            moments,
         });
     }
     match name {
@@ -90,8 +95,11 @@ impl std::fmt::Display for Whose {
             Self::InPlace => f.write_str("in_place"),
             Self::Graph => f.write_str("graph"),
             Self::Burn => f.write_str("burn"),
-            Self::Muon { rate, is_graph: false } => write!(f, "muon={rate}"),
-            Self::Muon { rate, is_graph: true } => write!(f, "graph_muon={rate}"),
+            Self::Muon { rate, is_graph, moments } => {
+                let prefix = if *is_graph { "graph_" } else { "" };
+                let suffix = if *moments == MomentType::Block8 { "_8bit" } else { "" };
+                write!(f, "{prefix}muon{suffix}={rate}")
+            }
         }
     }
 }
@@ -113,9 +121,11 @@ fn train(
     };
     let mut config = OptimizerConfig::new(AdamW::new())
         .options(Options::new().max_grad_norm(1.0).precision(choice.precision()));
-    if let Whose::Muon { rate, .. } = whose {
-        config =
-            config.muon(Muon::new().weight_decay(0.01), "head.*").lr_factor("muon", rate / peak);
+    if let Whose::Muon { rate, moments, .. } = whose {
+        config = config
+            .muon(Muon::new().weight_decay(0.01), "head.*")
+            .lr_factor("muon", rate / peak)
+            .precision("muon", Precision::new().moments(moments));
     }
     let mut ours = config.init(&model)?;
     // Burn clips each tensor's norm alone.

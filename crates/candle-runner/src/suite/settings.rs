@@ -19,7 +19,7 @@ pub const CASES: &[Case] = list![
 
 fn groups_of_several_rules_match_a_plain_optimizer(device: &Device) -> Result<()> {
     let vars = variables(
-        &[("default", &[9]), ("factored", &[7, 30]), ("muon", &[24, 8])],
+        &[("default", &[9]), ("factored", &[7, 30]), ("muon", &[2, 24, 8])],
         DType::F32,
         device,
     )?;
@@ -28,6 +28,7 @@ fn groups_of_several_rules_match_a_plain_optimizer(device: &Device) -> Result<()
         .options(options)
         .group("factored", Adafactor::new(), |_, tensor| tensor.rank() == 2)
         .group("muon", muon.clone(), |name, _| name == "muon")
+        .stacks("muon")
         .init(&vars)?;
     // In an adapter, a group with no rate of its own follows the one rate.
     let factored = Adafactor::new().lr(AdamW::new().lr);
@@ -35,7 +36,7 @@ fn groups_of_several_rules_match_a_plain_optimizer(device: &Device) -> Result<()
     let (own, named) = (optimizer.inner().device().clone(), sorted(&vars)?);
     let mut plain = cubestep::Optimizer::with_groups(&own, &groups, options)?;
     for (name, var) in &named {
-        plain.add([Parameter::owned(name, &values(var)?).shape(var.dims()).group(name)])?;
+        plain.add([Parameter::owned(name, &values(var)?).shape(var.dims()).stack().group(name)])?;
     }
     for step in 0..3 {
         let grads = gradients(step, &vars)?;

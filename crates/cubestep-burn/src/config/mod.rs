@@ -94,6 +94,7 @@ fn tensor_of(parameter: &Parameter) -> ModelTensor<'_> {
     tensor.layer = match parameter.output_axis {
         Some(OutputAxis::Last) => Layer::Linear,
         Some(_) => Layer::Filters,
+        None if parameter.is_transposed_filter => Layer::TransposedFilters,
         None => Layer::Other,
     };
     tensor

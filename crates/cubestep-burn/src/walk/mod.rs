@@ -31,6 +31,7 @@ pub struct Parameter {
     /// Known for the weights of a `Linear`, for their LoRA adapters, and for the filters of a
     /// convolution that is not transposed.
     pub(crate) output_axis: Option<OutputAxis>,
+    pub(crate) is_transposed_filter: bool,
     /// For a LoRA adapter that a survey found, the id of the weight that it adapts.
     pub(crate) adapted_id: Option<ParamId>,
 }
@@ -109,6 +110,7 @@ pub(crate) struct Trail {
 #[derive(Clone, Copy, PartialEq)]
 enum Field {
     Matrix(OutputAxis),
+    TransposedFilter,
     /// What Burn attaches to the weight of a `Linear`, such as a LoRA adapter.
     Reparameterization,
     Other,
@@ -123,6 +125,10 @@ impl Trail {
                 "weight",
                 "Struct:Conv1d" | "Struct:Conv2d" | "Struct:Conv3d" | "Struct:DeformConv2d",
             ) => Field::Matrix(OutputAxis::First),
+            (
+                "weight",
+                "Struct:ConvTranspose1d" | "Struct:ConvTranspose2d" | "Struct:ConvTranspose3d",
+            ) => Field::TransposedFilter,
             (_, "Reparameterization") if outer == Some(Field::Matrix(OutputAxis::Last)) => {
                 Field::Reparameterization
             }
@@ -160,7 +166,19 @@ impl Trail {
         let (weights, dtype) = primitive(tensor, &self.text)?;
         let (path, shape) = (self.text.clone(), weights.shape());
         let output_axis = self.output_axis();
-        Ok((Parameter { id, path, shape, dtype, output_axis, adapted_id: None }, weights))
+        let is_transposed_filter = matches!(self.fields.last(), Some((_, Field::TransposedFilter)));
+        Ok((
+            Parameter {
+                id,
+                path,
+                shape,
+                dtype,
+                output_axis,
+                is_transposed_filter,
+                adapted_id: None,
+            },
+            weights,
+        ))
     }
 }
 

@@ -23,7 +23,7 @@ pub(super) fn properties() -> DeviceProperties {
     );
     let bytes = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
     let hardware = HardwareProperties {
-        load_width: 128,
+        load_width: vector_bits(),
         vector_register_count: None,
         plane_size_min: 1,
         plane_size_max: 1,
@@ -43,6 +43,15 @@ pub(super) fn properties() -> DeviceProperties {
     // With so low an alignment, cubestep's kernels load runs of words, of which LLVM makes unaligned vectors.
     let memory = MemoryDeviceProperties::new(bytes, Threads::ALIGNMENT).with_max_memory(bytes);
     server::properties(format!("{cores} cores"), memory, hardware)
+}
+
+/// 512 with AVX-512, which is all that cubestep asks of the registers.
+fn vector_bits() -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx512f") {
+        return 512;
+    }
+    128
 }
 
 /// Memory from Rust's allocator.

@@ -56,6 +56,8 @@ pub(super) fn of(context: &CudaContext) -> Result<(DeviceProperties, PlironOptio
         MemoryDeviceProperties::new(bytes / 4, 256).with_max_memory(bytes),
         hardware,
     );
+    // cubestep reads the compute capability from the end, where CubeCL's own device has it.
+    properties.identity.fingerprint += &format!(" ptx_sm{major}{minor}");
     let features = &mut properties.features;
     (features.memory_reinterpret, features.alignment) = (true, true);
     features.plane |= Plane::Ops | Plane::Sync | Plane::NonUniformControlFlow;

@@ -9,6 +9,7 @@ use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Checked, ErrorKind};
+use crate::plan::rounds::MatrixLayout;
 use crate::plan::state::{Extent, Storage};
 
 /// The format version in which every array is f32.
@@ -68,6 +69,9 @@ pub(super) struct TensorRecord {
     pub len: Option<usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shape: Option<Vec<usize>>,
+    /// Only for a tensor that Muon takes for several matrices.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layout: Option<MatrixLayout>,
     /// `None` in a file of the first release.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub holder: Option<Holder>,

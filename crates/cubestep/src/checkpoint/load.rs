@@ -287,6 +287,14 @@ impl LoadPlan {
                 check::same(format_args!("the group of {name}"), &*theirs.group, &ours.group)
                     .map_err(|error| error.advise(advice))?;
             }
+            if let Some(layout) = theirs.layout.as_ref().filter(|_| !options.keep_settings)
+                && ours.layout.if_several().as_ref() != Some(layout)
+            {
+                return Err(ErrorKind::Misuse {
+                    cause: format!("{name} was trained{layout}, and the program does not say so"),
+                    remedy: "call `stacks` or `blocks` as before, or restore with `LoadOptions::keep_settings`".into(),
+                });
+            }
             let rule = check::present(
                 format_args!("the file's group {:?}", theirs.group),
                 their_rules.get(&*theirs.group),
@@ -319,6 +327,7 @@ impl LoadPlan {
             let extent = transposed_rows.map_or(spec.extent, |_| spec.extent.transposed());
             let transposed_rows = transposed_rows.filter(|_| extent == Extent::Element);
             let source = match spec.role {
+                Role::Rule if !matches!(extent, Extent::Row | Extent::Column) => spec.name,
                 Role::Rule if extent == spec.extent => spec.name,
                 Role::Rule => match ours.specs.iter().find(|other| other.extent == extent) {
                     Some(other) => other.name,

@@ -11,6 +11,7 @@ use super::folder::SetFiles;
 use super::format::{ClockRecord, GroupRecord, Holder, LossScaleRecord, Manifest, corrupt};
 use crate::check;
 use crate::error::{Checked, ErrorKind, Result, named};
+use crate::plan::rounds::MatrixLayout;
 use crate::plan::span::overlap;
 use crate::plan::state::{Extent, MASTER};
 
@@ -60,6 +61,8 @@ pub struct TensorInfo {
     pub len: usize,
     /// The tensor's shape, if it was given one before it was saved.
     pub shape: Option<Vec<usize>>,
+    /// The tensor's layout, if Muon took it for a stack or for blocks.
+    pub layout: Option<MatrixLayout>,
     /// The number of steps that the tensor has taken.
     pub step: u32,
     /// The names of its arrays, in alphabetical order.
@@ -165,6 +168,7 @@ impl<'a> Checkpoint<'a> {
             group: record.group.clone(),
             len: record.total,
             shape: record.shape.clone(),
+            layout: record.layout.clone(),
             step: *step,
             arrays: Vec::new(),
         });

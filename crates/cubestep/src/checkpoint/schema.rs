@@ -7,6 +7,7 @@ use cubestep_kernels::tile::walk::TILE;
 
 use super::format::Holder;
 use crate::error::Checked;
+use crate::plan::rounds::MatrixLayout;
 use crate::plan::state::{Extent, Role, StateSpec, Storage};
 use crate::plan::values::Values;
 
@@ -19,6 +20,8 @@ pub(crate) struct TensorSchema {
     pub range: Range<usize>,
     pub total: usize,
     pub shape: Option<Arc<[usize]>>,
+    /// What was said of its matrices, if its rule reads that.
+    pub layout: MatrixLayout,
     /// Who holds the weights, as checkpoints see it.
     pub holder: Holder,
     pub specs: Arc<[StateSpec]>,

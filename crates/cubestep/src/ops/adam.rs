@@ -271,8 +271,8 @@ impl<'a> CheckedStep<'a> {
             Launch::new(
                 shape,
                 bindings,
-                formats,
-                |call, [w, moments, master, g, rate, scale], formats| {
+                (formats, self.coefficients.len()),
+                |call, [w, moments, master, g, rate, scale], (formats, _)| {
                     let tiles = call.jobs(span.tiles());
                     let origins =
                         state.iter().map(|(_, array)| span.origin(array.offset())).collect();

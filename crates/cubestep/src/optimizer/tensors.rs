@@ -71,7 +71,11 @@ impl Optimizer {
         let average = chosen.average.map(|average| group.check_average(average)).transpose()?;
         let name = format_args!("the factor on the rate of {:?}", parameter.info().name);
         let lr_factor = check::non_negative(name, chosen.lr_factor)?;
-        Ok(Seat { row: self.groups.shared_row(index, lr_factor, average), precision })
+        Ok(Seat {
+            row: self.groups.shared_row(index, lr_factor, average),
+            precision,
+            layout: chosen.layout,
+        })
     }
 
     /// For cubestep's own adapters: renames a tensor. The name seeds the tensor's rounding noise, so

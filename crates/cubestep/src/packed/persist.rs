@@ -90,6 +90,7 @@ fn schema_of(spec: &AttributeSpec, rows: usize, has_weights: bool) -> TensorSche
         StateSpec { extent, ..StateSpec::new(array.name(), role, Storage::F32) }
     };
     TensorSchema {
+        layout: Default::default(),
         name: spec.name.clone(),
         group: DEFAULT_GROUP.into(),
         range: 0..rows * spec.width(),

@@ -3,6 +3,7 @@
 //! A *batch* is the [segments](super::segment) of one launch.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use cubecl::prelude::AddressType;
 use cubestep_kernels::tile::table::{entry, field};
@@ -11,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::limits::{LaunchShape, Limits, Vectors, Work, address_for};
 use super::lines::arrays_with_lines;
-use super::rounds::{MatrixKind, WorkRoom};
+use super::rounds::{Matrices, Turn, WorkPlan};
 use super::segment::{BatchKey, SegmentSpec, SurveySpec};
 use super::slots::{SlotList, slot_counts};
 use super::span::Span;
@@ -121,13 +122,14 @@ pub(crate) struct AdvanceBatch {
     pub rounds: Range<usize>,
 }
 
-/// The matrices that are in the work memory together.
+/// The tensors that are in the work memory together.
 #[derive(Debug)]
 pub(crate) struct Round {
-    pub kind: MatrixKind,
-    /// Where the first matrix's entry begins in the table.
-    pub first_entry: usize,
-    pub count: usize,
+    pub matrices: Arc<Matrices>,
+    pub turn: Turn,
+    /// Where the first tensor's record begins in the table.
+    pub first_record: usize,
+    pub tensors: usize,
     pub batches: Range<usize>,
 }
 
@@ -207,16 +209,17 @@ impl TableSize {
     }
 }
 
-/// Gives each of the sorted `segments` that is iterated its round, and its place in work memory of `room`.
-fn share_out_rounds(segments: &mut [SegmentSpec], room: WorkRoom) {
+/// Gives each of the sorted `segments` that is iterated its round, and its place in the work memory.
+fn share_out_rounds(segments: &mut [SegmentSpec], work: &WorkPlan) {
     for alike in
         segments.chunk_by_mut(|a, b| (a.key.slab, a.key.round) == (b.key.slab, b.key.round))
     {
-        let Some((kind, _)) = alike[0].key.round else { continue };
-        let each = kind.in_each_round(alike.len(), room);
+        let Some((id, _)) = alike[0].key.round else { continue };
+        let matrices = work.matrices(id);
+        let turn = matrices.turn(alike.len(), work.room);
         for (index, segment) in alike.iter_mut().enumerate() {
-            (segment.key.round, segment.work) =
-                (Some((kind, index / each)), Some(index % each * kind.stride()));
+            segment.key.round = Some((id, index / turn.tensors));
+            segment.work = Some(index % turn.tensors * matrices.tensor_stride(turn.matrices));
         }
     }
 }
@@ -242,7 +245,7 @@ impl Batches {
     pub fn plan(
         mut segments: Vec<SegmentSpec>,
         limits: &Limits,
-        work: WorkRoom,
+        work: &WorkPlan,
     ) -> (Self, Vec<usize>) {
         segments.sort_by_key(|SegmentSpec { key, .. }| {
             (key.slab, key.round, key.lines, key.formats.grad as u8, key.ragged, key.shares_slots)
@@ -265,15 +268,21 @@ impl Batches {
             let (first, first_record) = (next_entry, tiles + words.len());
             let (first_batch, first_round) = (plan.list.len(), plan.rounds.len());
             for of_round in of_slab.chunk_by(|a, b| a.key.round == b.key.round) {
-                let (first_batch, count) = (plan.list.len(), of_round.len());
+                let first_batch = plan.list.len();
+                let first_record = tiles + words.len();
                 for alike in of_round.chunk_by(|a, b| a.key == b.key) {
                     reach = reach.max(plan.push_batches(alike, &mut words));
                 }
-                if let Some((kind, _)) = of_round[0].key.round {
+                if let Some((id, _)) = of_round[0].key.round {
+                    let matrices = work.matrices(id).clone();
+                    let tensors = of_round.len();
+                    let turn = matrices.turn(tensors, work.room);
                     let batches = first_batch..plan.list.len();
-                    plan.rounds.push(Round { kind, first_entry: next_entry, count, batches });
+                    plan.rounds.push(Round { matrices, turn, first_record, tensors, batches });
+                    // Padding can take a stack past the end of its tensors.
+                    reach = reach.max(work.room.matrices / 2);
                 }
-                next_entry += entry::COUNT * count;
+                next_entry += entry::COUNT * of_round.len();
             }
             let (batches, rounds) = (first_batch..plan.list.len(), first_round..plan.rounds.len());
             let (slab, count) = (of_slab[0].key.slab, of_slab.len());
@@ -332,10 +341,10 @@ impl Batches {
         self.limits.shape(vectors, Work::Measure, self.parts.len(), self.tiles, self.address)
     }
 
-    /// The shape of a launch that does `work` on each tile of `batch`. Every such launch has the vectors that
+    /// The shape of a launch that does `work` on `tiles` tiles of `batch`. Every such launch has the vectors that
     /// the table was planned for, whatever the types of the arrays that it reads.
-    pub fn shape(&self, batch: &Batch, work: Work) -> LaunchShape {
-        self.limits.shape(batch.vectors, work, batch.tiles.len(), batch.elements, self.address)
+    pub fn shape(&self, batch: &Batch, tiles: usize, work: Work) -> LaunchShape {
+        self.limits.shape(batch.vectors, work, tiles, batch.elements, self.address)
     }
 
     /// The shape of a launch in which each team takes as many tiles as a panel has.
@@ -361,7 +370,7 @@ mod tests {
     use crate::plan::state::TensorFormat;
 
     fn plan(segments: Vec<SegmentSpec>, limits: &Limits) -> (Batches, Vec<usize>) {
-        Batches::plan(segments, limits, WorkRoom::default())
+        Batches::plan(segments, limits, &WorkPlan::default())
     }
 
     /// `count` tensors of `len` elements in one slab, each array in one allocation or in one for each tensor.
@@ -433,7 +442,7 @@ mod tests {
         segments[0].key.formats.weights = DType::Bf16.format();
         let (batches, _) = plan(segments, &CPU);
         let lanes = [Work::MeasureMany, Work::UpdateMany]
-            .map(|work| batches.shape(&batches.list[0], work).lanes);
+            .map(|work| batches.shape(&batches.list[0], 1, work).lanes);
         assert_eq!(lanes, [4, 4]);
     }
 

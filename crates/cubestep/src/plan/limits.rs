@@ -3,7 +3,7 @@
 use cubecl::ir::features::MmaConfig;
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::{AddressType, DeviceProperties};
-use cubestep_kernels::matrix::cores::{FRAGMENT, PLANE};
+use cubestep_kernels::matrix::fragments::{FRAGMENT, LANES, PLANE};
 use cubestep_kernels::tile::walk::{NARROW_LANES, NARROW_UNITS, TILE, Team};
 
 /// Bindings in a launch. 256 gradients fill most of the 4 KiB that CUDA and ROCm give to a kernel's
@@ -26,10 +26,24 @@ pub(crate) struct Limits {
     pub shared_bytes: usize,
     /// Whether the device has the matrix instructions that Muon's kernel is written for.
     pub has_matrix_cores: bool,
+    /// The f16 elements that those kernels move in one vector.
+    pub halves_in_a_vector: usize,
+    pub nvidia: Option<Nvidia>,
+    /// The processors of a GPU, if its driver counts them, and otherwise 1.
+    pub processors: usize,
+    /// Whether it is a CPU with registers of 512 bits.
+    pub has_wide_registers: bool,
     /// The f32 elements in a vector.
     lanes: usize,
     vector_access: bool,
     pointers: bool,
+}
+
+/// The latest of NVIDIA's generations whose own kernel a device runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Nvidia {
+    Ampere,
+    Hopper,
 }
 
 /// How a launch moves its elements. The spans and the shape of a launch must come from the same value.
@@ -57,8 +71,8 @@ pub(crate) enum Work {
     Measure,
     /// As `Measure`, for tiles that it looks up in a table.
     MeasureMany,
-    /// Multiplies matrices. The team's units form a square.
-    Product,
+    /// Goes over matrices. The team's units form a square.
+    Square,
     /// Adds up partial sums.
     Reduce,
     /// Computes one number.
@@ -85,13 +99,23 @@ impl Limits {
         }
     }
 
+    /// These limits, without the kernel that only Hopper runs.
+    pub fn portable(&self) -> Self {
+        Self { nvidia: self.nvidia.min(Some(Nvidia::Ampere)), ..*self }
+    }
+
     /// The most f32 that one buffer holds.
     pub fn capacity(&self) -> usize {
         self.max_buffer_bytes as usize / size_of::<f32>()
     }
 
     /// `pointers` is as in [`Team`].
-    pub fn new(properties: &DeviceProperties, wgsl: bool, pointers: bool) -> Self {
+    pub fn new(
+        properties: &DeviceProperties,
+        wgsl: bool,
+        pointers: bool,
+        nvidia: Option<Nvidia>,
+    ) -> Self {
         let hardware = &properties.hardware;
         let is_cpu = hardware.num_cpu_cores.is_some();
         let addressable = if wgsl || !properties.supports_address(AddressType::U64) {
@@ -114,6 +138,10 @@ impl Limits {
             has_matrix_cores: !wgsl
                 && planes == [PLANE as u32; 2]
                 && properties.features.matmul.cmma.contains(&fragment),
+            halves_in_a_vector: hardware.max_vector_size.clamp(LANES / 2, LANES),
+            nvidia,
+            processors: hardware.num_streaming_multiprocessors.unwrap_or(1) as usize,
+            has_wide_registers: is_cpu && hardware.load_width >= 512,
             lanes: vector_bytes / size_of::<f32>(),
             // WGSL cannot view an array of scalars as vectors.
             vector_access: !wgsl && properties.memory.alignment >= vector_bytes as u64,
@@ -143,7 +171,7 @@ impl Limits {
             }
             Work::Stream | Work::UpdateOne => 512,
             Work::UpdateMany | Work::Rows => 256,
-            Work::Product => 1 << (self.max_units.min(256).ilog2() / 2 * 2),
+            Work::Square => 1 << (self.max_units.min(256).ilog2() / 2 * 2),
             Work::Measure | Work::MeasureMany => 128,
             Work::Reduce => 1024,
         };
@@ -179,7 +207,7 @@ impl Limits {
 
     /// The shape with a cube of `units` for each job, for a kernel that only a GPU runs.
     pub fn cubes_of(&self, units: usize, jobs: usize, address: AddressType) -> LaunchShape {
-        let team = Team { units, ..self.team(self.vectors(false), Work::Product) };
+        let team = Team { units, ..self.team(self.vectors(false), Work::Square) };
         LaunchShape {
             cubes: self.grid(jobs),
             units: units as u32,
@@ -213,10 +241,15 @@ pub(crate) mod tests {
         is_cpu: false,
         shared_bytes: 32 << 10,
         has_matrix_cores: false,
+        halves_in_a_vector: 4,
+        nvidia: None,
+        processors: 1,
+        has_wide_registers: false,
         lanes: 4,
         vector_access: true,
         pointers: false,
     };
+    pub const WITH_CORES: Limits = Limits { has_matrix_cores: true, ..METAL };
     pub const CPU: Limits = Limits { is_cpu: true, lanes: 16, max_units: 8, ..METAL };
 
     pub fn with_bindings(max_bindings: usize) -> Limits {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use cubestep_kernels::step::update_tile::Formats;
 use cubestep_kernels::tile::lines::LineKind;
 
-use super::rounds::MatrixKind;
+use super::rounds::MatricesId;
 use crate::dtype::DType;
 
 /// Where an array begins: in which of a step's allocations, and at which element.
@@ -26,8 +26,8 @@ pub(crate) struct BatchKey {
     /// Whether the gradients lie in allocations that also hold weights. Both then use the weights' slots, so
     /// the kernel is the same however the two are paired.
     pub shares_slots: bool,
-    /// For matrices that are iterated, their kind and the number of their round, which the planner fills in.
-    pub round: Option<(MatrixKind, usize)>,
+    /// For tensors that are iterated, their matrices and the number of their round, which the planner fills in.
+    pub round: Option<(MatricesId, usize)>,
     /// For tensors with state for their lines, what the kernels are compiled for.
     pub lines: Option<LineKind>,
 }
@@ -35,21 +35,26 @@ pub(crate) struct BatchKey {
 impl BatchKey {
     /// Whether the batch passes through work memory in f16.
     pub fn has_halves(&self) -> bool {
-        self.round.is_some_and(|(kind, _)| kind.halves)
+        self.round.is_some_and(|(matrices, _)| matrices.halves)
+    }
+
+    pub fn is_staged(&self) -> bool {
+        self.round.is_some_and(|(matrices, _)| matrices.is_staged)
     }
 }
 
 /// What a part whose rule has a survey is given when it is added.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SurveyPlace {
-    /// The size of the tensor's matrices. With fewer than two axes, `columns` is 0.
+    /// The size of the tensor's matrices. With fewer than two axes, `columns` is 0. For a staged
+    /// tensor, `rows` is 0.
     pub rows: usize,
     pub columns: usize,
     /// Where its partial sums and its lines begin in the scratch memory, counted in sums and in words.
     pub sums: usize,
     pub lines: usize,
-    /// Its kind, if it is iterated and has elements.
-    pub kind: Option<MatrixKind>,
+    /// Its matrices, if it is iterated and has elements.
+    pub matrices: Option<MatricesId>,
     /// The kind of its lines, if it has elements and state for its lines.
     pub line_kind: Option<LineKind>,
 }

@@ -98,6 +98,9 @@ pub(crate) enum Extent {
     Element,
     Row,
     Column,
+    /// An index of the first axis, or of the last axis.
+    FirstAxis,
+    LastAxis,
     Tensor,
 }
 
@@ -107,6 +110,17 @@ impl Extent {
         match self {
             Self::Row => Self::Column,
             Self::Column => Self::Row,
+            Self::FirstAxis => Self::LastAxis,
+            Self::LastAxis => Self::FirstAxis,
+            _ => self,
+        }
+    }
+
+    /// The extent of an array for the outputs of a matrix, once the tensor is a stack of such matrices.
+    pub fn in_stack(self) -> Self {
+        match self {
+            Self::FirstAxis => Self::Row,
+            Self::LastAxis => Self::Column,
             _ => self,
         }
     }
@@ -121,6 +135,9 @@ impl Extent {
             Self::Element => elements,
             Self::Row => without_axis(0),
             Self::Column => without_axis(1),
+            _ if elements == 0 && self != Self::Tensor => 0,
+            Self::FirstAxis => shape.and_then(<[_]>::first).map_or(1, |&len| len),
+            Self::LastAxis => shape.and_then(<[_]>::last).map_or(1, |&len| len),
             Self::Tensor => 1,
         }
     }

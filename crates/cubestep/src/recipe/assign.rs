@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 
-use super::data::{MUON, MUON_FILTERS, Recipe, RuleChoice, Setting, Split, VERSION};
+use super::data::{Choice, MUON, MUON_FILTERS, Recipe, RuleChoice, Setting, Split, VERSION};
 use super::planned::only_decays;
 use super::selector::{Selector, shape_of};
 use super::tensor::{Assignment, Layer, ModelTensor};
 use crate::error::{Checked, ErrorKind, Result, named};
+use crate::plan::rounds::{Axes, MatrixLayout};
 use crate::rules::{DEFAULT_GROUP, LR, WEIGHT_DECAY};
 
 /// Whether `name` is one that embeddings commonly have.
@@ -19,17 +20,33 @@ fn is_named_as_embedding(name: &str) -> bool {
     })
 }
 
+/// A gain of shape [1, 1, channels] is a vector in all but name, and a bias of shape
+/// [experts, 1, outputs] is a stack of vectors.
+fn has_matrices(shape: &[usize], layout: &MatrixLayout) -> bool {
+    let first_axis = if layout.is_stack() { shape.len().saturating_sub(2) } else { 0 };
+    shape[first_axis..].iter().filter(|&&len| len > 1).count() >= 2
+}
+
 impl Split {
     /// The group of `tensor`, if it is a hidden matrix.
-    fn group_of(&self, tensor: &ModelTensor) -> Checked<Option<&'static str>> {
+    fn group_of(
+        &self,
+        tensor: &ModelTensor,
+        layout: &MatrixLayout,
+    ) -> Checked<Option<&'static str>> {
+        let is_declared = *layout != MatrixLayout::default();
         let group = match tensor.layer {
             Layer::Linear => Some(MUON),
             Layer::Filters => Some(MUON_FILTERS),
-            Layer::Other => None,
+            // A framework does not know the layers of a user's own, such as experts.
+            Layer::Other if is_declared && has_matrices(shape_of(tensor)?, layout) => {
+                Some(if layout.axes == Some(Axes::Filters) { MUON_FILTERS } else { MUON })
+            }
+            Layer::Other | Layer::TransposedFilters => None,
             Layer::Unknown => {
-                // A gain of shape [1, 1, channels] is a vector in all but name.
-                let long_axes = shape_of(tensor)?.iter().filter(|&&len| len > 1).count();
-                (long_axes >= 2 && !tensor.names().any(is_named_as_embedding)).then_some(MUON)
+                let is_hidden = has_matrices(shape_of(tensor)?, layout)
+                    && !tensor.names().any(is_named_as_embedding);
+                is_hidden.then_some(MUON)
             }
         };
         let is_output = self.output_layer.takes(tensor)?
@@ -101,13 +118,16 @@ impl Recipe {
                 Setting::LrFactor(_) => "`scale_lr`",
                 Setting::Precision(_) => "`precision_by`",
                 Setting::Average(_) => "`average_by`",
+                Setting::Stack => "`stacks`",
+                Setting::Filters => "`filters`",
+                Setting::Blocks(_) => "`blocks`",
             };
             check_selector(owner, &choice.takes, tensors)?;
         }
         let Some(split) = &self.muon else { return Ok(()) };
         let mut has_hidden_matrix = false;
         for tensor in tensors {
-            has_hidden_matrix |= split.group_of(tensor)?.is_some();
+            has_hidden_matrix |= split.group_of(tensor, &self.layout_of(tensor)?)?.is_some();
         }
         let is_matrix = |tensor: &&ModelTensor| tensor.shape.is_some_and(|shape| shape.len() >= 2);
         let matrices: Vec<_> = tensors.iter().filter(is_matrix).copied().collect();
@@ -145,10 +165,12 @@ impl Recipe {
     }
 
     pub(crate) fn assignment_of(&self, tensor: &ModelTensor) -> Checked<Assignment> {
+        let layout = self.layout_of(tensor)?;
         let mut assigned = match tensor.group {
             Some(group) => Assignment::to_group(group),
-            None => self.rule_of(tensor)?,
+            None => self.rule_of(tensor, &layout)?,
         };
+        assigned.layout = layout;
         let named = self.groups.iter().find(|group| group.name == assigned.group);
         if assigned.group == DEFAULT_GROUP
             || named.and_then(|own| self.decay_chosen_by(own)).is_some()
@@ -160,13 +182,37 @@ impl Recipe {
             if choice.takes.takes(tensor)? {
                 match choice.sets {
                     Setting::WeightDecay(decay) => assigned.weight_decay = Some(decay),
-                    Setting::LrFactor(_) => {}
                     Setting::Precision(precision) => assigned.precision = Some(precision),
                     Setting::Average(average) => assigned.average = Some(average),
+                    Setting::LrFactor(_)
+                    | Setting::Stack
+                    | Setting::Filters
+                    | Setting::Blocks(_) => {}
                 }
             }
         }
         Ok(assigned)
+    }
+
+    /// What the framework, the recipe's choices and the tensor itself say of its matrices. Each
+    /// overrides the one before.
+    fn layout_of(&self, tensor: &ModelTensor) -> Checked<MatrixLayout> {
+        let is_convolution = matches!(tensor.layer, Layer::Filters | Layer::TransposedFilters);
+        let mut axes = is_convolution.then_some(Axes::Filters);
+        let mut blocks = None;
+        for Choice { takes, sets } in &self.choices {
+            match sets {
+                Setting::Stack if takes.takes(tensor)? => axes = Some(Axes::Stack),
+                Setting::Filters if takes.takes(tensor)? => axes = Some(Axes::Filters),
+                Setting::Blocks(outputs) if takes.takes(tensor)? => blocks = Some(outputs),
+                _ => {}
+            }
+        }
+        if let Some(own) = tensor.layout {
+            axes = own.axes.or(axes);
+            blocks = own.blocks.as_ref().or(blocks);
+        }
+        Ok(MatrixLayout { axes, blocks: blocks.cloned() })
     }
 
     /// The product of the factors whose selectors take `tensor`.
@@ -220,7 +266,7 @@ impl Recipe {
     }
 
     /// The group of `tensor`, and the decay that another group gives it.
-    fn rule_of(&self, tensor: &ModelTensor) -> Checked<Assignment> {
+    fn rule_of(&self, tensor: &ModelTensor, layout: &MatrixLayout) -> Checked<Assignment> {
         let mut takers = Vec::new();
         for group in &self.groups {
             if let Some(takes) = &group.takes
@@ -230,7 +276,7 @@ impl Recipe {
             }
         }
         let of_split = match &self.muon {
-            Some(split) => split.group_of(tensor)?,
+            Some(split) => split.group_of(tensor, layout)?,
             None => None,
         };
         let Some(&last) = takers.last() else {

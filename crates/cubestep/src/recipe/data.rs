@@ -21,7 +21,7 @@ pub(super) const MUON_FILTERS: &str = "muon filters";
 /// A whole optimizer as plain data: a default rule, options, and *choices* for some tensors.
 ///
 /// Each choice has a [`Selector`], and sets one thing: the rule, the weight decay, a factor on the
-/// rate, the precision or the average. No choice undoes a choice of another kind. The recipe has one
+/// rate, the precision, the average, or what Muon takes for a matrix. No choice undoes a choice of another kind. The recipe has one
 /// learning rate, which is that of its default rule, and each tensor's rate is a multiple of it.
 ///
 /// ```
@@ -96,13 +96,16 @@ pub(super) struct Choice {
     pub sets: Setting,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Setting {
     WeightDecay(f64),
     LrFactor(f64),
     Precision(Precision),
     Average(Average),
+    Stack,
+    Filters,
+    Blocks(Vec<usize>),
 }
 
 impl Recipe {
@@ -208,6 +211,28 @@ impl Recipe {
     #[must_use]
     pub fn average_by(self, takes: impl Into<Selector>, average: impl Into<Average>) -> Self {
         self.choose(takes, Setting::Average(average.into()))
+    }
+
+    /// Tells Muon that the tensors which `takes` picks are stacks of matrices, as experts are. The
+    /// last two axes are a matrix, and each matrix gets the step that it would get alone.
+    #[must_use]
+    pub fn stacks(self, takes: impl Into<Selector>) -> Self {
+        self.choose(takes, Setting::Stack)
+    }
+
+    /// Tells Muon that the tensors which `takes` picks are the filters of a convolution. Each is one
+    /// matrix, whose inputs are all axes but that of the outputs. Only a tensor of three axes needs this.
+    #[must_use]
+    pub fn filters(self, takes: impl Into<Selector>) -> Self {
+        self.choose(takes, Setting::Filters)
+    }
+
+    /// Tells Muon that each matrix which `takes` picks is several matrices side by side, as fused Q,
+    /// K and V are. `outputs` has each block's number of outputs, which are rows in PyTorch's layout.
+    /// Each block gets the step that it would get alone.
+    #[must_use]
+    pub fn blocks(self, takes: impl Into<Selector>, outputs: &[usize]) -> Self {
+        self.choose(takes, Setting::Blocks(outputs.into()))
     }
 
     /// Keeps an average of all the weights: a decay, or an [`Average`].

@@ -37,6 +37,12 @@ macro_rules! recipe_methods {
             /// Keeps an average of the weights of the tensors that `takes` picks.
             average_by(takes: impl Into<$selector>, average: impl Into<$crate::Average>)
                 => (takes.into(), average);
+            /// Tells Muon that the tensors which `takes` picks are stacks of matrices.
+            stacks(takes: impl Into<$selector>) => (takes.into());
+            /// Tells Muon that the tensors which `takes` picks are the filters of a convolution.
+            filters(takes: impl Into<$selector>) => (takes.into());
+            /// Tells Muon that each matrix which `takes` picks is blocks with these numbers of outputs.
+            blocks(takes: impl Into<$selector>, outputs: &[usize]) => (takes.into(), outputs);
             /// Keeps an average of all the weights.
             average_all(average: impl Into<$crate::Average>) => (average);
             /// Multiplies the rate of a named group by `factor`.

@@ -61,7 +61,7 @@ impl Recipe {
                 Setting::WeightDecay(decay) => drop(check::non_negative(WEIGHT_DECAY, decay)?),
                 Setting::LrFactor(factor) => drop(check::non_negative("a rate's factor", factor)?),
                 Setting::Average(average) => drop(average.check()?),
-                Setting::Precision(_) => {}
+                Setting::Precision(_) | Setting::Stack | Setting::Filters | Setting::Blocks(_) => {}
             }
         }
         Ok(())

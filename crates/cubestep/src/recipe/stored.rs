@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::data::{Choice, Recipe, RuleChoice, Split, VERSION};
 use super::options::Options;
-use crate::rules::{AnyRule, Average, LR, Muon, Precision};
+use crate::rules::{AnyRule, Average, LR, Muon, OPTIONAL_SETTINGS, Precision};
 
 /// The version of the first JSON, which has no key for its version.
 ///
@@ -41,12 +41,14 @@ struct Keys {
 impl Keys {
     /// Whether these keys are as version 1 wrote them, and not as a person would.
     fn are_spelled_out(&self) -> bool {
-        let has_every_setting =
-            |rule: &AnyRule| rule.set_and_unset().is_some_and(|(_, unset)| unset.is_empty());
+        let has_every_setting = self
+            .rule
+            .set_and_unset()
+            .is_some_and(|(_, unset)| unset.iter().all(|name| OPTIONAL_SETTINGS.contains(name)));
         self.precisions.is_some()
             && self.lr_factors.is_some()
             && self.averages.is_some()
-            && has_every_setting(&self.rule)
+            && has_every_setting
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 
+use crate::plan::rounds::MatrixLayout;
 use crate::rules::{Average, Precision};
 
 /// A tensor as a [`Recipe`](crate::Recipe) sees it: a name and a shape.
@@ -16,6 +17,8 @@ pub struct ModelTensor<'a> {
     pub aliases: &'a [String],
     /// The group that the program has put the tensor in. It overrides the recipe's choice of rule.
     pub group: Option<&'a str>,
+    /// What the program has said of the tensor's matrices. It overrides what the recipe says.
+    pub layout: Option<&'a MatrixLayout>,
     #[doc(hidden)]
     pub layer: Layer,
     /// For a LoRA adapter, the weight that it adapts.
@@ -35,6 +38,8 @@ pub enum Layer {
     Linear,
     /// The filters of a convolution, with their outputs on the first axis.
     Filters,
+    /// The filters of a transposed convolution.
+    TransposedFilters,
     Other,
 }
 
@@ -51,6 +56,7 @@ impl<'a> ModelTensor<'a> {
             shape: None,
             aliases: &[],
             group: None,
+            layout: None,
             layer: Layer::Unknown,
             adapts: None,
             native: None,
@@ -76,12 +82,21 @@ pub struct Assignment {
     pub precision: Option<Precision>,
     /// The average of the tensor's weights.
     pub average: Option<Average>,
+    /// What Muon takes for the tensor's matrices.
+    pub layout: MatrixLayout,
 }
 
 impl Assignment {
     /// The group `group`, and no choice beside it.
     pub(crate) fn to_group(group: &str) -> Self {
         let group = group.into();
-        Self { group, weight_decay: None, lr_factor: 1.0, precision: None, average: None }
+        Self {
+            group,
+            weight_decay: None,
+            lr_factor: 1.0,
+            precision: None,
+            average: None,
+            layout: MatrixLayout::default(),
+        }
     }
 }

@@ -11,9 +11,9 @@ use crate::error::ErrorKind;
 /// The state arrays, of which the last is only for `amsgrad`.
 pub(crate) const MOMENTS: &[&str] = &["exp_avg", "exp_avg_sq", "max_exp_avg_sq"];
 
-/// Defines Adam or AdamW. The two differ only in their name, and in the default and the coefficient of their decay.
+/// Defines Adam or AdamW. The two differ only in their name and their decay.
 macro_rules! adam {
-    ($(#[$doc:meta])* $type:ident, $name:literal, $decay:literal, $coefficient:path) => {
+    ($(#[$doc:meta])* $type:ident, $name:literal, $decay:literal, $coefficient:path $(, $cautious:ident)?) => {
         rule_settings! {
             $(#[$doc])*
             pub struct $type {
@@ -29,6 +29,11 @@ macro_rules! adam {
                 amsgrad: bool = false,
                 /// Whether to climb the gradient. Off by default.
                 maximize: bool = false,
+                $(
+                    /// Whether a weight decays only in steps that do not move it away from zero (arXiv 2510.12402).
+                    /// A group cannot change this. Off by default.
+                    $cautious: bool = false,
+                )?
             }
         }
 
@@ -53,6 +58,7 @@ macro_rules! adam {
                 let mut values = moment_coefficients(self.betas, self.eps)?;
                 values[$coefficient] = check::non_negative("weight_decay", self.weight_decay)?;
                 values[k::SIGN] = sign(self.maximize);
+                $(values.extend(self.$cautious.then_some(1.0));)?
                 Ok(values)
             }
         }
@@ -61,7 +67,7 @@ macro_rules! adam {
 
 adam! {
     /// `torch.optim.AdamW`, with its defaults: the weights decay apart from the gradient.
-    AdamW, "adamw", 0.01, k::DECAY
+    AdamW, "adamw", 0.01, k::DECAY, cautious_weight_decay
 }
 
 adam! {

@@ -180,6 +180,11 @@ built_in!(
 pub(crate) const LR: &str = "lr";
 pub(crate) const WEIGHT_DECAY: &str = "weight_decay";
 
+/// The settings that PyTorch's rules and the first stored files lack. Checkpoints have them only where
+/// they differ from their defaults.
+pub(crate) const OPTIONAL_SETTINGS: [&str; 3] =
+    ["cautious_weight_decay", "normuon", "normuon_beta2"];
+
 impl AnyRule {
     /// The rule's [name](Rule::NAME).
     pub fn name(&self) -> &'static str {
@@ -270,6 +275,25 @@ impl AnyRule {
 
     pub(super) fn to_json(&self) -> serde_json::Result<Value> {
         self.0.to_json()
+    }
+
+    /// The JSON of a rule that is [spelled out](Self::spelled_out), as a checkpoint has it.
+    pub(super) fn to_stored_json(&self) -> serde_json::Result<Value> {
+        let mut stored = self.clone();
+        for name in OPTIONAL_SETTINGS.into_iter().filter(|name| self.sets(name) == Some(true)) {
+            let unset = stored.without(name);
+            if unset.spelled_out().to_json()? == self.to_json()? {
+                stored = unset;
+            }
+        }
+        stored.to_json()
+    }
+
+    /// Whether the rule is one of ours, and has cautious decay.
+    pub(super) fn decays_cautiously(&self) -> bool {
+        self.downcast_ref().is_some_and(|rule: &AdamW| rule.cautious_weight_decay)
+            || self.downcast_ref().is_some_and(|rule: &Lion| rule.cautious_weight_decay)
+            || self.downcast_ref().is_some_and(|rule: &Muon| rule.cautious_weight_decay)
     }
 
     /// The settings that `json` has for this rule.

@@ -12,7 +12,7 @@ use super::average::Average;
 use super::phases::RuleKernels;
 use super::precision::{MomentType, Precision};
 use super::rule::Rule;
-use super::surveyed::{Muon, OutputAxis};
+use super::surveyed::{Muon, OutputAxis, VARIANCES};
 use crate::check;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind};
@@ -51,7 +51,7 @@ pub(crate) struct Group {
     pub values: Vec<f32>,
     codes: Option<&'static [Code]>,
     takes_bf16: bool,
-    /// The rule's arrays in f32: those of `state`, then any for rows and columns, then any for the whole tensor.
+    /// The rule's arrays in f32: those of `state`, then any for outputs, rows and columns, then any for the whole tensor.
     arrays: Vec<StateSpec>,
     /// Every setting counts as set.
     pub settings: AnyRule,
@@ -87,7 +87,13 @@ impl Variant {
 /// The rule's arrays in f32, in the order of [`Group::arrays`].
 fn arrays_of(rule: &AnyRule, traits: &Traits) -> Checked<Vec<StateSpec>> {
     let (rows, columns) = traits.lines.unzip();
+    let normuon = traits.kernels.id.iteration.filter(|iteration| iteration.normuon);
+    let outputs_last = normuon.is_some_and(|iteration| iteration.outputs_last);
     let others = [
+        (
+            normuon.map(|_| VARIANCES),
+            if outputs_last { Extent::LastAxis } else { Extent::FirstAxis },
+        ),
         (rows, Extent::Row),
         (columns.flatten(), Extent::Column),
         (traits.tensor_state, Extent::Tensor),
@@ -268,12 +274,20 @@ impl Group {
     }
 
     /// The arrays of a tensor that is held in `format`.
-    pub fn specs(&self, format: TensorFormat, is_factored: bool) -> Arc<[StateSpec]> {
+    pub fn specs(
+        &self,
+        format: TensorFormat,
+        is_factored: bool,
+        is_stack: bool,
+    ) -> Arc<[StateSpec]> {
         let own = self.arrays.iter().enumerate().filter_map(|(index, &spec)| match spec.extent {
             Extent::Element if is_factored && index + 1 == self.state.len() => None,
             Extent::Element => Some(StateSpec { storage: format.storage_of(index), ..spec }),
             Extent::Row | Extent::Column => is_factored.then_some(spec),
-            Extent::Tensor => Some(spec),
+            Extent::FirstAxis | Extent::LastAxis if is_stack => {
+                Some(StateSpec { extent: spec.extent.in_stack(), ..spec })
+            }
+            Extent::FirstAxis | Extent::LastAxis | Extent::Tensor => Some(spec),
         });
         let master = format.master.then(|| StateSpec::new(MASTER, Role::Master, Storage::F32));
         let average = format.average.then(|| StateSpec::new(AVERAGE, Role::Average, Storage::F32));
@@ -328,7 +342,7 @@ impl Group {
     /// releases opened files with further keys, and those files must still open.
     pub fn with_json(&self, json: &Value) -> serde_json::Result<Checked<Self>> {
         let rule = self.settings.with_json(json).or_else(|error| {
-            let Ok(Value::Object(own)) = self.settings.to_json() else { return Err(error) };
+            let Ok(Value::Object(own)) = self.settings.to_stored_json() else { return Err(error) };
             let known = own.keys().map(|key| Some((key.clone(), json.get(key)?.clone())));
             self.settings.with_json(&Value::Object(known.collect::<Option<_>>().ok_or(error)?))
         })?;
@@ -348,12 +362,25 @@ impl Group {
         };
         let names = |group: &Self| group.arrays.iter().map(|spec| spec.name).collect::<Vec<_>>();
         check::same(format_args!("the state of group {name:?}"), names(&new), names(self))?;
-        let (new_id, id) = (new.kernels.id, self.kernels.id);
-        if let (Some(new), Some(old)) = (new_id.iteration, id.iteration) {
-            check::same(format_args!("the iteration of group {name:?}"), new, old)?;
+        if let (Some(new), Some(old)) = (&mut new.kernels.id.iteration, self.kernels.id.iteration) {
+            if new.diverges_in_f16 && !old.diverges_in_f16 && old.matrix_instructions {
+                return Err(ErrorKind::Misuse {
+                    cause: format!("the new triples of group {name:?} would diverge in f16, which the group may iterate in"),
+                    remedy: "give them a safety factor as `polar_express` does, or make the group with them, or with `matrix_instructions` off".into(),
+                });
+            }
+            // A group that began in f32 stays there.
+            new.diverges_in_f16 = old.diverges_in_f16;
+            check::same(format_args!("the iteration of group {name:?}"), *new, old)?;
         }
-        check::same(format_args!("the kind of kernels of group {name:?}"), new_id, id)?;
+        check::same(
+            format_args!("the kind of kernels of group {name:?}"),
+            new.kernels.id,
+            self.kernels.id,
+        )?;
         check::same(format_args!("the list of codes of group {name:?}"), new.codes, self.codes)?;
+        let cautious = format_args!("the cautious_weight_decay of group {name:?}");
+        check::same(cautious, new.settings.decays_cautiously(), self.settings.decays_cautiously())?;
         let count = format_args!("the number of coefficients of group {name:?}");
         check::same(count, new.coefficients(), self.coefficients())?;
         let whole = format_args!("whether group {name:?} needs whole tensors");
@@ -368,7 +395,7 @@ impl Group {
     /// The settings as JSON that is known to load again. JSON has no infinity, for example.
     pub fn to_json(&self) -> Checked<Value> {
         let loads = |json| self.settings.with_json(&json).map(|_| json);
-        self.settings.to_json().and_then(loads).map_err(|error| ErrorKind::Mismatch {
+        self.settings.to_stored_json().and_then(loads).map_err(|error| ErrorKind::Mismatch {
             name: format!("the JSON of group {:?}", self.name),
             found: format!("unreadable ({error})"),
             expected: "its settings".into(),

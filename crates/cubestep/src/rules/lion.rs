@@ -19,6 +19,9 @@ rule_settings! {
         weight_decay: f64 = 0.0,
         /// Whether to climb the gradient. Off by default.
         maximize: bool = false,
+        /// Whether a weight decays only in steps that do not move it away from zero (arXiv 2510.12402).
+        /// A group cannot change this. Off by default.
+        cautious_weight_decay: bool = false,
     }
 }
 
@@ -45,6 +48,7 @@ impl Rule for Lion {
         values[k::BETA2] = check::beta("beta2", self.betas.1)?;
         values[k::TAKE2] = sign(self.maximize) * (1.0 - self.betas.1);
         values[k::DECAY] = check::non_negative("weight_decay", self.weight_decay)?;
+        values.extend(self.cautious_weight_decay.then_some(1.0));
         Ok(values)
     }
 }

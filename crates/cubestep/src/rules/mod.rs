@@ -22,7 +22,7 @@ pub(crate) use adam::{MOMENTS, moment_coefficients};
 pub use adam_like::{Adamax, Adan, NAdam, RAdam};
 pub use adaptive::{Adadelta, Adagrad, RmsProp};
 pub use any::AnyRule;
-pub(crate) use any::{LR, WEIGHT_DECAY};
+pub(crate) use any::{LR, OPTIONAL_SETTINGS, WEIGHT_DECAY};
 pub use average::Average;
 pub(crate) use group::{DEFAULT_GROUP, Group, MAX_COEFFICIENTS, Variant};
 pub use lion::Lion;

@@ -13,6 +13,7 @@ use super::capture::{CaptureLog, locked};
 use super::client::browser::block;
 use super::client::faults;
 use super::client::foreign::{self, Locator};
+use super::client::nvidia;
 use super::client::{WGSL, check_cache, check_driver, has_pointers, wgpu};
 use crate::backend::Backend;
 use crate::check;
@@ -177,8 +178,12 @@ impl Device {
         // SAFETY: a stream may be shared by threads as long as its work is submitted in order,
         // which the one queue to the device's thread sees to.
         unsafe { client.set_stream(witness.stream) };
-        let limits =
-            Limits::new(client.properties(), wgpu::runs_wgsl(&client), has_pointers(&client));
+        let limits = Limits::new(
+            client.properties(),
+            wgpu::runs_wgsl(&client),
+            has_pointers(&client),
+            nvidia::generation(&client),
+        );
         let stream = Stream {
             locator: foreign::locator_of(&client),
             client,
@@ -206,6 +211,15 @@ impl Device {
                 ..self.clone()
             })
         })
+    }
+
+    /// The same device and stream, without the kernel that only Hopper runs.
+    ///
+    /// On NVIDIA's H100 and H200, [`Muon`](crate::Muon) has a kernel of its own. An optimizer on the
+    /// portable device takes the slower kernel of other cards, so that you can compare the two.
+    #[must_use]
+    pub fn portable(&self) -> Self {
+        Self { limits: self.limits.portable(), ..self.clone() }
     }
 
     /// The client, pinned to this device's stream. Launch your own kernels through it.

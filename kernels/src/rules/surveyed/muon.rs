@@ -11,11 +11,13 @@
 //! The survey finds the norm. [`MuonUpdate`] then writes `X` to scratch memory in place of the weights, the kernels of
 //! [`matrix`](crate::matrix) iterate on it, and [`MuonDescent`] takes the result as its gradient. Apart from the
 //! iteration, an element moves 32 bytes when `X` is f16.
+//!
+//! A [staged](crate::matrix::staged) tensor has no survey. Each of its matrices gets its own norm and ratio there.
 
 use cubecl::prelude::*;
 
 use crate::number::order::settled;
-use crate::rules::{Survey, Surveyed, Update, descend};
+use crate::rules::{Survey, Surveyed, Update, descend, descend_cautiously};
 
 /// The place of each coefficient. The triples follow them.
 pub mod k {
@@ -35,7 +37,12 @@ pub mod k {
     pub const INTO_WORK: usize = 7;
     /// The ratio, over [`WORK_SCALE`](super::WORK_SCALE).
     pub const FROM_WORK: usize = 8;
-    pub const COUNT: usize = 9;
+    /// Not 0 for cautious decay.
+    pub const CAUTIOUS: usize = 9;
+    /// `beta2` and `1 - beta2` of [NorMuon](crate::matrix::staged::normuon).
+    pub const VARIANCE_KEEP: usize = 10;
+    pub const VARIANCE_TAKE: usize = 11;
+    pub const COUNT: usize = 12;
 }
 
 /// What `X` and `A` are stored times. The elements of a large matrix of norm 1 would be subnormal in f16.
@@ -43,6 +50,20 @@ pub const WORK_SCALE: f32 = 1024.0;
 
 /// A norm counts as at least this, so that a zero gradient gives no NaN even if `eps` is 0.
 const LEAST_NORM: f32 = 1e-30;
+
+/// What turns `u`, which has this `norm`, into `X` as it is stored.
+#[cube]
+pub fn into_work(norm: f32, eps: f32) -> f32 {
+    WORK_SCALE / max(norm, max(eps, LEAST_NORM))
+}
+
+/// What turns the stored `X` into `ratio * X`. `choice` is the coefficient [`k::RATIO`].
+#[cube]
+pub fn from_work(choice: f32, outputs: f32, inputs: f32) -> f32 {
+    let least_aspect = select(choice == 2.0, 0.0f32, 1.0f32);
+    let of_aspect = max(outputs / inputs, least_aspect).sqrt();
+    select(choice == 1.0, 0.2 * max(outputs, inputs).sqrt(), of_aspect) / WORK_SCALE
+}
 
 /// The new `b`, and `u`.
 #[cube]
@@ -89,16 +110,12 @@ impl Survey for MuonUpdate {
     }
 
     fn conclude(k: &mut Sequence<f32>, _lr: f32, tensor: &Surveyed) {
-        k[k::INTO_WORK] = WORK_SCALE / max(tensor.first_norm, max(k[k::EPS], LEAST_NORM));
-        let (rows, columns) = (tensor.rows, tensor.columns);
-        let aspect = select(k[k::OUTPUTS_LAST] != 0.0, columns / rows, rows / columns);
-        let least_aspect = select(k[k::RATIO] == 2.0, 0.0f32, 1.0f32);
-        let ratio = select(
-            k[k::RATIO] == 1.0,
-            0.2 * max(rows, columns).sqrt(),
-            max(aspect, least_aspect).sqrt(),
-        );
-        k[k::FROM_WORK] = ratio / WORK_SCALE;
+        let outputs = select(k[k::OUTPUTS_LAST] != 0.0, tensor.columns, tensor.rows);
+        let inputs = select(k[k::OUTPUTS_LAST] != 0.0, tensor.rows, tensor.columns);
+        // The table gives a staged tensor no rows.
+        let is_staged = tensor.rows == 0.0;
+        k[k::INTO_WORK] = select(is_staged, 1.0f32, into_work(tensor.first_norm, k[k::EPS]));
+        k[k::FROM_WORK] = select(is_staged, 1.0f32, from_work(k[k::RATIO], outputs, inputs));
     }
 }
 
@@ -114,7 +131,13 @@ impl Update for MuonDescent {
         lr: f32,
         k: &Sequence<f32>,
     ) -> Vector<f32, N> {
-        descend(weights, Vector::new(lr * k[k::FROM_WORK]) * work, lr * k[k::DECAY])
+        let step = Vector::new(lr * k[k::FROM_WORK]) * work;
+        let shrink = lr * k[k::DECAY];
+        select(
+            k[k::CAUTIOUS] != 0.0,
+            descend_cautiously(weights, step, shrink),
+            descend(weights, step, shrink),
+        )
     }
 
     fn prepare(_k: &mut Sequence<f32>, _step: u32) {}

@@ -166,11 +166,15 @@ impl Member {
             let len = match moment {
                 Moment::OfRows => len / shape[shape.len() - 1].max(1),
                 Moment::OfColumns => len / shape[shape.len() - 2].max(1),
+                Moment::OfOutputs if len == 0 => 0,
+                Moment::OfOutputs if self.tensor.is_stack() => len / shape[shape.len() - 1],
+                Moment::OfOutputs => shape[0],
                 Moment::OfTensor => len.min(1),
                 _ => len,
             };
             let first = [rule.first_value(name)];
-            let is_bf16 = self.moments == MomentType::Bf16 && *moment != Moment::OfTensor;
+            let is_bf16 = self.moments == MomentType::Bf16
+                && ![Moment::OfTensor, Moment::OfOutputs].contains(moment);
             exactly(&rounded(if is_bf16 { DType::Bf16 } else { DType::F32 }, &first)).repeat(len)
         });
         let average = vec![None; if self.has_average { len } else { 0 }];
@@ -251,6 +255,7 @@ impl Held {
         let mut state: Vec<_> = self.state.iter().map(|array| inputs(array)).collect();
         let mut operands = Operands {
             shape: tensor.shape(),
+            is_stack: tensor.is_stack(),
             weights: inputs(&self.weights),
             grad: grad.iter().map(|&g| Number::input(g) * factor).collect(),
             summaries: state.split_off(per_element(arrays)),

@@ -46,12 +46,18 @@ impl Formula for AdamW {
                 v = v.max(state[2]);
                 state[2] = v;
             }
-            step.descend(w, self.weight_decay, rate * step.over_root(m, v, divisor, self.eps))
+            let descent = rate * step.over_root(m, v, divisor, self.eps);
+            step.descend_along(w, self.weight_decay, self.cautious_weight_decay, descent, descent)
         });
     }
 
     fn refused(&self) -> Vec<Rule> {
-        boxed([self.betas((1.0, 0.9)), self.eps(f64::NAN), self.amsgrad(!self.amsgrad)])
+        boxed([
+            self.betas((1.0, 0.9)),
+            self.eps(f64::NAN),
+            self.amsgrad(!self.amsgrad),
+            self.cautious_weight_decay(!self.cautious_weight_decay),
+        ])
     }
 }
 

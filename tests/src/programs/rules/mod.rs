@@ -44,6 +44,10 @@ pub const FAMILIES: &[Family] = &[
     |rng| Rc::new(surveyed::adafactor(rng)),
     |rng| Rc::new(muon::muon(rng)),
     |rng| Rc::new(muon::with_schedule(rng)),
+    |rng| Rc::new(muon::normuon(rng)),
+    |rng| Rc::new(muon::muon(rng).polar_express().cautious_weight_decay(true)),
+    |rng| Rc::new(adam::adamw(rng).cautious_weight_decay(true)),
+    |rng| Rc::new(sgd::lion(rng).cautious_weight_decay(true)),
 ];
 
 /// How many of the first [`FAMILIES`] are Adam's or SGD's.
@@ -65,6 +69,8 @@ pub enum Moment {
     OfRows,
     /// One f32 for each column of the last two axes.
     OfColumns,
+    /// One f32 for each row of the matrices that Muon sees.
+    OfOutputs,
     /// One f32 for the tensor, unless it is empty.
     OfTensor,
 }
@@ -94,6 +100,7 @@ pub struct Step {
 /// One whole tensor, which a formula steps in place.
 pub struct Operands {
     pub shape: Vec<usize>,
+    pub is_stack: bool,
     pub weights: Vec<Number>,
     /// It is already unscaled and clipped.
     pub grad: Vec<Number>,
@@ -187,7 +194,7 @@ fn boxed<const N: usize>(rules: [impl AnyRule + 'static; N]) -> Vec<Rule> {
 
 /// How many of `arrays` have a number for each element.
 pub fn per_element(arrays: Arrays) -> usize {
-    let others = [Moment::OfRows, Moment::OfColumns, Moment::OfTensor];
+    let others = [Moment::OfRows, Moment::OfColumns, Moment::OfOutputs, Moment::OfTensor];
     arrays.iter().filter(|(_, moment)| !others.contains(moment)).count()
 }
 
@@ -227,6 +234,29 @@ impl Step {
     /// `weight` less `descent`, and less a decay that is apart from the gradient.
     fn descend(self, weight: Number, decay: f64, descent: Number) -> Number {
         weight - (self.lr * Number::near(decay) * weight + descent)
+    }
+
+    /// The same with a decay that `is_cautious`, if `direction` has the sign of the descent.
+    fn descend_along(
+        self,
+        weight: Number,
+        decay: f64,
+        is_cautious: bool,
+        direction: Number,
+        descent: Number,
+    ) -> Number {
+        let decayed = self.descend(weight, decay, descent);
+        let kept = self.descend(weight, 0.0, descent);
+        let agreement = weight.sign() * direction.sign();
+        if !is_cautious || agreement.low > 0.0 {
+            decayed
+        } else if !(decayed.is_finite() && kept.is_finite()) {
+            Number::ANY
+        } else if agreement.high < 0.0 && descent.least() > TINY {
+            kept
+        } else {
+            decayed.including(kept.low).including(kept.high)
+        }
     }
 
     /// `x / (sqrt(square) / divisor + eps)`, with what `docs/precision.md` allows narrow state.

@@ -57,7 +57,13 @@ impl Formula for Lion {
             let g = directed(g, self.maximize, 0.0, w);
             let sign = mean(state[0], self.betas.0, g).sign();
             state[0] = mean(state[0], self.betas.1, g);
-            step.descend(w, self.weight_decay, step.lr * sign)
+            step.descend_along(
+                w,
+                self.weight_decay,
+                self.cautious_weight_decay,
+                sign,
+                step.lr * sign,
+            )
         });
     }
 

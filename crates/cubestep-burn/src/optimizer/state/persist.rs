@@ -206,7 +206,7 @@ impl Optimizer {
     }
 
     /// What a parameter gets that the model does not have yet. A selector may need the real parameter's
-    /// id or layer, so the group of its `saved` state counts.
+    /// id or layer, so the group and the layout of its `saved` state count.
     fn assign_later(&self, parameter: &Parameter, saved: &TensorInfo) -> Result<Assignment> {
         // The name of a group's variant with another decay begins with the group's name.
         let is_saved_group = |group: &&str| {
@@ -216,11 +216,15 @@ impl Optimizer {
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with(", "))
         };
         let group = self.inner().groups().filter(is_saved_group).max_by_key(|group| group.len());
-        let chosen = self.config.assign(parameter, None)?;
-        match group.filter(|&group| group != chosen.group) {
-            Some(group) => self.config.assign(parameter, Some(group)),
-            None => Ok(chosen),
+        let mut chosen = self.config.assign(parameter, None)?;
+        if let Some(group) = group.filter(|&group| group != chosen.group) {
+            chosen = self.config.assign(parameter, Some(group))?;
         }
+        let saved = saved.layout.clone().unwrap_or_default();
+        // A tensor that was not saved as a stack was one matrix.
+        chosen.layout.axes = chosen.layout.axes.or(saved.axes).or(Some(cubestep::Axes::Filters));
+        chosen.layout.blocks = chosen.layout.blocks.or(saved.blocks);
+        Ok(chosen)
     }
 
     /// Refuses an average that the load would drop. `new` has the parameters that the load adds.
@@ -280,6 +284,7 @@ impl Notes {
                 .into_iter()
                 .find(|own| own.to_string() == *dtype)?,
             output_axis: self.layout.transposed.contains(name).then_some(OutputAxis::Last),
+            is_transposed_filter: false,
             adapted_id: None,
         })
     }

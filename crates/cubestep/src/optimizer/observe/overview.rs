@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::optimizer::Optimizer;
+use crate::plan::rounds::MatrixLayout;
 use crate::plan::state::{Role, Storage};
 use crate::rules::{Average, MomentType};
 
@@ -22,6 +23,8 @@ pub struct TensorOverview {
     pub name: String,
     /// The tensor's shape. For a tensor with no shape, this is its length alone.
     pub shape: Vec<usize>,
+    /// What Muon was told of the tensor's matrices. For any other rule, this says nothing.
+    pub layout: MatrixLayout,
     /// The group by whose name you change the tensor's settings.
     pub group: String,
     /// The [name](crate::Rule::NAME) of the rule.
@@ -55,6 +58,7 @@ impl Optimizer {
             TensorOverview {
                 name: tensor.name.to_string(),
                 shape: tensor.shape.as_deref().map_or(vec![tensor.total], <[_]>::to_vec),
+                layout: tensor.layout.clone(),
                 group: group.family().into(),
                 rule: group.rule,
                 lr: self.groups.lr_of(row),
@@ -84,7 +88,7 @@ impl TensorOverview {
         });
         [
             self.name.escape_debug().to_string(),
-            format!("{:?}", self.shape),
+            format!("{:?}{}", self.shape, self.layout),
             self.group.escape_debug().to_string(),
             self.rule.escape_debug().to_string(),
             format!("{:.3e}", self.lr),

@@ -74,8 +74,10 @@ impl<'a> StepLaunches<'a> {
 
     fn measure(self, batch: &'a Batch) -> Launch<'a> {
         let plan = &self.planned.plan;
-        let (shape, format) =
-            (plan.batches.shape(batch, Work::MeasureMany), batch.key.formats.grad);
+        let (shape, format) = (
+            plan.batches.shape(batch, batch.tiles.len(), Work::MeasureMany),
+            batch.key.formats.grad,
+        );
         let grads = self.allocations().bind(Access::Read, batch.grads());
         let bindings = [Binding::updates([&plan.partials]), grads, Binding::reads([&plan.table])];
         // SAFETY: the table was planned from the offsets and lengths that these gradients were checked for,
@@ -175,7 +177,8 @@ impl<'a> StepLaunches<'a> {
                     .chain(slab.arrays_with(Role::Average))
                     .collect(),
                 scratch: scratch.words.as_ref().filter(|_| slab.kernels.id.has_survey),
-                iteration: slab.kernels.id.iteration.zip(scratch.work.as_ref()),
+                variances: slab.variances().map(|array| &slab.arrays[array]),
+                iteration: slab.kernels.id.iteration.zip(scratch.memory.as_ref()),
                 steps: &slab.steps,
                 factors: &slab.factors,
                 coefficients: slab.coefficients,

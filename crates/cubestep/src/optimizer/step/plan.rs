@@ -95,7 +95,7 @@ impl StepPlan {
     ) -> Checked<Self> {
         let device = &parts.device;
         let (batches, words) =
-            Batches::plan(segments(&locations, parts), device.limits(), parts.scratch.room);
+            Batches::plan(segments(&locations, parts), device.limits(), &parts.scratch.work);
         let (width, words): (usize, Vec<u32>) = match batches.address {
             AddressType::U32 => (1, words.iter().map(|&word| word as u32).collect()),
             AddressType::U64 => (
@@ -219,7 +219,7 @@ fn segments(locations: &Locations, parts: &Parts) -> Vec<SegmentSpec> {
                     formats: slab.format.with_grad(grad.dtype),
                     ragged,
                     shares_slots,
-                    round: part.survey.and_then(|place| Some((place.kind?, 0))),
+                    round: part.survey.and_then(|place| Some((place.matrices?, 0))),
                     lines: part.survey.and_then(|place| place.line_kind),
                 },
                 arrays: bound_arrays(&slab.specs, slab.kernels.id),
@@ -230,8 +230,11 @@ fn segments(locations: &Locations, parts: &Parts) -> Vec<SegmentSpec> {
                 work: None,
                 survey: part.survey.map(|place| SurveySpec {
                     place,
-                    line_origins: [Extent::Row, Extent::Column]
-                        .map(|extent| offset(Role::Rule, extent).unwrap_or(0)),
+                    line_origins: match slab.variances() {
+                        Some(array) => [part.offsets.arrays[array], 0],
+                        None => [Extent::Row, Extent::Column]
+                            .map(|extent| offset(Role::Rule, extent).unwrap_or(0)),
+                    },
                     parts: parts.of_tensors
                         [parts.of_tensors.partition_point(|own| own.end <= index)]
                     .clone(),

@@ -16,6 +16,7 @@ use crate::checkpoint::{Holder, TensorSchema};
 use crate::error::{Checked, ErrorKind};
 use crate::optimizer::settings::GroupList;
 use crate::plan::batch::check_bindings;
+use crate::plan::rounds::{Matrices, MatrixLayout};
 use crate::plan::segment::SurveyPlace;
 use crate::plan::slab::{LINE, PartSize, SlabLayout, SlabOffsets, SlabSize};
 use crate::plan::span::pieces;
@@ -39,6 +40,7 @@ pub(in crate::optimizer) struct Seat {
     /// The index of the tensor's row among those of the groups.
     pub row: usize,
     pub precision: Precision,
+    pub layout: MatrixLayout,
 }
 
 /// A tensor that has been checked.
@@ -48,6 +50,8 @@ struct NewTensor<'a> {
     group: &'a Group,
     group_offset: usize,
     format: TensorFormat,
+    /// What its rule iterates, if that is Muon.
+    matrices: Option<Matrices>,
 }
 
 /// A slab that this call puts parts in.
@@ -160,9 +164,9 @@ impl Store {
         let (mut targets, placed) = self.place(&tensors, is_small);
         let (device, mut scratch) = (&self.parts.device, self.parts.scratch.clone());
         let surveys = placed.iter().map(|Placed { tensor, elements, .. }| {
-            let NewTensor { parameter, group, schema, .. } = &tensors[*tensor];
+            let NewTensor { parameter, group, schema, matrices, .. } = &tensors[*tensor];
             scratch.table.add(elements.len(), parameter.holder() == Holder::Owned, device.limits());
-            scratch.place(device, group.kernels.id, schema, elements.len())
+            scratch.place(device, group.kernels.id, schema, matrices.as_ref(), elements.len())
         });
         let surveys: Vec<_> = surveys.collect();
         scratch.allocate(device)?;
@@ -261,13 +265,20 @@ impl Store {
                 });
             }
             let is_factored = group.is_factored(name, parameter.shape.as_deref())?;
+            let iterated = group.kernels.id.iteration.zip(parameter.shape.as_deref());
+            let matrices = iterated.map(|(iteration, shape)| {
+                Matrices::of(name, shape, &seat.layout, &iteration, device.limits())
+            });
+            let matrices = matrices.transpose()?;
+            let layout =
+                matrices.as_ref().map_or_else(MatrixLayout::default, |_| seat.layout.clone());
             let format = TensorFormat {
                 average: groups.average_of(row).is_some(),
                 ..group.format_of(seat.precision, parameter.dtype, total, is_factored)
             };
             let specs = specs
-                .entry((row.group, format, is_factored))
-                .or_insert_with(|| group.specs(format, is_factored));
+                .entry((row.group, format, is_factored, layout.is_stack()))
+                .or_insert_with(|| group.specs(format, is_factored, layout.is_stack()));
             check_bindings(bound_arrays(specs, group.kernels.id), device.limits())?;
             let schema = TensorSchema {
                 name: name.clone(),
@@ -275,10 +286,11 @@ impl Store {
                 range,
                 total,
                 shape: parameter.shape.clone(),
+                layout,
                 holder: if parameter.is_saved { Holder::Owned } else { parameter.holder() },
                 specs: Arc::clone(specs),
             };
-            Ok(NewTensor { parameter, schema, group, group_offset: row.offset, format })
+            Ok(NewTensor { parameter, schema, group, group_offset: row.offset, format, matrices })
         });
         let tensors = tensors.collect::<Checked<Vec<_>>>()?;
 

@@ -9,6 +9,7 @@ use crate::check;
 use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::Checked;
+use crate::plan::rounds::{Axes, MatrixLayout};
 use crate::recipe::{Assignment, ModelTensor};
 use crate::runtime::Buffer;
 
@@ -25,6 +26,7 @@ pub struct Parameter<'a> {
     pub(super) source: InitialWeights<'a>,
     pub(super) dtype: DType,
     pub(super) shape: Option<Arc<[usize]>>,
+    layout: MatrixLayout,
     /// The first element and the length of the whole tensor.
     range_of: Option<(usize, usize)>,
     /// Whether checkpoints treat adopted weights as they treat owned weights.
@@ -77,6 +79,7 @@ impl<'a> Parameter<'a> {
             source,
             dtype: DType::F32,
             shape: None,
+            layout: MatrixLayout::default(),
             range_of: None,
             is_saved: false,
         }
@@ -106,6 +109,27 @@ impl<'a> Parameter<'a> {
         self
     }
 
+    /// Tells [`Muon`](crate::Muon) that the tensor is a stack of matrices, as [`Recipe::stacks`](crate::Recipe::stacks) does.
+    #[must_use]
+    pub fn stack(mut self) -> Self {
+        self.layout.axes = Some(Axes::Stack);
+        self
+    }
+
+    /// Tells Muon that the tensor is the filters of a convolution, as [`Recipe::filters`](crate::Recipe::filters) does.
+    #[must_use]
+    pub fn filters(mut self) -> Self {
+        self.layout.axes = Some(Axes::Filters);
+        self
+    }
+
+    /// Tells Muon that each matrix is blocks with these numbers of `outputs`, as [`Recipe::blocks`](crate::Recipe::blocks) does.
+    #[must_use]
+    pub fn blocks(mut self, outputs: &[usize]) -> Self {
+        self.layout.blocks = Some(outputs.into());
+        self
+    }
+
     /// Puts the tensor in this group.
     #[must_use]
     pub fn group(mut self, group: &'a str) -> Self {
@@ -123,7 +147,12 @@ impl<'a> Parameter<'a> {
 
     pub(in crate::optimizer) fn info(&self) -> ModelTensor<'_> {
         let shape = self.shape.as_deref();
-        ModelTensor { shape, group: self.group, ..ModelTensor::shapeless(&self.name) }
+        ModelTensor {
+            shape,
+            group: self.group,
+            layout: Some(&self.layout),
+            ..ModelTensor::shapeless(&self.name)
+        }
     }
 
     /// Makes these weights a shard: the elements from `start` on of a tensor of `total` elements. The shard must

@@ -1,8 +1,7 @@
 //! The memory that rules need within a step, and that holds nothing between steps. It is allocated as tensors are
 //! added, so a step allocates none.
 
-use std::collections::HashMap;
-
+use cubestep_kernels::matrix::program::MATRIX_BUFFERS;
 use cubestep_kernels::step::survey;
 use cubestep_kernels::tile::lines::LineKind;
 use cubestep_kernels::tile::walk::TILE;
@@ -15,7 +14,7 @@ use crate::error::Checked;
 use crate::plan::batch::{TableSize, most_arrays};
 use crate::plan::limits::Limits;
 use crate::plan::lines;
-use crate::plan::rounds::{MatrixKind, WorkRoom};
+use crate::plan::rounds::{Matrices, WorkPlan, WorkRoom};
 use crate::plan::segment::SurveyPlace;
 use crate::plan::state::Extent;
 use crate::rules::phases::{KernelsId, WorkMemory};
@@ -29,10 +28,8 @@ pub(in crate::optimizer) struct Scratch {
     /// Each surveyed part's sums and lines. They take the first `used` words.
     pub words: Option<Buffer>,
     used: usize,
-    pub work: Option<WorkMemory>,
-    pub room: WorkRoom,
-    /// How many matrices of each kind are iterated.
-    counts: HashMap<MatrixKind, usize>,
+    pub work: WorkPlan,
+    pub memory: Option<WorkMemory>,
     /// The size of the largest table. Each plan allocates its own table.
     pub table: TableSize,
 }
@@ -46,7 +43,7 @@ fn line_kind(
 ) -> Option<LineKind> {
     let extents = tensor.specs.iter().map(|spec| spec.extent);
     let arrays = extents.filter(|extent| matches!(extent, Extent::Row | Extent::Column)).count();
-    if arrays == 0 || tensor.range.is_empty() {
+    if arrays == 0 || kernels.iteration.is_some() || tensor.range.is_empty() {
         return None;
     }
     let spare_bindings = most_arrays(limits).saturating_sub(bound_arrays(&tensor.specs, kernels));
@@ -61,22 +58,19 @@ impl Scratch {
         device: &Device,
         kernels: KernelsId,
         tensor: &TensorSchema,
+        matrices: Option<&Matrices>,
         len: usize,
     ) -> Option<SurveyPlace> {
         kernels.has_survey.then_some(())?;
         let shape = tensor.shape.as_deref().unwrap_or_default();
-        let kind = kernels
-            .iteration
-            .filter(|_| len > 0)
-            .map(|iteration| iteration.kind_of(shape, device.limits()));
-        let (rows, columns) = match (kind, shape) {
-            (Some(kind), _) => (kind.rows, kind.columns),
+        let matrices = matrices.filter(|_| len > 0);
+        let (rows, columns) = match (matrices, shape) {
+            (Some(own), _) if own.is_staged => (0, 0),
+            (Some(own), _) => (own.rows, own.columns),
             (None, &[.., rows, columns]) => (rows, columns),
             (None, _) => (1, 0),
         };
-        if let Some(kind) = kind {
-            *self.counts.entry(kind).or_default() += 1;
-        }
+        let matrices = matrices.map(|own| self.work.add(own, device.limits()));
 
         let sums = self.used / 4;
         // A part that begins off a vector boundary may have one more tile.
@@ -85,7 +79,7 @@ impl Scratch {
         let of_lines =
             line_kind.map_or(0, |own| own.scratch_words(len / (rows * columns), rows, columns));
         self.used = lines.saturating_add(of_lines.next_multiple_of(4));
-        Some(SurveyPlace { rows, columns, sums, lines, kind, line_kind })
+        Some(SurveyPlace { rows, columns, sums, lines, matrices, line_kind })
     }
 
     /// Checks that any step can be planned, and allocates whatever has become too small.
@@ -105,21 +99,43 @@ impl Scratch {
             let len = self.used.max((2 * held).min(most as usize));
             self.words = Some(Buffer::zeroed(device, DType::U32, len)?);
         }
-        let rooms = self.counts.iter().map(|(kind, &count)| kind.room(count, device.limits()));
-        let room = rooms.fold(self.room, WorkRoom::max);
-        if room != self.room {
-            device.check_room(2 * room.matrices as u64 + 4 * room.squares as u64)?;
-            let matrix = || Buffer::zeroed(device, DType::U32, room.matrices / 4);
-            let square = || Buffer::zeroed(device, DType::U32, room.squares / 4);
-            let squares = [square()?, square()?, square()?, square()?];
-            (self.work, self.room) =
-                (Some(WorkMemory { matrices: [matrix()?, matrix()?], squares }), room);
+        let room = self.work.wanted_room(device.limits());
+        if room != self.work.room {
+            device.check_room(room.bytes())?;
+            self.memory = Some(self.work_memory(device, room)?);
+            self.work.room = room;
         }
         Ok(())
     }
 
+    /// Work memory of `room`, with those of the present buffers that are large enough.
+    fn work_memory(&self, device: &Device, room: WorkRoom) -> Checked<WorkMemory> {
+        let old = self.memory.as_ref();
+        let buffer = |old: Option<&Buffer>, bytes: usize| match old {
+            Some(old) if old.len() >= bytes / 4 => Ok(old.clone()),
+            _ => Buffer::zeroed(device, DType::U32, bytes / 4),
+        };
+        let numbered = |number: usize| {
+            let bytes = if number < MATRIX_BUFFERS { room.matrices } else { room.squares };
+            buffer(old.map(|old| &old.buffers[number]), bytes)
+        };
+        Ok(WorkMemory {
+            buffers: [
+                numbered(0)?,
+                numbered(1)?,
+                numbered(2)?,
+                numbered(3)?,
+                numbered(4)?,
+                numbered(5)?,
+            ],
+            stage: buffer(old.map(|old| &old.stage), room.stage)?,
+            signals: buffer(old.map(|old| &old.signals), room.signal_bytes(device.limits()))?,
+        })
+    }
+
     pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
-        let work = self.work.iter().flat_map(|work| work.matrices.iter().chain(&work.squares));
+        let work = self.memory.iter();
+        let work = work.flat_map(|work| work.buffers.iter().chain([&work.stage, &work.signals]));
         work.chain(&self.words)
     }
 }

@@ -93,6 +93,12 @@ impl StateSlab {
             .map(|(_, array)| array)
     }
 
+    /// The number of NorMuon's array for the outputs, if the slab has it.
+    pub fn variances(&self) -> Option<usize> {
+        self.kernels.id.iteration?;
+        self.specs.iter().position(|spec| spec.extent != Extent::Element)
+    }
+
     pub fn arrays_with(&self, role: Role) -> impl Iterator<Item = &Buffer> {
         self.arrays_where(move |spec| spec.role == role)
     }

@@ -110,7 +110,7 @@ fn pieces<'a, U: Factored>(step: &SlabStep<'a>, batch: &'a Batch, kind: LineKind
     // the arrays of state.
     unsafe {
         Launch::new(
-            step.batches.shape(batch, Work::Rows),
+            step.batches.shape(batch, batch.tiles.len(), Work::Rows),
             bindings,
             (TypeId::of::<U>(), step.coefficients, batch.key.formats.grad, kind),
             move |call,

@@ -1,5 +1,8 @@
 //! What a rule's phases are given of a step.
 
+use cubestep_kernels::matrix::program::BUFFERS;
+use cubestep_kernels::step::layout::factor;
+
 use crate::plan::batch::{AdvanceBatch, Batch, Batches};
 use crate::plan::rounds::Iteration;
 use crate::plan::slots::SlotList;
@@ -35,8 +38,11 @@ pub(crate) struct Steering<'a> {
 /// The buffers that [rounds](crate::plan::rounds) take turns in. Each is a whole allocation.
 #[derive(Clone)]
 pub(crate) struct WorkMemory {
-    pub matrices: [Buffer; 2],
-    pub squares: [Buffer; 4],
+    /// The matrices and the squares, as a program numbers them.
+    pub buffers: [Buffer; BUFFERS],
+    pub stage: Buffer,
+    /// What the cubes of the kernel for Hopper share.
+    pub signals: Buffer,
 }
 
 /// All that a rule's phases can reach.
@@ -54,6 +60,8 @@ pub(crate) struct SlabStep<'a> {
     pub copies: Vec<&'a Buffer>,
     /// The memory for surveys and lines, if the rule has a survey.
     pub scratch: Option<&'a Buffer>,
+    /// NorMuon's array with a number for each output.
+    pub variances: Option<&'a Buffer>,
     pub iteration: Option<(Iteration, &'a WorkMemory)>,
     pub steps: &'a Buffer,
     pub factors: &'a Buffer,
@@ -61,6 +69,11 @@ pub(crate) struct SlabStep<'a> {
 }
 
 impl<'a> SlabStep<'a> {
+    /// The words that each part has among the factors.
+    pub(super) fn factors_stride(&self) -> usize {
+        factor::COUNT + self.coefficients
+    }
+
     /// The batches of the slab.
     pub(super) fn own_batches(&self) -> &'a [Batch] {
         &self.batches.list[self.segments.batches.clone()]

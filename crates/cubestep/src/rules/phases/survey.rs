@@ -20,7 +20,8 @@ pub(super) fn survey_pass<U: Survey>() -> TilePass {
 
 pub(super) fn survey_phase<'a, U: Survey>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
     let pass = survey_pass::<U>();
-    launches.extend(step.own_batches().iter().map(|batch| pass.direct(step, batch)));
+    let surveyed = step.own_batches().iter().filter(|batch| !batch.key.is_staged());
+    launches.extend(surveyed.map(|batch| pass.direct(step, batch)));
 }
 
 pub(super) fn conclude_phase<'a, U: Survey>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {

@@ -1,6 +1,7 @@
 //! The two phases that every rule has: advance and update.
 
 use std::any::TypeId;
+use std::ops::Range;
 
 use cubecl::prelude::*;
 use cubestep_kernels::number::format::Format;
@@ -122,14 +123,15 @@ impl TilePass {
                 false => step.allocations.bind(Access::Read, batch.grads()),
             },
         ];
-        self.launch(step, batch, arrays, batch.key.formats, route)
+        self.launch(step, batch, batch.tiles.clone(), arrays, batch.key.formats, route)
     }
 
-    /// The pass that updates the state, and writes the rule's result to `work`.
+    /// The pass over `tiles` of the batch that updates the state, and writes the rule's result to `work`.
     pub fn into_work<'a>(
         self,
         step: &SlabStep<'a>,
         batch: &'a Batch,
+        tiles: Range<usize>,
         work: &'a Buffer,
     ) -> Launch<'a> {
         let arrays = [
@@ -144,14 +146,15 @@ impl TilePass {
             average: false,
             ..batch.key.formats
         };
-        self.launch(step, batch, arrays, formats, Route::IntoWork)
+        self.launch(step, batch, tiles, arrays, formats, Route::IntoWork)
     }
 
-    /// The pass that updates the weights, with `work` for their gradients.
+    /// The pass over `tiles` of the batch that updates the weights, with `work` for their gradients.
     pub fn out_of_work<'a>(
         self,
         step: &SlabStep<'a>,
         batch: &'a Batch,
+        tiles: Range<usize>,
         work: &'a Buffer,
     ) -> Launch<'a> {
         let arrays = [
@@ -162,13 +165,14 @@ impl TilePass {
         ];
         let formats =
             Formats { grad: work_format(batch), state: StateFormat::F32, ..batch.key.formats };
-        self.launch(step, batch, arrays, formats, Route::FromWork)
+        self.launch(step, batch, tiles, arrays, formats, Route::FromWork)
     }
 
     fn launch<'a>(
         self,
         step: &SlabStep<'a>,
         batch: &'a Batch,
+        tiles: Range<usize>,
         [weights, state, extras, grads]: [Binding<'a>; 4],
         formats: Formats,
         route: Route,
@@ -186,13 +190,13 @@ impl TilePass {
         // in the scratch and work memory, and of these gradients. No two parts overlap, and no gradient overlaps a part.
         unsafe {
             Launch::new(
-                step.batches.shape(batch, work),
+                step.batches.shape(batch, tiles.len(), work),
                 bindings,
                 (self.rule, self.is_survey, step.coefficients, formats, route),
                 move |call,
                       [weights, state, extras, grads, factors, table],
                       (_, _, coefficients, formats, route)| {
-                    let tiles = TilesLaunch::new(batch.tiles.start, call.jobs(batch.tiles.len()));
+                    let tiles = TilesLaunch::new(tiles.start, call.jobs(tiles.len()));
                     (self.kernel)(
                         call.client,
                         call.cubes,

@@ -3,7 +3,9 @@
 mod adafactor;
 mod lamb;
 mod muon;
+mod triples;
 
 pub use adafactor::Adafactor;
 pub use lamb::Lamb;
+pub(super) use muon::VARIANCES;
 pub use muon::{AdjustLr, Muon, OutputAxis};

@@ -4,6 +4,7 @@ use cubestep_kernels::number::blocks::Code;
 use cubestep_kernels::rules::surveyed::muon::{MuonUpdate, k};
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::triples::{self, Triple};
 use crate::check;
 use crate::error::ErrorKind;
 use crate::plan::rounds::Iteration;
@@ -16,14 +17,18 @@ use crate::rules::settings::rule_settings;
 const MAX_STEPS: u64 = 99;
 const MAX_TRIPLES: u64 = 16;
 
+/// NorMuon's state array, which has a number for each output.
+pub(in crate::rules) const VARIANCES: &str = "variance_neuron";
+
 rule_settings! {
     @with [] []
     /// `torch.optim.Muon`, with its defaults. It makes each matrix's momentum nearly orthogonal, by Newton-Schulz
     /// steps, and descends along the result.
     ///
     /// Every tensor needs a [shape](crate::Parameter::shape) of two or more axes. Give Muon the weights of hidden layers,
-    /// and put embeddings, the output layer, biases and norms in a group of [`AdamW`](crate::AdamW). A group cannot
-    /// change its number of steps, its `output_axis` or its `matrix_instructions`.
+    /// and put embeddings, the output layer, biases and norms in a group of [`AdamW`](crate::AdamW). A tensor of three
+    /// axes must say whether it is a [stack](crate::Recipe::stacks) or [filters](crate::Recipe::filters). A group cannot
+    /// change its number of steps, its `output_axis`, its `matrix_instructions` or `normuon`.
     ///
     /// ```
     /// use cubestep::{AdamW, Buffer, Device, Muon, Optimizer, Options, Parameter};
@@ -60,11 +65,37 @@ rule_settings! {
         adjust_lr_fn: AdjustLr = AdjustLr::Original,
         /// Which axis counts a tensor's outputs. The default is [`OutputAxis::First`], as in PyTorch.
         output_axis: OutputAxis = OutputAxis::First,
-        /// Whether to iterate in f16 on the device's matrix instructions, where it has them and both sides of a matrix
-        /// are multiples of 8. Otherwise the iteration is in f32, and far slower. On by default.
+        /// Whether to iterate in f16 on the device's matrix instructions, where it has them. Otherwise the
+        /// iteration is in f32, and far slower. Triples that would diverge in f16 always run in f32. On by default.
         matrix_instructions: bool = true,
         /// Whether to climb the gradient. Off by default.
         maximize: bool = false,
+        /// Whether a weight decays only in steps that do not move it away from zero (arXiv 2510.12402).
+        /// A group cannot change this. Off by default.
+        cautious_weight_decay: bool = false,
+        /// Whether to even out the update's outputs, as NorMuon does (arXiv 2510.05491). Each output then has one
+        /// number in the state array `variance_neuron`. Off by default.
+        normuon: bool = false,
+        /// The decay rate of those numbers, in [0, 1). The default is 0.95.
+        normuon_beta2: f64 = 0.95,
+    }
+}
+
+impl Muon {
+    /// Sets `ns_schedule` to five steps of Polar Express (arXiv 2505.16932), with its paper's safety
+    /// factor of 1.01. Small singular values grow about twice as much as with the default triple.
+    #[must_use]
+    pub fn polar_express(self) -> Self {
+        self.ns_schedule(triples::polar_express())
+    }
+
+    /// The triple of each step.
+    fn triples(&self) -> Vec<Triple> {
+        if self.ns_schedule.is_empty() {
+            vec![self.ns_coefficients; self.ns_steps.min(MAX_STEPS as usize)]
+        } else {
+            self.ns_schedule.clone()
+        }
     }
 }
 
@@ -127,12 +158,14 @@ impl Rule for Muon {
     }
 
     fn passes(&self) -> Passes<MuonUpdate> {
-        let has_schedule = !self.ns_schedule.is_empty();
+        let triples = self.triples();
         Passes::of(RuleKernels::muon(Iteration {
-            steps: if has_schedule { self.ns_schedule.len() } else { self.ns_steps },
-            has_schedule,
+            steps: triples.len(),
+            has_schedule: !self.ns_schedule.is_empty(),
             outputs_last: self.output_axis == OutputAxis::Last,
             matrix_instructions: self.matrix_instructions,
+            diverges_in_f16: self.matrix_instructions && !triples::survives_f16(triples),
+            normuon: self.normuon,
         }))
     }
 
@@ -155,6 +188,9 @@ impl Rule for Muon {
             AdjustLr::SpectralUnclamped => 2.0,
         };
         values[k::OUTPUTS_LAST] = (self.output_axis == OutputAxis::Last).into();
+        values[k::CAUTIOUS] = self.cautious_weight_decay.into();
+        values[k::VARIANCE_KEEP] = check::beta("normuon_beta2", self.normuon_beta2)?;
+        values[k::VARIANCE_TAKE] = 1.0 - self.normuon_beta2;
         let only = self.ns_schedule.is_empty().then_some(&self.ns_coefficients);
         for value in self.ns_schedule.iter().chain(only).flat_map(|&(a, b, c)| [a, b, c]) {
             values.push(check::finite("a coefficient of the iteration", value)?);

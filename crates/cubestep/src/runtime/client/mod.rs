@@ -4,6 +4,7 @@ pub(crate) mod browser;
 pub(crate) mod faults;
 pub(crate) mod foreign;
 mod numbering;
+pub(super) mod nvidia;
 
 use std::fmt;
 use std::str::FromStr;

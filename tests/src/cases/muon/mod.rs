@@ -1,8 +1,11 @@
 //! Muon.
 
+pub mod layouts;
+pub mod products;
+
 use anyhow::{Context, Result};
 use cubestep::{
-    AdamW, AdjustLr, Buffer, Device, Muon, Optimizer, Options, OutputAxis, Parameter, TILE,
+    AdamW, AdjustLr, Buffer, Device, Lion, Muon, Optimizer, Options, OutputAxis, Parameter, TILE,
 };
 
 use super::smallest;
@@ -18,6 +21,7 @@ pub const CASES: &[Case] = list![
     matrices_that_take_turns_in_small_memory_get_the_same_bits,
     any_size_of_gradient_gives_the_same_direction_and_zero_gives_none,
     muon_refuses_what_is_not_a_whole_matrix,
+    cautious_decay_spares_the_weights_that_move_away_from_zero,
 ];
 
 /// An optimizer whose tensors have `shapes`, start at 0, and are named by their index.
@@ -37,6 +41,13 @@ fn stepped(optimizer: &mut Optimizer, grads: &[Vec<f32>]) -> Result<Vec<Vec<f32>
     slab.views().iter().zip(grads).try_for_each(|(view, grad)| view.write(grad))?;
     optimizer.step(slab.views())?;
     Ok(optimizer.parts().iter().map(|part| part.weights().read()).collect::<Result<_, _>>()?)
+}
+
+/// A random matrix of `rank`.
+fn of_rank(seed: u64, [rows, columns]: [usize; 2], rank: usize) -> Vec<f32> {
+    let dot = |x: &[f32], y: &[f32]| x.iter().zip(y).map(|(x, y)| x * y).sum::<f32>();
+    let (left, right) = (uniform(2 * seed, rows * rank), uniform(2 * seed + 1, columns * rank));
+    left.chunks(rank).flat_map(|x| right.chunks(rank).map(move |y| dot(x, y))).collect()
 }
 
 /// The weights after a first step from 0.
@@ -80,7 +91,7 @@ fn muon_in_f32_and_adamw_make_one_clipped_step(device: &Device) -> Result<()> {
     let lens = tensors.map(|(_, shape)| shape.iter().product::<usize>());
     let starts: Vec<_> = (0..).zip(lens).map(|(seed, len)| uniform(seed, len)).collect();
     let matrices = tensors.iter().enumerate().map(|(i, &(group, shape))| {
-        Parameter::owned(&names[i], &starts[i]).shape(shape).group(&names[group])
+        Parameter::owned(&names[i], &starts[i]).shape(shape).filters().group(&names[group])
     });
     optimizer.add(matrices.chain([Parameter::zeros("bias", 7)]))?;
 
@@ -122,9 +133,7 @@ fn muon_on_matrix_instructions_is_closer_than_pytorchs_bf16(device: &Device) -> 
         [[8, 8], [16, 1032], [1032, 16], [56, 200], [136, 264], [264, 136], [264, 264], [136, 264]];
     let mut grads: Vec<_> =
         (0..).zip(shapes).map(|(seed, [rows, columns])| uniform(seed, rows * columns)).collect();
-    let (left, right) = (uniform(20, 136 * 8), uniform(21, 264 * 8));
-    let dot = |x: &[f32], y: &[f32]| x.iter().zip(y).map(|(x, y)| x * y).sum::<f32>();
-    grads[7] = left.chunks(8).flat_map(|x| right.chunks(8).map(move |y| dot(x, y))).collect();
+    grads[7] = of_rank(10, [136, 264], 8);
 
     let muon = Muon::new().lr(1.0);
     let got = stepped(&mut with_matrices(device, &muon, &shapes)?, &grads)?;
@@ -140,12 +149,9 @@ fn muon_on_matrix_instructions_is_closer_than_pytorchs_bf16(device: &Device) -> 
 /// The default polynomial keeps each singular value below 1.21, and no row is longer than the largest singular value.
 fn a_long_iteration_on_a_gradient_of_low_rank_stays_bounded(device: &Device) -> Result<()> {
     let dot = |x: &[f32], y: &[f32]| x.iter().zip(y).map(|(x, y)| x * y).sum::<f32>();
-    let of_rank = |seed: u64| {
-        let rank = 1 + seed as usize % 4;
-        let (left, right) = (uniform(2 * seed, 16 * rank), uniform(2 * seed + 1, 768 * rank));
-        left.chunks(rank).flat_map(|x| right.chunks(rank).map(move |y| dot(x, y))).collect()
-    };
-    let (muon, grads) = (Muon::new().lr(1.0).ns_steps(8), (0..16).map(of_rank).collect::<Vec<_>>());
+    let muon = Muon::new().lr(1.0).ns_steps(8);
+    let grads: Vec<_> =
+        (0..16).map(|seed| of_rank(seed, [16, 768], 1 + seed as usize % 4)).collect();
     let steps = stepped(&mut with_matrices(device, &muon, &[[16, 768]; 16])?, &grads)?.concat();
     steps
         .chunks(768)
@@ -211,4 +217,33 @@ fn muon_refuses_what_is_not_a_whole_matrix(device: &Device) -> Result<()> {
     // Matrices with no elements need no work memory.
     optimizer.add([Parameter::zeros("empty", 0).shape(&[3, 0])])?;
     Ok(optimizer.step([&Buffer::zeros(device, 0)?])?)
+}
+
+fn cautious_decay_spares_the_weights_that_move_away_from_zero(device: &Device) -> Result<()> {
+    let (start, grad) = (uniform(1, 8 * 72), uniform(2, 8 * 72));
+    let weights_after = |rule: cubestep::AnyRule| {
+        let mut optimizer = Optimizer::new(device, rule, Options::new())?;
+        optimizer.add([Parameter::owned("w", &start).shape(&[8, 72])])?;
+        anyhow::Ok(stepped(&mut optimizer, std::slice::from_ref(&grad))?.remove(0))
+    };
+
+    let adamw = AdamW::new().lr(0.1).weight_decay(2.0).cautious_weight_decay(true);
+    let mut want = Tensor::new(&start);
+    want.advance(&adamw.into(), &grad, 1.0);
+    close("AdamW's weights", &weights_after(adamw.into())?, &want.weights, 2e-6)?;
+
+    let lion = Lion::new().lr(0.1).weight_decay(2.0).cautious_weight_decay(true);
+    let kept = |w: f32, g: f32| if w * g < 0.0 { w } else { 0.8 * w };
+    let want: Vec<_> =
+        start.iter().zip(&grad).map(|(&w, &g)| kept(w, g) - 0.1 * g.signum()).collect();
+    close("Lion's weights", &weights_after(lion.into())?, &widen(&want), 2e-6)?;
+
+    let muon = Muon::new()
+        .lr(0.1)
+        .weight_decay(2.0)
+        .matrix_instructions(false)
+        .cautious_weight_decay(true);
+    let mut want = oracle::MuonState::new(widen(&start));
+    want.step(&muon, &[8, 72], &widen(&grad));
+    close("Muon's weights", &weights_after(muon.into())?, &want.weights, 2e-5)
 }

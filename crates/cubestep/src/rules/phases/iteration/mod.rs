@@ -1,0 +1,86 @@
+//! Muon's iteration, one [round](crate::plan::rounds) after another.
+//!
+//! A round writes its tensors' updates to the work memory, iterates them there, and descends along
+//! the result. [`staging`] comes in between for tensors that do not lie as they are iterated.
+
+#[cfg(feature = "nvidia")]
+mod hopper;
+mod products;
+mod stack;
+mod staging;
+
+use std::ops::Range;
+
+use cubestep_kernels::rules::surveyed::muon::{MuonDescent, MuonUpdate};
+use stack::Stack;
+use staging::StagedBlocks;
+
+use super::step::SlabStep;
+use super::update::TilePass;
+use crate::plan::batch::{Batch, Round};
+use crate::plan::rounds::MatrixKind;
+use crate::runtime::launch::Launch;
+
+pub(super) fn rounds_phase<'a>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+    for round in &step.batches.rounds[step.segments.rounds.clone()] {
+        for (matrices, tiles) in round.matrices.slices(round.turn) {
+            run_slice(step, round, matrices, tiles, launches);
+        }
+    }
+}
+
+/// Appends the launches for `matrices` of each of the round's tensors, which lie in its `tiles`.
+fn run_slice<'a>(
+    step: &SlabStep<'a>,
+    round: &'a Round,
+    matrices: Range<usize>,
+    tiles: Range<usize>,
+    launches: &mut Vec<Launch<'a>>,
+) {
+    let Some((iteration, work)) = step.iteration else { return };
+    let batches = &step.batches.list[round.batches.clone()];
+    // A tensor that goes in slices is alone in its batch.
+    let tiles_of = |batch: &Batch| match matrices.len() == round.matrices.count {
+        true => batch.tiles.clone(),
+        false => batch.tiles.start + tiles.start..batch.tiles.start + tiles.end,
+    };
+    let stack_of = |kind: MatrixKind, blocks: usize| Stack {
+        kind,
+        program: iteration.program(kind),
+        work,
+        first_record: round.first_record,
+        tensors: round.tensors,
+        matrices_each: matrices.len() * blocks,
+        factors_each: step.factors_stride(),
+    };
+
+    let updates = if round.matrices.is_staged { &work.stage } else { &work.buffers[0] };
+    for batch in batches {
+        launches.push(TilePass::update::<MuonUpdate>().into_work(
+            step,
+            batch,
+            tiles_of(batch),
+            updates,
+        ));
+    }
+    let mut directions = updates;
+    for run in &round.matrices.runs {
+        let stack = stack_of(run.kind, run.count);
+        if round.matrices.is_staged {
+            let blocks = StagedBlocks { round, run, stack, matrices_before: matrices.start };
+            blocks.gather(step, launches);
+            let result = stack.iterate(step, launches);
+            blocks.scatter(step, result, launches);
+        } else {
+            directions = &work.buffers[stack.iterate(step, launches)];
+        }
+    }
+    for batch in batches {
+        launches.push(TilePass::update::<MuonDescent>().out_of_work(
+            step,
+            batch,
+            tiles_of(batch),
+            directions,
+        ));
+    }
+}
