@@ -63,11 +63,10 @@ def in_cubestep(model, optimizer, steps, folder):
     before, checkpoint, grads, after = (folder / name for name in ("a.pt", "c", "g", "b.pt"))
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, before)
     convert("from-torch", before, checkpoint)
-    frozen = ["--frozen", FROZEN, str(model.get_parameter(FROZEN).numel())]
     for step in steps:
         backward(model, step)
         save_file({n: p.grad for n, p in model.named_parameters() if p.requires_grad}, grads)
-        example = ["example", "continue_torch", checkpoint, grads, *frozen, "--backend", backend]
+        example = ["example", "continue_torch", checkpoint, grads, "--backend", backend]
         subprocess.run([*runner, *example], check=True)
         cubestep_torch.load(model, optimizer, checkpoint)
 

@@ -4,10 +4,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use cubestep::{
-    Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Buffer, Checkpoint, Device, LoadOptions,
-    LossScale, Muon, NAdam, Optimizer, Options, Parameter, RAdam, RmsProp, Rule, Sgd,
+    AdamW, AnyRule, Buffer, Checkpoint, Device, LoadOptions, LossScale, Optimizer, Options,
+    Parameter,
 };
 use safetensors::{Dtype, SafeTensors};
 
@@ -23,9 +23,6 @@ pub struct Args {
     /// The gradients are multiplied by the checkpoint's dynamic loss scale
     #[arg(long)]
     scaled: bool,
-    /// Accepted for older scripts. Every tensor with no gradient is frozen
-    #[arg(long, num_args = 2, hide = true)]
-    frozen: Vec<String>,
 }
 
 /// Adds a group, and makes the optimizer if there is none yet. The default group must come first.
@@ -33,7 +30,7 @@ fn add_group(
     optimizer: &mut Option<Optimizer>,
     (device, options): (&Device, Options),
     name: &str,
-    rule: impl Rule,
+    rule: AnyRule,
 ) -> Result<()> {
     if name == Optimizer::DEFAULT_GROUP {
         *optimizer = Some(Optimizer::new(device, rule, options)?);
@@ -56,20 +53,9 @@ fn optimizer_for(device: &Device, checkpoint: &Checkpoint, options: Options) -> 
             continue;
         }
         // A load cannot change which arrays a rule has, so each group starts with the checkpoint's settings.
-        macro_rules! one_of {
-            ($($rule:ident),*) => {
-                match group.rule.as_str() {
-                    $($rule::NAME => {
-                        let rule: $rule = serde_json::from_str(&group.settings)?;
-                        add_group(&mut optimizer, (device, options), &group.name, rule)?
-                    })*
-                    rule => bail!("group {:?} has the rule {rule:?}, which the converter never writes", group.name),
-                }
-            };
-        }
-        one_of!(
-            Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Muon, NAdam, RAdam, RmsProp, Sgd
-        );
+        let settings: serde_json::Value = serde_json::from_str(&group.settings)?;
+        let rule = serde_json::from_value(serde_json::json!({ &group.rule: settings }))?;
+        add_group(&mut optimizer, (device, options), &group.name, rule)?;
     }
     let mut optimizer = optimizer.context("the checkpoint has no tensors")?;
     optimizer.add(checkpoint.tensors().iter().map(|tensor| {

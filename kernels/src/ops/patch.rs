@@ -1,6 +1,6 @@
 //! Replaces some numbers of an 8-bit array, and codes each block with its nearest numbers.
 //!
-//! [`patch`] gives what the host gives when it codes a whole array. [`patch_beside`] is for first
+//! [`patch()`] gives what the host gives when it codes a whole array. [`patch_beside()`] is for first
 //! moments, which a step keeps on the coarse grid beside a spike in their second moments. Speed
 //! matters little here, so a unit takes one number at a time.
 
@@ -224,7 +224,7 @@ fn coarse_signed_header(block: &Array<u32>) -> u32 {
     )
 }
 
-/// [`patch`] for first moments, whose second moments begin at word `squares_origin` of `squares`.
+/// [`patch()`] for first moments, whose second moments begin at word `squares_origin` of `squares`.
 ///
 /// A block that the fine grid cannot hold takes the coarse grid if its second moments have. If
 /// `has_others` is not 0, the rule has more second moments, so the first moments can ask for that grid too.

@@ -12,7 +12,7 @@ use crate::tile::words::Words;
 /// Copies each block to the stage. A job is a tile of a block.
 ///
 /// For NorMuon, `normuon` binds the outputs' variances, and then what
-/// [`rescale_blocks()`](super::normuon::rescale_blocks()) wrote. Otherwise it binds nothing.
+/// [`rescale_blocks()`](crate::matrix::staged::normuon::rescale_blocks()) wrote. Otherwise it binds nothing.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn scatter_blocks<F: Float>(
     stage: &mut [f32],

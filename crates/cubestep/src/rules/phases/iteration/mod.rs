@@ -6,6 +6,7 @@
 #[cfg(feature = "nvidia")]
 mod hopper;
 mod products;
+mod resident;
 mod stack;
 mod staging;
 
@@ -18,7 +19,7 @@ use staging::StagedBlocks;
 use super::step::SlabStep;
 use super::update::TilePass;
 use crate::plan::batch::{Batch, Round};
-use crate::plan::rounds::MatrixKind;
+use crate::plan::rounds::{Engine, MatrixKind};
 use crate::runtime::launch::Launch;
 
 pub(super) fn rounds_phase<'a>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
@@ -69,10 +70,10 @@ fn run_slice<'a>(
         if round.matrices.is_staged {
             let blocks = StagedBlocks { round, run, stack, matrices_before: matrices.start };
             blocks.gather(step, launches);
-            let result = stack.iterate(step, launches);
+            let result = iterate(step, stack, launches);
             blocks.scatter(step, result, launches);
         } else {
-            directions = &work.buffers[stack.iterate(step, launches)];
+            directions = &work.buffers[iterate(step, stack, launches)];
         }
     }
     for batch in batches {
@@ -83,4 +84,25 @@ fn run_slice<'a>(
             directions,
         ));
     }
+}
+
+/// Appends the launches of the whole program, and returns the number of the buffer with the result.
+fn iterate<'a>(step: &SlabStep<'a>, stack: Stack<'a>, launches: &mut Vec<Launch<'a>>) -> usize {
+    if stack.program.steps == 0 {
+        return 0;
+    }
+    match stack.kind.engine(stack.limits()) {
+        Engine::Resident(piece) => {
+            launches.push(resident::launch(step, stack, piece));
+            return 0;
+        }
+        #[cfg(feature = "nvidia")]
+        Engine::Hopper => launches.extend(hopper::launches(step, stack)),
+        Engine::EachProduct => {
+            for instruction in stack.program.instructions() {
+                launches.push(products::launch(step, stack, instruction));
+            }
+        }
+    }
+    stack.program.result()
 }
