@@ -14,7 +14,8 @@ MAX_FILES = 12
 LAYERS = {
     "kernels/src": "number tile reduce rules step matrix ops packed custom",
     "crates/cubestep/src": (
-        "backend dtype error check plan runtime rules recipe checkpoint ops optimizer packed custom"
+        "backend dtype error check tensor plan runtime rules recipe checkpoint ops optimizer "
+        "packed custom"
     ),
     "crates/cubestep-burn/src": "error tensors walk config optimizer learner packed sharded",
     "crates/cubestep-candle/src": "error memory config optimizer",

@@ -46,6 +46,8 @@ mod error;
 
 mod check;
 
+mod tensor;
+
 mod plan;
 
 mod runtime;
@@ -86,7 +88,6 @@ pub use optimizer::{
     TensorOverview,
 };
 pub use packed::{PackedAdam, packed_adam_run};
-pub use plan::rounds::{Axes, MatrixLayout};
 #[doc(hidden)]
 pub use recipe::Layer;
 pub use recipe::{
@@ -104,6 +105,7 @@ pub use runtime::DisjointRanges;
 #[doc(hidden)]
 pub use runtime::set_executor;
 pub use runtime::{Buffer, Device};
+pub use tensor::{Axes, MatrixLayout};
 
 /// The elements in a tile, which is the unit in which kernels walk a tensor.
 /// A [shard](Parameter::range_of) is made of whole tiles.

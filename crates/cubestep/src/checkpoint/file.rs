@@ -21,8 +21,8 @@ use super::format::{
 use crate::check;
 use crate::error::{Checked, ErrorKind};
 use crate::plan::span::pieces;
-use crate::plan::state::{Extent, STEP, Storage};
-use crate::plan::values::Values;
+use crate::tensor::state::{Extent, STEP, Storage};
+use crate::tensor::values::Values;
 
 /// A limit that is larger than the header of 100,000 tensors with the longest names, in which every character is
 /// escaped.

@@ -9,8 +9,8 @@ use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Checked, ErrorKind};
-use crate::plan::rounds::MatrixLayout;
-use crate::plan::state::{Extent, Storage};
+use crate::tensor::state::{Extent, Storage};
+use crate::tensor::{Holder, MatrixLayout};
 
 /// The format version in which every array is f32.
 pub(super) const PORTABLE: u32 = 1;
@@ -103,18 +103,6 @@ impl ClockRecord {
         let kept_in_run = (1.0 - f64::from(self.rate)).powf(self.idle_steps.into());
         1.0 - (1.0 - f64::from(self.owed)) * kept_in_run
     }
-}
-
-/// Who holds a tensor's weights between steps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Holder {
-    /// The optimizer.
-    Owned,
-    /// The caller, in a buffer that the optimizer keeps a view of.
-    Adopted,
-    /// The caller alone.
-    Lent,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -5,16 +5,17 @@ use std::ops::Range;
 
 use cubestep_kernels::number::blocks::Code;
 
-use super::format::{ClockRecord, GroupRecord, Holder, corrupt, key};
+use super::arrays::Arrays;
+use super::format::{ClockRecord, GroupRecord, corrupt, key};
 use super::open::{Checkpoint, FileEntry};
 use super::options::{LoadOptions, Loaded};
-use super::schema::{Arrays, TensorSchema};
 use crate::check;
 use crate::error::{Checked, ErrorKind};
 use crate::plan::span::{overlap, pieces};
-use crate::plan::state::{AVERAGE, Extent, MASTER, Role, Storage, WEIGHTS};
-use crate::plan::values::Values;
 use crate::runtime::Device;
+use crate::tensor::state::{AVERAGE, Extent, MASTER, Role, Storage, WEIGHTS};
+use crate::tensor::values::Values;
+use crate::tensor::{Holder, TensorSchema};
 
 /// Some numbers of one entry, and the array that they go to.
 struct Transfer {

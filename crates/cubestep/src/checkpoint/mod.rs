@@ -25,6 +25,7 @@
 //! # Ok(()) }
 //! ```
 
+mod arrays;
 mod file;
 mod folder;
 mod format;
@@ -33,15 +34,14 @@ mod open;
 mod options;
 mod replace;
 mod save;
-mod schema;
 mod shares;
 mod unfinished;
 
-pub(crate) use format::{ClockRecord, GroupRecord, Holder, LossScaleRecord};
+pub(crate) use arrays::Arrays;
+pub(crate) use format::{ClockRecord, GroupRecord, LossScaleRecord};
 pub(crate) use load::LoadPlan;
 pub use open::{Checkpoint, GroupInfo, TensorInfo};
 pub use options::{LoadOptions, Loaded, SaveOptions};
 pub(crate) use save::Snapshot;
-pub(crate) use schema::{Arrays, TensorSchema};
 pub use shares::ShareSet;
 pub(crate) use unfinished::UnfinishedLoads;

@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 
 use super::file::{CheckpointFile, Entry, FileTensor, Source, open_plain};
 use super::folder::SetFiles;
-use super::format::{ClockRecord, GroupRecord, Holder, LossScaleRecord, Manifest, corrupt};
+use super::format::{ClockRecord, GroupRecord, LossScaleRecord, Manifest, corrupt};
 use crate::check;
 use crate::error::{Checked, ErrorKind, Result, named};
-use crate::plan::rounds::MatrixLayout;
 use crate::plan::span::overlap;
-use crate::plan::state::{Extent, MASTER};
+use crate::tensor::state::{Extent, MASTER};
+use crate::tensor::{Holder, MatrixLayout};
 
 /// The files that stay open at a time. Processes may often have only 1,024, or on macOS 256.
 const MAX_OPEN_FILES: usize = 128;

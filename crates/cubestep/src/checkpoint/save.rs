@@ -10,18 +10,19 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 use serde::Serialize;
 
+use super::arrays::Arrays;
 use super::format::{
-    ArrayRecord, CHECKSUMS_KEY, COMPACT, ClockRecord, GroupRecord, Holder, LossScaleRecord,
-    MANIFEST_KEY, Manifest, PORTABLE, SHARE_KEY, TensorRecord, USER_PREFIX, VERSION_KEY,
-    entry_type, io_error, key, metadata_checksum,
+    ArrayRecord, CHECKSUMS_KEY, COMPACT, ClockRecord, GroupRecord, LossScaleRecord, MANIFEST_KEY,
+    Manifest, PORTABLE, SHARE_KEY, TensorRecord, USER_PREFIX, VERSION_KEY, entry_type, io_error,
+    key, metadata_checksum,
 };
 use super::options::SaveOptions;
 use super::replace::replace;
-use super::schema::{Arrays, TensorSchema};
 use crate::error::Checked;
 use crate::plan::span::pieces;
-use crate::plan::state::{Extent, Role, STEP, Storage};
 use crate::runtime::block;
+use crate::tensor::state::{Extent, Role, STEP, Storage};
+use crate::tensor::{Holder, TensorSchema};
 
 /// What errors call a writer, which has no path.
 const WRITER: &str = "the writer";

@@ -10,11 +10,11 @@ use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
 use crate::plan::limits::Work;
 use crate::plan::span::Span;
-use crate::plan::state::TensorFormat;
 use crate::rules::{self, Adam, AdamW, Rule};
 use crate::runtime::launch::{self, Argument, Binding, Launch};
 use crate::runtime::operand::{self, Named};
 use crate::runtime::{Buffer, Device, check_disjoint};
+use crate::tensor::state::TensorFormat;
 
 /// Adam's state for one tensor: [`Buffer`]s on the device, or anything like a slice on the host.
 /// It starts as zeros.

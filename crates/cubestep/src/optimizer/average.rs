@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use super::Optimizer;
 use super::store::Part;
 use crate::check;
-use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
 use crate::ops::{HeldAverage, copy_weights, mark_change, write_average};
 use crate::rules::{Average, DEFAULT_GROUP};
 use crate::runtime::{Buffer, Placement, launch, operand};
+use crate::tensor::Holder;
 
 /// What an optimizer holds while the averages are in the place of the weights.
 pub(super) struct SetAside {

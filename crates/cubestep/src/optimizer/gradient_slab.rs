@@ -8,12 +8,12 @@ use cubestep_kernels::step::layout::factor;
 use super::Optimizer;
 use super::step::{CheckedGrads, Given, IntoGradients, PlanCache, StepLaunches};
 use super::store::{Part, Parts, StateSlab};
-use crate::checkpoint::Holder;
 use crate::error::{Checked, Result, named};
 use crate::plan::slab::{LINE, PartSize, SlabSize};
-use crate::plan::state::{Role, StateSpec, Storage, TensorFormat, WEIGHTS};
 use crate::rules::phases::RuleKernels;
 use crate::runtime::{Buffer, launch};
+use crate::tensor::Holder;
+use crate::tensor::state::{Role, StateSpec, Storage, TensorFormat, WEIGHTS};
 
 /// An f32 gradient for each of an optimizer's [parts](Optimizer::parts), in as few allocations as the device allows.
 ///

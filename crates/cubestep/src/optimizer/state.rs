@@ -6,11 +6,12 @@ use cubestep_kernels::number::blocks::Code;
 
 use super::Optimizer;
 use crate::check;
-use crate::checkpoint::{Arrays, ClockRecord, Holder};
+use crate::checkpoint::{Arrays, ClockRecord};
 use crate::error::{Checked, ErrorKind, Result, named, named_async};
-use crate::plan::state::{Role, Storage, WEIGHTS};
-use crate::plan::values::Values;
 use crate::runtime::{Buffer, blocking};
+use crate::tensor::Holder;
+use crate::tensor::state::{Role, Storage, WEIGHTS};
+use crate::tensor::values::Values;
 
 impl Optimizer {
     /// The weights of a tensor, for the forward pass. For a tensor that is too large for one buffer, see

@@ -45,10 +45,11 @@ pub use run::{Input, packed_adam_run};
 pub use settings::{Column, Settings};
 
 use crate::check;
-use crate::checkpoint::{Holder, UnfinishedLoads};
+use crate::checkpoint::UnfinishedLoads;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
 use crate::runtime::{Buffer, Device, DisjointRanges, Placement};
+use crate::tensor::Holder;
 use held::storage::{HeldAttribute, SplatArray};
 use settings::Shared;
 

@@ -13,14 +13,14 @@ use super::settings::{Column, Shared};
 use super::{MAX_ROWS, PackedAdam};
 use crate::check;
 use crate::checkpoint::{
-    Arrays, Checkpoint, GroupRecord, Holder, LoadOptions, LoadPlan, Loaded, SaveOptions, Snapshot,
-    TensorSchema,
+    Arrays, Checkpoint, GroupRecord, LoadOptions, LoadPlan, Loaded, SaveOptions, Snapshot,
 };
 use crate::error::{Checked, ErrorKind, Result, named, named_async};
-use crate::plan::state::{Extent, Role, StateSpec, Storage};
-use crate::plan::values::Values;
 use crate::rules::DEFAULT_GROUP;
 use crate::runtime::blocking;
+use crate::tensor::state::{Extent, Role, StateSpec, Storage};
+use crate::tensor::values::Values;
+use crate::tensor::{Holder, TensorSchema};
 
 const RULE: &str = "packed_adam";
 const GROUPS: &[(&str, &str)] = &[(DEFAULT_GROUP, RULE)];

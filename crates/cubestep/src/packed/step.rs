@@ -7,10 +7,10 @@ use super::launches::{Common, Region};
 use super::mask::Mask;
 use super::settings::Column;
 use crate::check;
-use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
 use crate::runtime::{Buffer, DisjointRanges, launch, operand};
+use crate::tensor::Holder;
 
 impl PackedAdam {
     /// Takes a step on the device's stream, without waiting for it.

@@ -367,7 +367,7 @@ mod tests {
     use crate::dtype::DType;
     use crate::plan::limits::tests::{CPU, METAL, with_bindings};
     use crate::plan::segment::Location;
-    use crate::plan::state::TensorFormat;
+    use crate::tensor::state::TensorFormat;
 
     fn plan(segments: Vec<SegmentSpec>, limits: &Limits) -> (Batches, Vec<usize>) {
         Batches::plan(segments, limits, &WorkPlan::default())

@@ -3,7 +3,6 @@
 //! Nothing here touches a buffer or a device, so it is tested for sizes and limits that no test machine has.
 
 pub(crate) mod batch;
-mod blocks;
 pub(crate) mod limits;
 pub(crate) mod lines;
 pub(crate) mod rounds;
@@ -11,5 +10,3 @@ pub(crate) mod segment;
 pub(crate) mod slab;
 pub(crate) mod slots;
 pub(crate) mod span;
-pub(crate) mod state;
-pub(crate) mod values;

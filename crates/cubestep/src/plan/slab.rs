@@ -1,6 +1,6 @@
 //! Where parts lie in a *slab*: one allocation for each array, which many tensors share.
 
-use super::state::{Role, StateSpec};
+use crate::tensor::state::{Role, StateSpec};
 
 /// The alignment of each part, in elements: a GPU's cache line of f32.
 pub(crate) const LINE: usize = 32;
@@ -119,7 +119,7 @@ mod tests {
     use cubestep_kernels::number::blocks::Code;
 
     use super::*;
-    use crate::plan::state::{Extent, Storage, WEIGHTS};
+    use crate::tensor::state::{Extent, Storage, WEIGHTS};
 
     fn specs(storage: Storage) -> [StateSpec; 2] {
         [

@@ -7,8 +7,8 @@ use super::planned::only_decays;
 use super::selector::{Selector, shape_of};
 use super::tensor::{Assignment, Layer, ModelTensor};
 use crate::error::{Checked, ErrorKind, Result, named};
-use crate::plan::rounds::{Axes, MatrixLayout};
 use crate::rules::{DEFAULT_GROUP, LR, WEIGHT_DECAY};
+use crate::tensor::{Axes, MatrixLayout};
 
 /// Whether `name` is one that embeddings commonly have.
 fn is_named_as_embedding(name: &str) -> bool {

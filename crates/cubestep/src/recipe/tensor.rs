@@ -2,8 +2,8 @@
 
 use std::any::Any;
 
-use crate::plan::rounds::MatrixLayout;
 use crate::rules::{Average, Precision};
+use crate::tensor::MatrixLayout;
 
 /// A tensor as a [`Recipe`](crate::Recipe) sees it: a name and a shape.
 #[derive(Clone, Copy, Debug)]

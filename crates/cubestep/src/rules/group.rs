@@ -16,7 +16,7 @@ use super::surveyed::{Muon, OutputAxis, VARIANCES};
 use crate::check;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind};
-use crate::plan::state::{
+use crate::tensor::state::{
     AVERAGE, Extent, MASTER, Role, STEP, StateSpec, Storage, TensorFormat, WEIGHTS,
 };
 

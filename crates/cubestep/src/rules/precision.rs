@@ -5,7 +5,7 @@ use cubestep_kernels::tile::state::StateFormat;
 use serde::{Deserialize, Serialize};
 
 use crate::dtype::DType;
-use crate::plan::state::TensorFormat;
+use crate::tensor::state::TensorFormat;
 
 /// How a group holds its state, and how it updates weights of 16 bits. The arithmetic is always f32.
 ///

@@ -11,8 +11,8 @@ use crate::check;
 use crate::dtype::{DType, Element};
 use crate::error::{Checked, Result, named, named_async};
 use crate::plan::span::pieces;
-use crate::plan::state::Storage;
-use crate::plan::values::Values;
+use crate::tensor::state::Storage;
+use crate::tensor::values::Values;
 
 /// Bytes in one copy. It bounds the staging memory, which wgpu keeps on the device after a read.
 const WRITE_BYTES: usize = 64 << 20;

@@ -1,8 +1,8 @@
 //! The device memory that an optimizer holds.
 
 use crate::optimizer::Optimizer;
-use crate::plan::state::Role;
 use crate::runtime::Buffer;
+use crate::tensor::state::Role;
 
 /// Bytes of device memory, from [`Optimizer::footprint`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

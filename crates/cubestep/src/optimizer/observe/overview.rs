@@ -3,9 +3,9 @@
 use std::fmt;
 
 use crate::optimizer::Optimizer;
-use crate::plan::rounds::MatrixLayout;
-use crate::plan::state::{Role, Storage};
 use crate::rules::{Average, MomentType};
+use crate::tensor::MatrixLayout;
+use crate::tensor::state::{Role, Storage};
 
 /// What each tensor is trained with, from [`Optimizer::overview`]. It prints as a table.
 #[derive(Clone, Debug, PartialEq)]

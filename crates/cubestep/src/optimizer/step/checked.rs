@@ -6,11 +6,11 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::gradients::Given;
 use crate::check;
-use crate::checkpoint::Holder;
 use crate::error::{Checked, ErrorKind};
 use crate::optimizer::store::Parts;
 use crate::plan::segment::Location;
 use crate::runtime::{Buffer, DisjointRanges, Quoted, operand};
+use crate::tensor::Holder;
 
 /// Where a step's buffers lie. Allocations are numbered: first those that the optimizer keeps, then those of
 /// lent weights, then the rest. So two steps whose buffers lie alike have equal locations.

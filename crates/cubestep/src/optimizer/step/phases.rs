@@ -14,11 +14,11 @@ use crate::optimizer::settings::Controls;
 use crate::optimizer::store::{Parts, StateSlab};
 use crate::plan::batch::Batch;
 use crate::plan::limits::Work;
-use crate::plan::state::{Extent, Role};
 use crate::recipe::{DynamicScale, Options};
 use crate::rules::phases::{Allocations, SlabStep, Steering};
 use crate::runtime::Buffer;
 use crate::runtime::launch::{Access, Binding, Launch};
+use crate::tensor::state::{Extent, Role};
 
 #[derive(Clone, Copy)]
 pub(in crate::optimizer) enum Phase<'a> {

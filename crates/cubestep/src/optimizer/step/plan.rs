@@ -9,16 +9,16 @@ use cubestep_kernels::step::measure::sum_segments;
 use cubestep_kernels::tile::table::{RecordsLaunch, index_tiles};
 
 use super::checked::{CheckedGrads, Locations};
-use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::Checked;
 use crate::optimizer::store::{Parts, bound_arrays};
 use crate::plan::batch::{Batches, largest_table};
 use crate::plan::segment::{BatchKey, SegmentSpec, SurveySpec};
-use crate::plan::state::{Extent, Role};
 use crate::runtime::capture::UploadMark;
 use crate::runtime::launch::{self, Binding, Call, Launch};
 use crate::runtime::{Buffer, Placement};
+use crate::tensor::Holder;
+use crate::tensor::state::{Extent, Role};
 
 /// A plan names allocations by number alone, so it serves every step whose buffers have the same `locations`.
 pub(in crate::optimizer) struct StepPlan {

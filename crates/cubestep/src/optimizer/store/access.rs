@@ -6,12 +6,13 @@ use super::array::HeldArray;
 use super::parts::Part;
 use super::tensors::Store;
 use crate::check;
-use crate::checkpoint::{Arrays, Holder};
+use crate::checkpoint::Arrays;
 use crate::error::Checked;
 use crate::plan::span::overlap;
-use crate::plan::state::{Extent, MASTER, Role, Storage, WEIGHTS};
-use crate::plan::values::Values;
 use crate::runtime::Buffer;
+use crate::tensor::Holder;
+use crate::tensor::state::{Extent, MASTER, Role, Storage, WEIGHTS};
+use crate::tensor::values::Values;
 
 impl Store {
     /// The index of the array that the public calls know as `name`. Both names of the weights mean their most

@@ -12,18 +12,18 @@ use super::parts::Part;
 use super::slab::{StateSlab, bound_arrays};
 use super::tensors::{SlabKind, Store};
 use crate::check;
-use crate::checkpoint::{Holder, TensorSchema};
 use crate::error::{Checked, ErrorKind};
 use crate::optimizer::settings::GroupList;
 use crate::plan::batch::check_bindings;
-use crate::plan::rounds::{Matrices, MatrixLayout};
+use crate::plan::rounds::Matrices;
 use crate::plan::segment::SurveyPlace;
 use crate::plan::slab::{LINE, PartSize, SlabLayout, SlabOffsets, SlabSize};
 use crate::plan::span::pieces;
-use crate::plan::state::{Role, TensorFormat};
 use crate::recipe::Options;
 use crate::rules::{Group, Precision};
 use crate::runtime::{Buffer, DisjointRanges, Quoted, operand};
+use crate::tensor::state::{Role, TensorFormat};
+use crate::tensor::{Holder, MatrixLayout, TensorSchema};
 
 /// The most tensors in an optimizer.
 pub const MAX_TENSORS: usize = 100_000;

@@ -8,13 +8,13 @@ use half::bf16;
 
 use super::parts::Part;
 use super::slab::StateSlab;
-use crate::checkpoint::{Holder, TensorSchema};
 use crate::error::Checked;
 use crate::ops;
 use crate::plan::span::pieces;
-use crate::plan::state::{Extent, Role, Storage};
-use crate::plan::values::Values;
 use crate::runtime::Buffer;
+use crate::tensor::state::{Extent, Role, Storage};
+use crate::tensor::values::Values;
+use crate::tensor::{Holder, TensorSchema};
 
 /// The numbers that are coded at a time, which bounds the memory that a long write needs.
 const PIECE: usize = 256 * TILE;

@@ -4,12 +4,13 @@ use cubestep_kernels::step::layout::{clock, factor};
 
 use super::parts::Part;
 use super::tensors::Store;
-use crate::checkpoint::{ClockRecord, Holder};
+use crate::checkpoint::ClockRecord;
 use crate::dtype::DType;
 use crate::error::Checked;
 use crate::ops::{HeldAverage, copy_weights, write_average};
-use crate::plan::state::Role;
 use crate::runtime::{Buffer, Placement, launch};
+use crate::tensor::Holder;
+use crate::tensor::state::Role;
 
 fn record_of(words: &[u32]) -> ClockRecord {
     ClockRecord {

@@ -6,12 +6,11 @@ use std::sync::Arc;
 use cubestep_kernels::tile::walk::TILE;
 
 use crate::check;
-use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::Checked;
-use crate::plan::rounds::{Axes, MatrixLayout};
 use crate::recipe::{Assignment, ModelTensor};
 use crate::runtime::Buffer;
+use crate::tensor::{Axes, Holder, MatrixLayout};
 
 /// The most elements in a tensor.
 const MAX_LEN: u64 = check::addressable(1 << 40);

@@ -9,12 +9,12 @@ use rustc_hash::FxHashMap;
 use super::scratch::Scratch;
 use super::slab::StateSlab;
 use crate::check;
-use crate::checkpoint::Holder;
 use crate::error::{Checked, ErrorKind};
 use crate::plan::segment::{Location, SurveyPlace};
 use crate::plan::slab::SlabOffsets;
-use crate::plan::state::Role;
 use crate::runtime::{Buffer, Device, DisjointRanges};
+use crate::tensor::Holder;
+use crate::tensor::state::Role;
 
 /// A whole tensor, or a piece of a tensor that is too large for one buffer. A step takes one gradient for each
 /// part.

@@ -8,7 +8,6 @@ use cubestep_kernels::tile::walk::TILE;
 
 use super::slab::bound_arrays;
 use crate::check;
-use crate::checkpoint::TensorSchema;
 use crate::dtype::DType;
 use crate::error::Checked;
 use crate::plan::batch::{TableSize, most_arrays};
@@ -16,9 +15,10 @@ use crate::plan::limits::Limits;
 use crate::plan::lines;
 use crate::plan::rounds::{Matrices, WorkPlan, WorkRoom};
 use crate::plan::segment::SurveyPlace;
-use crate::plan::state::Extent;
 use crate::rules::phases::{KernelsId, WorkMemory};
 use crate::runtime::{Buffer, Device};
+use crate::tensor::TensorSchema;
+use crate::tensor::state::Extent;
 
 /// Kernels index the scratch memory with 32 bits.
 const MAX_WORDS: u64 = check::addressable((1 << 31) - 1);

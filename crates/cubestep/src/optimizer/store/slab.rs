@@ -10,10 +10,10 @@ use crate::dtype::DType;
 use crate::error::Checked;
 use crate::plan::limits::Limits;
 use crate::plan::slab::{SlabLayout, SlabOffsets};
-use crate::plan::state::{Extent, Role, StateSpec, TensorFormat};
 use crate::rules::MAX_COEFFICIENTS;
 use crate::rules::phases::{KernelsId, RuleKernels};
 use crate::runtime::{Buffer, Device};
+use crate::tensor::state::{Extent, Role, StateSpec, TensorFormat};
 
 /// How many arrays a launch over tiles binds beside the weights and the gradients, for a tensor with `specs`.
 pub(in crate::optimizer) fn bound_arrays(specs: &[StateSpec], kernels: KernelsId) -> usize {

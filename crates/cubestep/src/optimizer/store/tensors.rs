@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 
 use super::parts::Parts;
-use crate::checkpoint::{TensorSchema, UnfinishedLoads};
+use crate::checkpoint::UnfinishedLoads;
 use crate::error::Checked;
 use crate::plan::slab::SlabSize;
-use crate::plan::state::{Extent, TensorFormat};
 use crate::rules::phases::KernelsId;
+use crate::tensor::TensorSchema;
+use crate::tensor::state::{Extent, TensorFormat};
 
 pub(in crate::optimizer) struct Store {
     /// In the order of [`Parts::of_tensors`].

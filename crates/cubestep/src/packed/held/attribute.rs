@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::layout::{AttributeSpec, Layout, MAX_COLUMNS};
 use super::storage::{HeldAttribute, SplatArray};
 use crate::check;
-use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::Checked;
 use crate::runtime::{Buffer, Device, operand};
+use crate::tensor::Holder;
 
 /// Columns that share a buffer: a whole packed scene, or its positions, scales or colours.
 #[derive(Clone, Debug)]

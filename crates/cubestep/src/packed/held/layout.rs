@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::check;
-use crate::checkpoint::Holder;
 use crate::error::Checked;
+use crate::tensor::Holder;
 
 /// The most columns in a table.
 pub const MAX_COLUMNS: usize = 4096;

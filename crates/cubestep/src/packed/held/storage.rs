@@ -6,13 +6,13 @@ use std::sync::Arc;
 use super::layout::AttributeSpec;
 use super::strided::Strided;
 use crate::check;
-use crate::checkpoint::Holder;
 use crate::dtype::DType;
 use crate::error::Checked;
 use crate::plan::span::pieces;
-use crate::plan::state::WEIGHTS;
 use crate::rules::MOMENTS;
 use crate::runtime::{Buffer, Device, DisjointRanges};
+use crate::tensor::Holder;
+use crate::tensor::state::WEIGHTS;
 
 /// A whole attribute, or some rows of an attribute that is too large for one buffer. A step takes one gradient for
 /// each part.

@@ -11,7 +11,6 @@ mod room;
 use cubestep_kernels::matrix::program::Program;
 
 pub(crate) use engine::Engine;
-pub use layout::{Axes, MatrixLayout};
 pub(crate) use layout::{BlockRun, Matrices, MatrixKind};
 pub(crate) use room::{MatricesId, Turn, WorkPlan, WorkRoom};
 

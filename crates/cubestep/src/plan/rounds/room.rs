@@ -172,7 +172,8 @@ impl WorkPlan {
 mod tests {
     use super::*;
     use crate::plan::limits::tests::WITH_CORES;
-    use crate::plan::rounds::{Axes, Iteration, MatrixLayout};
+    use crate::plan::rounds::Iteration;
+    use crate::tensor::{Axes, MatrixLayout};
 
     fn matrices(shape: &[usize]) -> Matrices {
         let iteration = Iteration {
