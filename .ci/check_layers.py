@@ -14,7 +14,7 @@ MAX_FILES = 12
 LAYERS = {
     "kernels/src": "number tile reduce rules step matrix ops packed custom",
     "crates/cubestep/src": (
-        "backend dtype error check tensor plan runtime rules recipe checkpoint ops optimizer "
+        "backend dtype error check tensor plan runtime step rules recipe checkpoint ops optimizer "
         "packed custom"
     ),
     "crates/cubestep-burn/src": "error tensors walk config optimizer learner packed sharded",

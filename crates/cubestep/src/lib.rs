@@ -52,6 +52,8 @@ mod plan;
 
 mod runtime;
 
+mod step;
+
 mod rules;
 
 mod recipe;

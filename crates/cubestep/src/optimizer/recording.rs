@@ -62,7 +62,7 @@ impl Optimizer {
             let uploaded = self.controls.upload(&self.options, &self.groups);
             self.controls.hold(false);
             uploaded?;
-            let graph = launch::record(self.device(), &self.step_of(&planned).whole())?;
+            let graph = launch::record(self.device(), &self.step_of(&planned).launches())?;
             Ok(Recording { graph, generation: self.generation, planned, checks_inputs: true })
         })
     }

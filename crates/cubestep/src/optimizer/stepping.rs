@@ -5,11 +5,12 @@ use std::sync::Arc;
 use cubestep_kernels::ops::sumsq::Sum;
 use cubestep_kernels::reduce::squares::{DOWN, LARGE, MIDDLE, PEAK, SMALL, UP};
 
-use super::step::{CheckedGrads, Given, IntoGradients, Phase, PlannedStep, StepLaunches, StepPlan};
+use super::step::{CheckedGrads, Given, IntoGradients, PlannedStep, StepPlan};
 use super::{LastStep, Optimizer};
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named, named_async};
 use crate::runtime::{Buffer, Placement, blocking, launch, operand};
+use crate::step::WholeStep;
 use crate::{check, ops};
 
 /// The sum of the squares of some gradients, before any scaling. The sum is not finite if any gradient was not
@@ -166,7 +167,8 @@ impl Optimizer {
     fn queue_measure<'a>(&mut self, grads: impl IntoGradients<'a>, sum: &Buffer) -> Checked {
         self.check_no_sums()?;
         let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
-        let mut launches = self.step_of(&planned).launches(&[Phase::Measure]);
+        let mut launches = Vec::new();
+        self.step_of(&planned).measure(&mut launches);
         launches.push(ops::finish(&planned.plan.partials, sum, Sum::Lanes));
         launch::run(self.device(), &launches)?;
         drop(launches);
@@ -180,11 +182,14 @@ impl Optimizer {
         let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
         self.upload_for_step()?;
         let skips = self.options.skips_nonfinite();
-        let phases: &[_] = match skips {
-            true => &[Phase::Decide { sums, moves_scale: true }, Phase::Rules],
-            false => &[Phase::Rules],
-        };
-        launch::run(self.device(), &self.step_of(&planned).launches(phases))?;
+        let step = self.step_of(&planned);
+        let mut launches = Vec::new();
+        if skips {
+            step.decide(sums, true, &mut launches);
+        }
+        step.apply_rules(&mut launches);
+        launch::run(self.device(), &launches)?;
+        drop(launches);
         self.last = match &self.last {
             _ if !skips => LastStep::Unmeasured,
             LastStep::Measured(plan) => LastStep::Decided(Some(plan.clone())),
@@ -210,18 +215,13 @@ impl Optimizer {
         self.plans.plan(CheckedGrads::new(given, &self.store.parts)?, &self.store.parts)
     }
 
-    pub(super) fn step_of<'a>(&'a self, planned: &'a PlannedStep) -> StepLaunches<'a> {
-        StepLaunches {
-            parts: &self.store.parts,
-            planned,
-            settings: Some((&self.options, &self.controls)),
-            ticks: !self.is_in_later_piece,
-        }
+    pub(super) fn step_of<'a>(&'a self, planned: &'a PlannedStep) -> WholeStep<'a> {
+        planned.steered(&self.store.parts, &self.options, &self.controls, !self.is_in_later_piece)
     }
 
     pub(super) fn run(&mut self, planned: &PlannedStep) -> Checked {
         self.upload_for_step()?;
-        launch::run(self.device(), &self.step_of(planned).whole())?;
+        launch::run(self.device(), &self.step_of(planned).launches())?;
         self.note_step(&planned.plan);
         Ok(())
     }

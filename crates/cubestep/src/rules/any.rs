@@ -12,12 +12,12 @@ use super::adam::{Adam, AdamW};
 use super::adam_like::{Adamax, Adan, NAdam, RAdam};
 use super::adaptive::{Adadelta, Adagrad, RmsProp};
 use super::lion::Lion;
-use super::phases::RuleKernels;
 use super::rule::{Rule, checked};
 use super::settings::RuleSettings;
 use super::sgd::Sgd;
 use super::surveyed::{Adafactor, Lamb, Muon};
 use crate::error::{Checked, ErrorKind};
+use crate::step::RuleKernels;
 
 /// Any [`Rule`], for a program that chooses its rule at run time. Every rule converts to this type.
 ///

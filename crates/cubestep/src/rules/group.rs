@@ -9,13 +9,13 @@ use serde_json::Value;
 
 use super::any::{AnyRule, Traits};
 use super::average::Average;
-use super::phases::RuleKernels;
 use super::precision::{MomentType, Precision};
 use super::rule::Rule;
 use super::surveyed::{Muon, OutputAxis, VARIANCES};
 use crate::check;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind};
+use crate::step::RuleKernels;
 use crate::tensor::state::{
     AVERAGE, Extent, MASTER, Role, STEP, StateSpec, Storage, TensorFormat, WEIGHTS,
 };

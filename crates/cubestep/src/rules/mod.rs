@@ -1,4 +1,4 @@
-//! Update rules on the host: their settings, the groups that hold them, and the launches of their kernels.
+//! Update rules on the host: their settings, and the groups that hold them.
 //!
 //! A new rule is one file here, with its settings and its [`Rule`], and one in `kernels/src/rules`.
 
@@ -10,7 +10,6 @@ mod average;
 mod group;
 mod lion;
 mod passes;
-pub(crate) mod phases;
 mod precision;
 mod rule;
 mod settings;

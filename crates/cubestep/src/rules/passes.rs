@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use cubestep_kernels::rules::{Factored, Survey, Update};
 
-use super::phases::RuleKernels;
+use crate::step::RuleKernels;
 
 /// What a step does with each tensor of a rule whose mathematics is `U`. [`Rule::passes`](crate::Rule::passes) returns it.
 pub struct Passes<U> {

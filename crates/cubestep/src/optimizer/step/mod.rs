@@ -1,12 +1,11 @@
-//! One step, from the caller's gradients to launches. `phases.rs` puts its phases in order.
+//! Checks the caller's gradients, and plans a step on them. [`crate::step`] then makes its launches.
 
+mod buffers;
 mod checked;
 mod gradients;
-mod phases;
 mod plan;
 
 pub(super) use checked::CheckedGrads;
 pub(super) use gradients::Given;
 pub use gradients::{Gradients, IntoGradients, TensorKey};
-pub(super) use phases::{Phase, StepLaunches};
 pub(super) use plan::{PlanCache, PlannedStep, StepPlan};

@@ -15,8 +15,8 @@ use crate::plan::limits::Limits;
 use crate::plan::lines;
 use crate::plan::rounds::{Matrices, WorkPlan, WorkRoom};
 use crate::plan::segment::SurveyPlace;
-use crate::rules::phases::{KernelsId, WorkMemory};
 use crate::runtime::{Buffer, Device};
+use crate::step::{KernelsId, WorkMemory};
 use crate::tensor::TensorSchema;
 use crate::tensor::state::Extent;
 

@@ -11,8 +11,8 @@ use crate::error::Checked;
 use crate::plan::limits::Limits;
 use crate::plan::slab::{SlabLayout, SlabOffsets};
 use crate::rules::MAX_COEFFICIENTS;
-use crate::rules::phases::{KernelsId, RuleKernels};
 use crate::runtime::{Buffer, Device};
+use crate::step::{KernelsId, RuleKernels};
 use crate::tensor::state::{Extent, Role, StateSpec, TensorFormat};
 
 /// How many arrays a launch over tiles binds beside the weights and the gradients, for a tensor with `specs`.

@@ -6,7 +6,7 @@ use super::parts::Parts;
 use crate::checkpoint::UnfinishedLoads;
 use crate::error::Checked;
 use crate::plan::slab::SlabSize;
-use crate::rules::phases::KernelsId;
+use crate::step::KernelsId;
 use crate::tensor::TensorSchema;
 use crate::tensor::state::{Extent, TensorFormat};
 

@@ -9,9 +9,9 @@ use crate::check;
 use crate::error::ErrorKind;
 use crate::plan::rounds::Iteration;
 use crate::rules::passes::Passes;
-use crate::rules::phases::RuleKernels;
 use crate::rules::rule::{Rule, sign};
 use crate::rules::settings::rule_settings;
+use crate::step::RuleKernels;
 
 /// PyTorch's limit on `ns_steps`, and the most triples that fit among a rule's coefficients.
 const MAX_STEPS: u64 = 99;

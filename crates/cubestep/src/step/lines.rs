@@ -9,15 +9,15 @@ use cubestep_kernels::step::lines::sums::{sum_panels, sum_pieces};
 use cubestep_kernels::tile::lines::{LineKind, PANEL_TILES};
 use cubestep_kernels::tile::table::{RecordsLaunch, TilesLaunch, field};
 
-use super::step::SlabStep;
-use super::survey::survey_pass;
-use super::update::TilePass;
+use super::pass::TilePass;
+use super::slab::SlabStep;
+use super::{survey, update};
 use crate::plan::batch::Batch;
 use crate::plan::limits::{LaunchShape, Work};
 use crate::runtime::launch::{Access, Binding, Call, Launch};
 
 /// Moves on the state for rows and columns, if the slab's tensors have any.
-pub(super) fn lines_phase<'a, U: Factored>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+pub(super) fn advance<'a, U: Factored>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
     for batches in step.own_batches().chunk_by(|a, b| a.key.lines == b.key.lines) {
         let Some(kind) = batches[0].key.lines else { continue };
         for batch in batches {
@@ -44,22 +44,23 @@ fn reads_state(batch: &Batch) -> bool {
     batch.key.lines.is_some_and(|kind| !kind.keeps_terms())
 }
 
-pub(super) fn survey_phase<'a, U: Factored>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+pub(super) fn survey<'a, U: Factored>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
     for batch in step.own_batches() {
-        let pass =
-            if reads_state(batch) { survey_pass::<FromLineState<U>>() } else { survey_pass::<U>() };
-        launches.push(pass.direct(step, batch));
+        let pass = TilePass::surveying(step, batch);
+        launches.push(match reads_state(batch) {
+            true => survey::launch::<FromLineState<U>>(step, pass),
+            false => survey::launch::<U>(step, pass),
+        });
     }
 }
 
-pub(super) fn update_phase<'a, U: Factored>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+pub(super) fn update<'a, U: Factored>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
     for batch in step.own_batches() {
-        let pass = if reads_state(batch) {
-            TilePass::update::<FromLineState<U>>()
-        } else {
-            TilePass::update::<U>()
-        };
-        launches.push(pass.direct(step, batch));
+        let pass = TilePass::updating(step, batch);
+        launches.push(match reads_state(batch) {
+            true => update::launch::<FromLineState<U>>(step, pass),
+            false => update::launch::<U>(step, pass),
+        });
     }
 }
 

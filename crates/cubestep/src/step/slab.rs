@@ -1,4 +1,4 @@
-//! What a rule's phases are given of a step.
+//! The buffers that a step has for one slab.
 
 use cubestep_kernels::matrix::program::BUFFERS;
 use cubestep_kernels::step::layout::factor;
@@ -31,6 +31,7 @@ impl<'a> Allocations<'a> {
 pub(crate) struct Steering<'a> {
     pub controls: &'a Buffer,
     pub decision: &'a Buffer,
+    pub loss_scale: &'a Buffer,
     /// Whether `decision` is of this step.
     pub is_decided: bool,
 }

@@ -5,8 +5,8 @@ use cubestep_kernels::matrix::nvidia::hopper::{
 };
 
 use super::stack::Stack;
-use crate::rules::phases::step::SlabStep;
 use crate::runtime::launch::{Binding, Launch};
+use crate::step::slab::SlabStep;
 
 pub(super) fn launches<'a>(step: &SlabStep<'a>, stack: Stack<'a>) -> [Launch<'a>; 2] {
     let limits = stack.limits();

@@ -16,13 +16,14 @@ use cubestep_kernels::rules::surveyed::muon::{MuonDescent, MuonUpdate};
 use stack::Stack;
 use staging::StagedBlocks;
 
-use super::step::SlabStep;
-use super::update::TilePass;
+use super::pass::TilePass;
+use super::slab::SlabStep;
+use super::update;
 use crate::plan::batch::{Batch, Round};
 use crate::plan::rounds::{Engine, MatrixKind};
 use crate::runtime::launch::Launch;
 
-pub(super) fn rounds_phase<'a>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+pub(super) fn iterate_and_update<'a>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
     for round in &step.batches.rounds[step.segments.rounds.clone()] {
         for (matrices, tiles) in round.matrices.slices(round.turn) {
             run_slice(step, round, matrices, tiles, launches);
@@ -57,12 +58,8 @@ fn run_slice<'a>(
 
     let updates = if round.matrices.is_staged { &work.stage } else { &work.buffers[0] };
     for batch in batches {
-        launches.push(TilePass::update::<MuonUpdate>().into_work(
-            step,
-            batch,
-            tiles_of(batch),
-            updates,
-        ));
+        let pass = TilePass::to_work(step, batch, tiles_of(batch), updates);
+        launches.push(update::launch::<MuonUpdate>(step, pass));
     }
     let mut directions = updates;
     for run in &round.matrices.runs {
@@ -77,12 +74,8 @@ fn run_slice<'a>(
         }
     }
     for batch in batches {
-        launches.push(TilePass::update::<MuonDescent>().out_of_work(
-            step,
-            batch,
-            tiles_of(batch),
-            directions,
-        ));
+        let pass = TilePass::out_of_work(step, batch, tiles_of(batch), directions);
+        launches.push(update::launch::<MuonDescent>(step, pass));
     }
 }
 

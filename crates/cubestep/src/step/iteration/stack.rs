@@ -5,8 +5,8 @@ use cubestep_kernels::matrix::program::Program;
 
 use crate::plan::limits::Limits;
 use crate::plan::rounds::MatrixKind;
-use crate::rules::phases::step::WorkMemory;
 use crate::runtime::launch::Call;
+use crate::step::slab::WorkMemory;
 
 /// Some matrices of one kind, which begin in buffer 0 of the work memory.
 #[derive(Clone, Copy)]

@@ -16,9 +16,9 @@ use super::stack::Stack;
 use crate::plan::batch::Round;
 use crate::plan::limits::{LaunchShape, Work};
 use crate::plan::rounds::BlockRun;
-use crate::rules::phases::step::SlabStep;
 use crate::runtime::Buffer;
 use crate::runtime::launch::{Binding, Call, Launch};
+use crate::step::slab::SlabStep;
 
 /// The blocks of one run, in each matrix that a round has in the stage.
 #[derive(Clone, Copy)]

@@ -3,8 +3,8 @@
 use cubestep_kernels::matrix::resident::{self, Piece, iterate_in_cubes};
 
 use super::stack::Stack;
-use crate::rules::phases::step::SlabStep;
 use crate::runtime::launch::{Binding, Launch};
+use crate::step::slab::SlabStep;
 
 pub(super) fn launch<'a>(step: &SlabStep<'a>, stack: Stack<'a>, piece: Piece) -> Launch<'a> {
     let shape = stack.limits().cubes_of(resident::UNITS, stack.count(), step.batches.address);

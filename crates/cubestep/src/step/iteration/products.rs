@@ -9,8 +9,8 @@ use cubestep_kernels::rules::surveyed::muon::WORK_SCALE;
 
 use super::stack::Stack;
 use crate::plan::limits::Work;
-use crate::rules::phases::step::SlabStep;
 use crate::runtime::launch::{Access, Binding, Call, Launch};
+use crate::step::slab::SlabStep;
 
 #[derive(Clone, Copy)]
 struct Product<'a> {

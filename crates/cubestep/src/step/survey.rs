@@ -1,0 +1,91 @@
+//! The phases that look at whole tensors: survey and conclusion.
+
+use std::any::TypeId;
+
+use cubestep_kernels::rules::Survey;
+use cubestep_kernels::step::survey as kernels;
+use cubestep_kernels::tile::table::{RecordsLaunch, TilesLaunch};
+
+use super::pass::TilePass;
+use super::slab::SlabStep;
+use crate::plan::limits::Work;
+use crate::runtime::launch::{Binding, Launch};
+
+/// Sums the two terms of each tile.
+pub(super) fn survey<'a, U: Survey>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+    for batch in step.own_batches().iter().filter(|batch| !batch.key.is_staged()) {
+        launches.push(launch::<U>(step, TilePass::surveying(step, batch)));
+    }
+}
+
+pub(super) fn launch<'a, U: Survey>(step: &SlabStep<'a>, pass: TilePass<'a>) -> Launch<'a> {
+    let TilePass { batch, tiles, bindings, formats, route } = pass;
+    let shape = step.batches.shape(batch, tiles.len(), Work::MeasureMany);
+    let constants = (TypeId::of::<U>(), step.coefficients, formats, route);
+    // SAFETY: the table was planned from the offsets and lengths of these weights, of their places in this slab and
+    // in the scratch and work memory, and of these gradients. No two parts overlap, and no gradient overlaps a part.
+    unsafe {
+        Launch::new(
+            shape,
+            bindings,
+            constants,
+            move |call,
+                  [weights, state, extras, grads, factors, table],
+                  (_, coefficients, formats, route)| {
+                let tiles = TilesLaunch::new(tiles.start, call.jobs(tiles.len()));
+                kernels::survey_many::launch_unchecked::<U>(
+                    call.client,
+                    call.cubes,
+                    call.units,
+                    call.address,
+                    call.lanes,
+                    weights.words(),
+                    state.words(),
+                    extras.words(),
+                    grads.words(),
+                    factors.slice(),
+                    table.slice(),
+                    tiles,
+                    coefficients,
+                    formats,
+                    route,
+                    call.team,
+                );
+            },
+        )
+    }
+}
+
+/// Adds up each tensor's sums, and lets the rule put their norms into the factors.
+pub(super) fn conclude<'a, U: Survey>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+    let segments = step.segments;
+    let bindings = [
+        Binding::updates([step.factors]),
+        Binding::reads(step.scratch),
+        Binding::reads([step.table]),
+    ];
+    // SAFETY: each of these records names a part of this slab, and each record of its tensor has sums in the scratch
+    // memory.
+    launches.push(unsafe {
+        Launch::new(
+            step.batches.records_shape(segments.count, 1),
+            bindings,
+            (TypeId::of::<U>(), step.coefficients),
+            move |call, [factors, scratch, table], (_, coefficients)| {
+                let records = RecordsLaunch::new(segments.first_record, call.jobs(segments.count));
+                kernels::conclude::launch_unchecked::<U>(
+                    call.client,
+                    call.cubes,
+                    call.units,
+                    call.address,
+                    factors.slice(),
+                    scratch.slice(),
+                    table.slice(),
+                    records,
+                    coefficients,
+                    call.team,
+                );
+            },
+        )
+    });
+}

@@ -1,0 +1,57 @@
+//! The launch of the update, which every rule ends in.
+
+use std::any::TypeId;
+
+use cubestep_kernels::rules::Update;
+use cubestep_kernels::step::update::update_many;
+use cubestep_kernels::tile::table::TilesLaunch;
+
+use super::pass::TilePass;
+use super::slab::SlabStep;
+use crate::plan::limits::Work;
+use crate::runtime::launch::Launch;
+
+/// Updates the weights and the state of each part that has a gradient.
+pub(super) fn update<'a, U: Update>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+    for batch in step.own_batches() {
+        launches.push(launch::<U>(step, TilePass::updating(step, batch)));
+    }
+}
+
+pub(super) fn launch<'a, U: Update>(step: &SlabStep<'a>, pass: TilePass<'a>) -> Launch<'a> {
+    let TilePass { batch, tiles, bindings, formats, route } = pass;
+    let shape = step.batches.shape(batch, tiles.len(), Work::UpdateMany);
+    let constants = (TypeId::of::<U>(), step.coefficients, formats, route);
+    // SAFETY: the table was planned from the offsets and lengths of these weights, of their places in this slab and
+    // in the scratch and work memory, and of these gradients. No two parts overlap, and no gradient overlaps a part.
+    unsafe {
+        Launch::new(
+            shape,
+            bindings,
+            constants,
+            move |call,
+                  [weights, state, extras, grads, factors, table],
+                  (_, coefficients, formats, route)| {
+                let tiles = TilesLaunch::new(tiles.start, call.jobs(tiles.len()));
+                update_many::launch_unchecked::<U>(
+                    call.client,
+                    call.cubes,
+                    call.units,
+                    call.address,
+                    call.lanes,
+                    weights.words(),
+                    state.words(),
+                    extras.words(),
+                    grads.words(),
+                    factors.slice(),
+                    table.slice(),
+                    tiles,
+                    coefficients,
+                    formats,
+                    route,
+                    call.team,
+                );
+            },
+        )
+    }
+}
