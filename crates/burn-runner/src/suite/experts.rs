@@ -32,7 +32,7 @@ fn a_stack_of_experts_must_say_so_and_a_convolution_need_not(device: &Device) ->
     };
     let muon = Muon::new().matrix_instructions(false);
     let in_a_group = Config::new(settings()).group_by("all", muon.clone(), "*");
-    fails(in_a_group.init(&model), "\"experts\" has the shape [3, 5, 13]")?;
+    fails(in_a_group.clone().init(&model), "\"experts\" has the shape [3, 5, 13]")?;
     in_a_group.stacks("experts").init(&model)?;
 
     let config =
@@ -54,7 +54,7 @@ fn a_convolution_that_init_did_not_see_resumes(device: &Device) -> Result<()> {
     let config =
         Config::new(settings()).muon(Muon::new().matrix_instructions(false), Selector::Any(vec![]));
     let later = Conv1dConfig::new(2, 13, 3).with_bias(false).init(device).map(&mut Seed(0));
-    let mut optim = config.init(&first)?;
+    let mut optim = config.clone().init(&first)?;
     let (first, later) = trained(&mut optim, (first, later), 0..1)?;
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("optimizer.safetensors");
