@@ -311,7 +311,7 @@ def _tensors(
             int(step),
             lr_factor=float(factor),
             average_owes=_share_owed(name, record.get("average")),
-            has_several_matrices=bool(record.get("layout")),
+            has_several_matrices=record.get("layout") not in (None, {"axes": "filters"}),
         )
     for key, data in entries.items():
         name, _, array = key.rpartition("/")

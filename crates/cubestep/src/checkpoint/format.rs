@@ -69,7 +69,7 @@ pub(super) struct TensorRecord {
     pub len: Option<usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shape: Option<Vec<usize>>,
-    /// Only for a tensor that Muon takes for several matrices.
+    /// Only for a tensor under Muon that has blocks, or more than two axes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layout: Option<MatrixLayout>,
     /// `None` in a file of the first release.

@@ -289,11 +289,11 @@ impl LoadPlan {
                     .map_err(|error| error.advise(advice))?;
             }
             if let Some(layout) = theirs.layout.as_ref().filter(|_| !options.keep_settings)
-                && ours.layout.if_several().as_ref() != Some(layout)
+                && ours.layout != *layout
             {
                 return Err(ErrorKind::Misuse {
-                    cause: format!("{name} was trained{layout}, and the program does not say so"),
-                    remedy: "call `stacks` or `blocks` as before, or restore with `LoadOptions::keep_settings`".into(),
+                    cause: format!("{name} was trained{layout}, and is now{}", if ours.layout == Default::default() { " one matrix".into() } else { ours.layout.to_string() }),
+                    remedy: "call `stacks`, `filters` and `blocks` as before, or restore with `LoadOptions::keep_settings`".into(),
                 });
             }
             let rule = check::present(

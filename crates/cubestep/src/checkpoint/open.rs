@@ -61,7 +61,7 @@ pub struct TensorInfo {
     pub len: usize,
     /// The tensor's shape, if it was given one before it was saved.
     pub shape: Option<Vec<usize>>,
-    /// The tensor's layout, if Muon took it for a stack or for blocks.
+    /// What Muon took for the tensor's matrices, if the tensor had blocks or more than two axes.
     pub layout: Option<MatrixLayout>,
     /// The number of steps that the tensor has taken.
     pub step: u32,

@@ -140,7 +140,7 @@ impl<A: Arrays> Snapshot<'_, A> {
             total: tensor.total,
             len: (entries.len() == without_arrays).then_some(tensor.range.len()),
             shape: tensor.shape.as_deref().map(<[_]>::to_vec),
-            layout: tensor.layout.if_several(),
+            layout: Some(tensor.layout.clone()).filter(|layout| *layout != Default::default()),
             holder: Some(tensor.holder),
             lr_factor: self.lr_factors.get(index).copied().filter(|&factor| factor != 1.0),
             average: self.clocks.get(index).copied().flatten(),

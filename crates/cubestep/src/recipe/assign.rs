@@ -44,8 +44,11 @@ impl Split {
             }
             Layer::Other | Layer::TransposedFilters => None,
             Layer::Unknown => {
-                let is_hidden = has_matrices(shape_of(tensor)?, layout)
-                    && !tensor.names().any(is_named_as_embedding);
+                // Shared experts are no embedding, whatever their name.
+                let is_embedding = !layout.is_stack()
+                    && layout.blocks.is_none()
+                    && tensor.names().any(is_named_as_embedding);
+                let is_hidden = has_matrices(shape_of(tensor)?, layout) && !is_embedding;
                 is_hidden.then_some(MUON)
             }
         };

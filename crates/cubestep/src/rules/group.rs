@@ -123,6 +123,13 @@ fn check_array_names(arrays: &[StateSpec], reserved: &[&str]) -> Checked {
     Ok(())
 }
 
+fn cannot_change(owner: &str, setting: &str) -> ErrorKind {
+    ErrorKind::Misuse {
+        cause: format!("{owner} cannot change its {setting}"),
+        remedy: "make the optimizer with that setting. If a checkpoint has it, and the program's own should count, restore with `LoadOptions::keep_settings`".into(),
+    }
+}
+
 impl Group {
     /// A group with the program's own settings.
     pub fn new(name: &str, rule: &AnyRule, precision: Precision) -> Checked<Self> {
@@ -371,7 +378,18 @@ impl Group {
             }
             // A group that began in f32 stays there.
             new.diverges_in_f16 = old.diverges_in_f16;
-            check::same(format_args!("the iteration of group {name:?}"), *new, old)?;
+            let changes = [
+                ("number of steps", new.steps != old.steps),
+                (
+                    "choice between one triple and an ns_schedule",
+                    new.has_schedule != old.has_schedule,
+                ),
+                ("output_axis", new.outputs_last != old.outputs_last),
+                ("matrix_instructions", new.matrix_instructions != old.matrix_instructions),
+            ];
+            if let Some((setting, _)) = changes.into_iter().find(|&(_, has_changed)| has_changed) {
+                return Err(cannot_change(&format!("the iteration of group {name:?}"), setting));
+            }
         }
         check::same(
             format_args!("the kind of kernels of group {name:?}"),
@@ -379,8 +397,9 @@ impl Group {
             self.kernels.id,
         )?;
         check::same(format_args!("the list of codes of group {name:?}"), new.codes, self.codes)?;
-        let cautious = format_args!("the cautious_weight_decay of group {name:?}");
-        check::same(cautious, new.settings.decays_cautiously(), self.settings.decays_cautiously())?;
+        if new.settings.decays_cautiously() != self.settings.decays_cautiously() {
+            return Err(cannot_change(&format!("group {name:?}"), "cautious_weight_decay"));
+        }
         let count = format_args!("the number of coefficients of group {name:?}");
         check::same(count, new.coefficients(), self.coefficients())?;
         let whole = format_args!("whether group {name:?} needs whole tensors");

@@ -51,11 +51,10 @@ impl MatrixLayout {
         self.axes == Some(Axes::Stack)
     }
 
-    /// This layout, if it makes several matrices of a tensor.
-    pub(crate) fn if_several(&self) -> Option<Self> {
-        let axes = self.axes.filter(|_| self.is_stack());
-        (axes.is_some() || self.blocks.is_some())
-            .then(|| Self { axes, blocks: self.blocks.clone() })
+    /// This layout of a tensor with `rank` axes, in the one form that says the same.
+    pub(crate) fn settled(&self, rank: usize) -> Self {
+        let axes = (rank > 2).then(|| self.axes.unwrap_or(Axes::Filters));
+        Self { axes, blocks: self.blocks.clone() }
     }
 
     pub(crate) fn check_axes(&self, tensor: &str, shape: &[usize]) -> Checked {
@@ -86,7 +85,7 @@ impl MatrixLayout {
         }
         Err(ErrorKind::Misuse {
             cause: format!("{tensor:?} has {outputs} outputs, but blocks of {blocks:?}"),
-            remedy: "give each block's number of outputs, which is above 0".into(),
+            remedy: "give numbers above 0 that add up to the outputs. If those are miscounted, check Muon's `output_axis`, and call a stack a stack".into(),
         })
     }
 }

@@ -26,6 +26,8 @@ pub struct Blocks {
     pub matrix_columns: usize,
     /// The matrices of each tensor that come before those in the stage.
     pub matrices_before: usize,
+    /// Which of a tensor's matrices in the stage has its first block.
+    pub first_matrix: usize,
     /// The elements from one tensor of the stage to the next.
     pub tensor_stride: usize,
     pub owners: Owners,
@@ -43,7 +45,7 @@ impl Blocks {
 
     /// The number of the matrix of `block` among its tensor's matrices in the stage.
     fn matrix_of(&self, block: usize) -> usize {
-        block % self.owners.matrices_each / self.in_matrix
+        self.first_matrix + block % self.owners.matrices_each / self.in_matrix
     }
 
     /// The first output of `block`, counted within its matrix.

@@ -168,8 +168,13 @@ fn normuon_follows_its_formula_on_each_kind_of_tensor(device: &Device) -> Result
 }
 
 /// The smallest device cannot hold these matrices at once, since each is padded to 32 elements.
+/// Matrices of 9 elements never fill a tile, so they stay in the stage together.
 fn a_stack_in_slices_gets_the_same_bits(device: &Device) -> Result<()> {
-    let tensor = stack(&[1900, 2, 4], &[]);
+    check_slices(device, stack(&[1900, 2, 4], &[]))?;
+    check_slices(device, stack(&[1800, 3, 3], &[1, 2]))
+}
+
+fn check_slices(device: &Device, tensor: Described) -> Result<()> {
     let grads = [uniform(1, tensor.len()), uniform(2, tensor.len())];
     let precision = Precision::new().moments(MomentType::Bf16).f32_below(0);
     let run = |device: &Device| {
@@ -236,7 +241,7 @@ fn a_layout_that_is_not_said_or_does_not_fit_is_refused(device: &Device) -> Resu
     }
 
     let json = serde_json::to_string(&recipe.clone().blocks("qkv.*", &[4, 1, 1]))?;
-    let optimizer = serde_json::from_str::<Recipe>(&json)?.init(device, model())?;
+    let mut optimizer = serde_json::from_str::<Recipe>(&json)?.init(device, model())?;
     let mut bytes = Vec::new();
     optimizer.save_to(Cursor::new(&mut bytes), &SaveOptions::new())?;
     let open = || Checkpoint::from_reader(Cursor::new(&bytes));
@@ -246,6 +251,16 @@ fn a_layout_that_is_not_said_or_does_not_fit_is_refused(device: &Device) -> Resu
         "was trained in blocks of [4, 1, 1]",
     )?;
     forgetful.restore(&mut open()?, &LoadOptions::new().keep_settings())?;
+
+    let flattening = recipe
+        .clone()
+        .blocks("qkv.*", &[4, 1, 1])
+        .filters("experts.weight")
+        .init(device, model())?;
+    bytes.clear();
+    flattening.save_to(Cursor::new(&mut bytes), &SaveOptions::new())?;
+    let mut flattened = Checkpoint::from_reader(Cursor::new(&bytes))?;
+    refused(optimizer.restore(&mut flattened, &LoadOptions::new()), "was trained as filters")?;
 
     let overview = optimizer.overview();
     equal("the rule of the experts' bias", overview.tensors[4].rule, "adamw")?;

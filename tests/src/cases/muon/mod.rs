@@ -211,6 +211,7 @@ fn muon_refuses_what_is_not_a_whole_matrix(device: &Device) -> Result<()> {
     for changed in [Muon::new().ns_steps(4), Muon::new().output_axis(OutputAxis::Last)] {
         refused(optimizer.set_group(Optimizer::DEFAULT_GROUP, changed), "the iteration of group")?;
     }
+    refused(with(Muon::new().polar_express().ns_steps(8)), "what `polar_express` takes")?;
     refused(with(Muon::new().ns_steps(100)), "ns_steps is 100, and the limit is 99")?;
     refused(with(Muon::new().ns_schedule(vec![(1.0, 0.0, 0.0); 17])), "the limit is 16")?;
     refused(with(Muon::new().ns_coefficients((f64::NAN, 0.0, 0.0))), "is NaN")?;

@@ -270,8 +270,8 @@ impl Store {
                 Matrices::of(name, shape, &seat.layout, &iteration, device.limits())
             });
             let matrices = matrices.transpose()?;
-            let layout =
-                matrices.as_ref().map_or_else(MatrixLayout::default, |_| seat.layout.clone());
+            let rank = iterated.map(|(_, shape)| shape.len());
+            let layout = rank.map_or_else(MatrixLayout::default, |rank| seat.layout.settled(rank));
             let format = TensorFormat {
                 average: groups.average_of(row).is_some(),
                 ..group.format_of(seat.precision, parameter.dtype, total, is_factored)

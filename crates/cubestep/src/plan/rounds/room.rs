@@ -66,6 +66,9 @@ pub(crate) struct Turn {
     pub tensors: usize,
     /// The matrices of each tensor. A stack that does not fit goes alone, in *slices* of this many.
     pub matrices: usize,
+    /// How many of those are iterated at a time. It is fewer only if the least slice is too large
+    /// for any buffer but the stage.
+    pub iterated: usize,
 }
 
 /// The size of each of as few and as even shares of `count` as hold at most `most` each.
@@ -97,11 +100,21 @@ impl Matrices {
     pub fn turn(&self, tensors: usize, room: WorkRoom) -> Turn {
         let whole = room.times(self.room_for(self.count));
         let least = self.in_whole_tiles();
-        if whole > 0 || least >= self.count {
-            return Turn { tensors: even_share(tensors, whole), matrices: self.count };
-        }
-        let sets = even_share(self.count.div_ceil(least), room.times(self.room_for(least)));
-        Turn { tensors: 1, matrices: self.count.min(sets * least) }
+        let matrices = if whole > 0 || least >= self.count {
+            self.count
+        } else {
+            let sets = even_share(self.count.div_ceil(least), room.times(self.room_for(least)));
+            self.count.min(sets * least)
+        };
+        let most = room.times(WorkRoom { stage: 0, ..self.room_for(1) });
+        Turn { tensors: even_share(tensors, whole), matrices, iterated: even_share(matrices, most) }
+    }
+
+    /// The room that `turn` takes.
+    fn room_of(&self, turn: Turn) -> WorkRoom {
+        let stage = self.room_for(turn.matrices).stage;
+        let one = WorkRoom { stage, ..self.room_for(turn.iterated) };
+        one.combined(one, |bytes, _| turn.tensors * bytes)
     }
 
     /// The matrices of each slice, and the tiles of the tensor that they lie in.
@@ -145,8 +158,7 @@ impl WorkPlan {
         }
         self.kinds[index].1 += 1;
         let turn = matrices.turn(self.kinds[index].1, WorkRoom::usual(limits));
-        let one = matrices.room_for(turn.matrices);
-        self.needed = self.needed.combined(one, |needed, one| needed.max(turn.tensors * one));
+        self.needed = self.needed.combined(matrices.room_of(turn), usize::max);
         let halves = !matrices.is_staged && matrices.runs[0].kind.halves;
         MatricesId { index, is_staged: matrices.is_staged, halves }
     }
@@ -209,7 +221,7 @@ mod tests {
             let (stack, room) = (matrices(&shape), room_of(&shape, 3));
             assert_eq!(room.combined(ROOM, usize::max), ROOM);
             let turn = stack.turn(3, room);
-            assert!(room.times(stack.room_for(turn.matrices)) >= turn.tensors);
+            assert!(room.times(stack.room_of(turn)) >= 1);
             let mut next = (0, 0);
             for (matrices, tiles) in stack.slices(turn) {
                 assert_eq!((matrices.start, tiles.start), next);
@@ -217,6 +229,15 @@ mod tests {
             }
             assert_eq!(next, (shape[0], shape.iter().product::<usize>().div_ceil(TILE)));
         }
+    }
+
+    #[test]
+    fn a_stack_with_no_slices_needs_only_a_larger_stage() {
+        let room = room_of(&[512, 1001, 1001], 1);
+        assert_eq!(
+            room.combined(ROOM, usize::max),
+            WorkRoom { stage: 4 * 512 * 1001 * 1001, ..ROOM }
+        );
     }
 
     #[test]

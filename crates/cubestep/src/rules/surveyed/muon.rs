@@ -86,7 +86,9 @@ impl Muon {
     /// factor of 1.01. Small singular values grow about twice as much as with the default triple.
     #[must_use]
     pub fn polar_express(self) -> Self {
-        self.ns_schedule(triples::polar_express())
+        // This keeps a group from inheriting another number of steps.
+        let steps = self.ns_steps;
+        self.ns_steps(steps).ns_schedule(triples::polar_express())
     }
 
     /// The triple of each step.
@@ -167,6 +169,13 @@ impl Rule for Muon {
             diverges_in_f16: self.matrix_instructions && !triples::survives_f16(triples),
             normuon: self.normuon,
         }))
+    }
+
+    fn check_new_settings(&self) -> Result<(), ErrorKind> {
+        let is_polar_express = self.ns_schedule == triples::polar_express();
+        let fits = !is_polar_express || self.ns_steps == self.ns_schedule.len();
+        let expected = "5, which is what `polar_express` takes";
+        check::setting("ns_steps", self.ns_steps as f64, fits, expected).map(drop)
     }
 
     fn lr_mut(&mut self) -> &mut f64 {

@@ -21,6 +21,7 @@ use super::slab::SlabStep;
 use super::update;
 use crate::plan::batch::{Batch, Round};
 use crate::plan::rounds::{Engine, MatrixKind};
+use crate::plan::span::pieces;
 use crate::runtime::launch::Launch;
 
 pub(super) fn iterate_and_update<'a>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
@@ -46,13 +47,13 @@ fn run_slice<'a>(
         true => batch.tiles.clone(),
         false => batch.tiles.start + tiles.start..batch.tiles.start + tiles.end,
     };
-    let stack_of = |kind: MatrixKind, blocks: usize| Stack {
+    let stack_of = |kind: MatrixKind, matrices_each: usize| Stack {
         kind,
         program: iteration.program(kind),
         work,
         first_record: round.first_record,
         tensors: round.tensors,
-        matrices_each: matrices.len() * blocks,
+        matrices_each,
         factors_each: step.factors_stride(),
     };
 
@@ -63,14 +64,22 @@ fn run_slice<'a>(
     }
     let mut directions = updates;
     for run in &round.matrices.runs {
-        let stack = stack_of(run.kind, run.count);
-        if round.matrices.is_staged {
-            let blocks = StagedBlocks { round, run, stack, matrices_before: matrices.start };
-            blocks.gather(step, launches);
-            let result = iterate(step, stack, launches);
-            blocks.scatter(step, result, launches);
-        } else {
-            directions = &work.buffers[iterate(step, stack, launches)];
+        for staged in pieces(matrices.len(), round.turn.iterated) {
+            let stack = stack_of(run.kind, staged.len() * run.count);
+            if round.matrices.is_staged {
+                let blocks = StagedBlocks {
+                    round,
+                    run,
+                    stack,
+                    matrices_before: matrices.start,
+                    first_matrix: staged.start,
+                };
+                blocks.gather(step, launches);
+                let result = iterate(step, stack, launches);
+                blocks.scatter(step, result, launches);
+            } else {
+                directions = &work.buffers[iterate(step, stack, launches)];
+            }
         }
     }
     for batch in batches {

@@ -26,7 +26,9 @@ pub(super) struct StagedBlocks<'a> {
     pub round: &'a Round,
     pub run: &'a BlockRun,
     pub stack: Stack<'a>,
+    /// A tensor's matrices before those in the stage, and those in the stage before the stack's.
     pub matrices_before: usize,
+    pub first_matrix: usize,
 }
 
 impl<'a> StagedBlocks<'a> {
@@ -68,6 +70,7 @@ impl<'a> StagedBlocks<'a> {
             matrices.rows,
             matrices.columns,
             self.matrices_before,
+            self.first_matrix,
             matrices.tensor_stride(self.round.turn.matrices),
             self.stack.owners(),
         )
