@@ -24,10 +24,15 @@ impl Optimizer {
 
     /// Uploads the settings now, if a graph of the caller's reads them.
     pub(super) fn tell_callers_graph(&mut self) -> Checked {
-        if self.controls.are_captured {
-            self.controls.upload(&self.options, &self.groups)?;
+        if !self.controls.are_captured {
+            return Ok(());
         }
-        Ok(())
+        match self.controls.upload(&self.options, &self.groups) {
+            // wgpu refuses an upload within a capture, and then fails the capture itself. So no graph
+            // can miss the change, which stands, and which the next step uploads.
+            Err(ErrorKind::Device { .. }) if self.controls.is_in_callers_capture() => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// Adds a parameter group. Its rule may differ from those of the other groups. If it has the default
