@@ -59,3 +59,7 @@ pub use walk::Parameter;
 
 /// Another name for [`OptimizerConfig`]. Importing it hides Burn's `Config` trait.
 pub type Config = OptimizerConfig;
+
+#[cfg(all(doctest, feature = "wgpu"))]
+#[doc = include_str!("../burn.md")]
+struct BurnPage;

@@ -44,3 +44,7 @@ pub use exchange::Transport;
 pub use model::Tensor;
 pub use optimizer::Optimizer;
 pub use ranks::{local_device, local_device_on, local_rank};
+
+#[cfg(doctest)]
+#[doc = include_str!("../mpi.md")]
+struct MpiPage;
