@@ -15,7 +15,7 @@ LAYERS = {
     "kernels/src": "number tile reduce rules step matrix ops packed custom",
     "crates/cubestep/src": (
         "backend dtype error check tensor plan runtime step rules recipe checkpoint ops optimizer "
-        "packed custom"
+        "packed custom adapter"
     ),
     "crates/cubestep-burn/src": "error tensors walk config optimizer learner packed sharded",
     "crates/cubestep-candle/src": "error memory config optimizer",

@@ -99,9 +99,9 @@ pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
 
 /// Runs `work` with the library as users have it.
 pub(crate) fn without_blocking<T>(work: impl FnOnce() -> T) -> T {
-    let executor = cubestep::set_executor(None);
+    let executor = cubestep::adapter::set_executor(None);
     let output = work();
-    cubestep::set_executor(executor);
+    cubestep::adapter::set_executor(executor);
     output
 }
 
@@ -117,7 +117,9 @@ pub fn tests() -> Vec<(String, bool)> {
 }
 
 fn open() -> Result<Device> {
-    cubestep::set_executor(Some(|future: Pin<&mut dyn Future<Output = ()>>| block_on(future)));
+    cubestep::adapter::set_executor(Some(|future: Pin<&mut dyn Future<Output = ()>>| {
+        block_on(future)
+    }));
     Ok(block_on(Device::open_async(Backend::Wgpu))?)
 }
 

@@ -1,6 +1,7 @@
 //! Every rule but Adam, on the shapes of real models.
 
 use anyhow::{Result, ensure};
+use cubestep::adapter::OptimizerExt;
 use cubestep::{
     Adadelta, Adafactor, Adagrad, AdamW, Adamax, Adan, Buffer, Device, Lamb, Lion, NAdam,
     Optimizer, Parameter, RAdam, Recipe, RmsProp, Sgd,

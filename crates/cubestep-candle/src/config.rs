@@ -19,7 +19,7 @@ impl OptimizerConfig {
         Recipe::new(rule).into()
     }
 
-    cubestep::recipe_methods!(Selector);
+    cubestep::adapter::recipe_methods!(Selector);
 
     /// [`group_by`](Self::group_by), for the variables for whose name and tensor `takes` is true.
     #[must_use]

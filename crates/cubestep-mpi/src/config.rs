@@ -26,7 +26,7 @@ impl Config {
         Recipe::new(rule).into()
     }
 
-    cubestep::recipe_methods!(Selector);
+    cubestep::adapter::recipe_methods!(Selector);
 
     /// Adds a group with no selector. A tensor joins the group by [naming](Tensor::group) it.
     #[must_use]
@@ -88,8 +88,8 @@ impl Config {
         Optimizer::new(ranks, setup, model)
     }
 
-    /// For cubestep's own adapters: makes the other ranks' [`init`](Self::init) fail, in place of ours.
-    #[doc(hidden)]
+    /// For an [adapter](cubestep::adapter) that cannot call [`init`](Self::init): makes the other ranks'
+    /// call fail with `reason`, so that they do not wait.
     pub fn refuse_init(self, communicator: &impl Communicator, reason: String) {
         let refusal = Err::<(), _>(ErrorKind::Device { reason }.into());
         drop(

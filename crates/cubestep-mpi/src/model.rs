@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use cubestep::adapter::{OptimizerExt, ParameterExt};
 use cubestep::{
     Assignment, Axes, Buffer, Device, ErrorKind, MAX_TENSORS, ModelTensor, Muon, Options,
     OutputAxis, Parameter, Precision, Recipe, Rounding, Sgd,
@@ -42,8 +43,7 @@ impl Tensor {
         self
     }
 
-    /// For cubestep's own adapters, which resolve the recipe themselves.
-    #[doc(hidden)]
+    /// For an [adapter](cubestep::adapter) that resolves the recipe itself: gives the tensor what was chosen for it.
     #[must_use]
     pub fn assigned(mut self, assignment: Assignment) -> Self {
         self.assignment = Some(assignment);

@@ -12,6 +12,7 @@
 //!   [`PackedAdam`] does the same for a scene of Gaussian splats.
 //!
 //! For an update of your own, implement [`Rule`] and [`Update`]. For any other kernel, see [`custom`].
+//! To bring cubestep to another framework, see [`adapter`].
 //!
 //! Every check runs before the first write, so a call that returns an [`Error`] for bad input has
 //! changed nothing.
@@ -68,6 +69,8 @@ pub mod packed;
 
 pub mod custom;
 
+pub mod adapter;
+
 pub use {cubecl, half};
 
 pub use backend::Backend;
@@ -82,16 +85,12 @@ pub use ops::{
     MAX_BLOCKS, Moments, Step, Sumsq, adam, adam_run, adamw, adamw_run, clip_factor, divide,
     divide_backward, divide_backward_run, divide_run, norm, sumsq, sumsq_run,
 };
-#[doc(hidden)]
-pub use optimizer::CapturedStep;
 pub use optimizer::{
     Footprint, GradientSlab, Gradients, IntoGradients, MAX_TENSORS, Measurement, Optimizer,
     Overview, Parameter, Part, PendingSummary, Recording, Report, Summary, TensorId, TensorKey,
     TensorOverview,
 };
 pub use packed::{PackedAdam, packed_adam_run};
-#[doc(hidden)]
-pub use recipe::Layer;
 pub use recipe::{
     Assignment, DynamicScale, Groups, LossScale, ModelTensor, Options, Recipe, Schedule, Selector,
     Test,
@@ -101,11 +100,6 @@ pub use rules::{
     Lion, MomentType, Muon, NAdam, OutputAxis, Passes, Precision, RAdam, RmsProp, Rounding, Rule,
     Sgd,
 };
-#[doc(hidden)]
-pub use runtime::DisjointRanges;
-#[cfg(target_family = "wasm")]
-#[doc(hidden)]
-pub use runtime::set_executor;
 pub use runtime::{Buffer, Device};
 pub use tensor::{Axes, MatrixLayout};
 

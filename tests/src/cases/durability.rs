@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use cubestep::adapter::LoadOptionsExt;
 use cubestep::{
     AdamW, Buffer, Checkpoint, Device, ErrorKind, Groups, LoadOptions, MomentType, Optimizer,
     Options, Parameter, Precision, RmsProp, Rule, SaveOptions, Sgd, ShareSet, TILE,

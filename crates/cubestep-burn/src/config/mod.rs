@@ -2,7 +2,8 @@
 
 mod selector;
 
-use cubestep::{AnyRule, Assignment, Layer, ModelTensor, OutputAxis, Recipe};
+use cubestep::adapter::{Layer, RecipeExt};
+use cubestep::{AnyRule, Assignment, ModelTensor, OutputAxis, Recipe};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::error::Result;
@@ -46,7 +47,7 @@ impl OptimizerConfig {
         Recipe::new(rule).into()
     }
 
-    cubestep::recipe_methods!(Selector);
+    cubestep::adapter::recipe_methods!(Selector);
 
     /// [`group_by`](Self::group_by), for the parameters that `takes` is true for.
     #[must_use]
@@ -102,7 +103,7 @@ fn tensor_of(parameter: &Parameter) -> ModelTensor<'_> {
 
 impl From<Recipe> for OptimizerConfig {
     fn from(recipe: Recipe) -> Self {
-        Self { recipe: recipe.for_burn() }
+        Self { recipe: recipe.with_rate_from_each_step() }
     }
 }
 

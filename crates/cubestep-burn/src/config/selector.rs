@@ -1,6 +1,7 @@
 //! Which parameters a choice applies to.
 
 use burn::module::ParamGroup;
+use cubestep::adapter::SelectorExt;
 use serde::{Deserialize, Serialize};
 
 use crate::walk::Parameter;

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use burn_cubecl::Cube;
 use burn_cubecl::tensor::CubeTensor;
 use cubestep::Buffer;
+use cubestep::adapter::OptimizerExt;
 
 use crate::error::{Error, Result, or_stop};
 use crate::tensors::{

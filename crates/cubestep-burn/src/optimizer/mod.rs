@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use burn::module::{Module, ParamId};
 use burn::tensor::Tensor;
+use cubestep::adapter::OptimizerExt;
 use cubestep::{AnyRule, Average, Device, Options, Overview, Report};
 use rustc_hash::FxHashSet;
 

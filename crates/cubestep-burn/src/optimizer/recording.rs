@@ -8,7 +8,7 @@ use burn::module::{Module, ParamId};
 use burn::tensor::{Device, Distribution, Tensor};
 use burn_cubecl::Cube;
 use burn_fusion::stream::StreamId;
-use cubestep::CapturedStep;
+use cubestep::adapter::{CapturedStep, OptimizerExt};
 use rustc_hash::FxHashMap;
 
 use super::Optimizer;

@@ -4,6 +4,7 @@
 //! it other ids. So until a state's first step, a parameter with an unknown id may claim it by its path.
 
 use burn::module::ParamId;
+use cubestep::adapter::{OptimizerExt, ParameterExt};
 use cubestep::{Assignment, Buffer};
 use rustc_hash::{FxHashMap, FxHashSet};
 

@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::sync::Arc;
 
+use cubestep::adapter::LoadOptionsExt;
 use cubestep::checkpoint::Loaded;
 use cubestep::{Checkpoint, LoadOptions, SaveOptions};
 use serde::{Deserialize, Serialize};

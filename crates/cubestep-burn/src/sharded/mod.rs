@@ -11,6 +11,7 @@ use std::sync::Arc;
 use burn::module::{Module, ParamId};
 use burn::tensor::Gradients;
 use burn_cubecl::Cube;
+use cubestep::adapter::OptimizerExt;
 use cubestep::checkpoint::Loaded;
 use cubestep::{AnyRule, Assignment, Buffer, Device, LoadOptions, Overview, Report, SaveOptions};
 use cubestep_mpi::mpi::traits::Communicator;

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use candle_core::{DType, Tensor};
 use candle_nn::VarMap;
 use cubestep::Average;
+use cubestep::adapter::OptimizerExt;
 
 use super::init::entries;
 use super::{Optimizer, Variable};

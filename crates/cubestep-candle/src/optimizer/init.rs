@@ -5,6 +5,7 @@ use std::sync::PoisonError;
 
 use candle_core::{Device, Var};
 use candle_nn::VarMap;
+use cubestep::adapter::{OptimizerExt, ParameterExt, RecipeExt};
 use cubestep::{Assignment, Buffer, ModelTensor, Parameter};
 
 use super::{Optimizer, Releasing, Variable};

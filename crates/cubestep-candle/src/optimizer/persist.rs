@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use cubestep::adapter::LoadOptionsExt;
 use cubestep::checkpoint::Loaded;
 use cubestep::{Checkpoint, LoadOptions, SaveOptions};
 

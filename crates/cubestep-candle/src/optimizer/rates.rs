@@ -1,6 +1,7 @@
 //! Learning rates. candle's trait has one rate, and each variable's rate is a multiple of it.
 
 use cubestep::AnyRule;
+use cubestep::adapter::OptimizerExt;
 
 use super::Optimizer;
 use crate::error::Result;

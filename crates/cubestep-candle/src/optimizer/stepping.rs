@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor, Var};
+use cubestep::adapter::OptimizerExt;
 
 use super::{Optimizer, Variable};
 use crate::config::OptimizerConfig;

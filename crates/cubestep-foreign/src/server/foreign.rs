@@ -11,6 +11,7 @@ use cubecl_common::device::{DeviceId, ServiceId};
 use cubecl_server::allocator::ContiguousMemoryLayoutPolicy;
 use cubecl_server::logging::ServerLogger;
 use cubecl_server::server::ServerUtilities;
+use cubestep::adapter::DeviceExt;
 use cubestep::{Buffer, DType, Device, ErrorKind};
 
 use super::engine::Engine;

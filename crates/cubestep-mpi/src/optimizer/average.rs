@@ -2,6 +2,7 @@
 
 use std::hash::{DefaultHasher, Hasher};
 
+use cubestep::adapter::OptimizerExt;
 use cubestep::{Average, Buffer, ErrorKind};
 
 use super::Optimizer;

@@ -4,7 +4,8 @@ mod average;
 mod persist;
 mod stepping;
 
-use cubestep::{AnyRule, Buffer, DisjointRanges, ErrorKind, Overview};
+use cubestep::adapter::{DisjointRanges, OptimizerExt};
+use cubestep::{AnyRule, Buffer, ErrorKind, Overview};
 use mpi::collective::SystemOperation;
 
 use crate::error::Result;
@@ -144,8 +145,7 @@ impl Optimizer {
         Ok(self.model.local.set_group(name, rule)?)
     }
 
-    /// For cubestep's own adapters: see [`cubestep::Optimizer::set_group_but_rate`].
-    #[doc(hidden)]
+    /// For an [adapter](cubestep::adapter): see [`OptimizerExt::set_group_but_rate`].
     pub fn set_group_but_rate(&mut self, name: &str, rule: impl Into<AnyRule>) -> Result {
         Ok(self.model.local.set_group_but_rate(name, rule)?)
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 
+use cubestep::adapter::{CheckpointExt, LoadOptionsExt};
 use cubestep::checkpoint::Loaded;
 use cubestep::{Checkpoint, LoadOptions, SaveOptions, ShareSet};
 

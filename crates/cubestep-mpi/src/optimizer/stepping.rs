@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use cubestep::{Buffer, DType, DisjointRanges, ErrorKind, Report};
+use cubestep::adapter::{DisjointRanges, OptimizerExt};
+use cubestep::{Buffer, DType, ErrorKind, Report};
 use mpi::collective::SystemOperation;
 
 use super::Optimizer;
@@ -139,8 +140,8 @@ impl Optimizer {
         self.whole_report()
     }
 
-    /// For cubestep's own adapters: makes the other ranks' [`step`](Self::step) fail, in place of ours.
-    #[doc(hidden)]
+    /// For an [adapter](cubestep::adapter) that cannot take its [`step`](Self::step): makes the other
+    /// ranks' step fail with `reason`, so that they do not wait.
     pub fn refuse_step(&mut self, reason: String) -> Option<Error> {
         self.run(STEP, Err(ErrorKind::Device { reason }.into())).err()
     }

@@ -299,10 +299,8 @@ impl<'a> Checkpoint<'a> {
         self.files[0].origin.as_deref()
     }
 
-    /// A number that tells one save from another, so that processes can check that they opened the same save. In a
-    /// file with no checksums, the number covers only the metadata. It may differ between releases.
-    #[doc(hidden)]
-    pub fn fingerprint(&self) -> u32 {
+    /// See `adapter::CheckpointExt`.
+    pub(crate) fn fingerprint(&self) -> u32 {
         self.files[0].fingerprint
     }
 

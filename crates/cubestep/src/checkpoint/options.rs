@@ -87,11 +87,8 @@ impl LoadOptions {
         self.allow_extra_tensors()
     }
 
-    /// [`allow_extra`](Self::allow_extra) for tensors and groups alone, for an adapter that judges
-    /// the extra tensors itself.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn allow_extra_tensors(mut self) -> Self {
+    /// See `adapter::LoadOptionsExt`.
+    pub(crate) fn allow_extra_tensors(mut self) -> Self {
         self.allow_extra = true;
         self
     }
@@ -132,11 +129,8 @@ impl LoadOptions {
         self.keep_weights && !self.takes_averages
     }
 
-    /// For cubestep's own adapters: passes over the checkpoint's tensors of these names, if the
-    /// optimizer lacks them.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn ignore(mut self, ignore: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+    /// See `adapter::LoadOptionsExt`.
+    pub(crate) fn ignore(mut self, ignore: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         self.ignore = Some(Arc::new(ignore));
         self
     }
@@ -145,23 +139,23 @@ impl LoadOptions {
         self.ignore.as_ref().is_some_and(|ignore| ignore(name))
     }
 
-    #[doc(hidden)]
-    pub fn allows_extra(&self) -> bool {
+    /// See `adapter::LoadOptionsExt`.
+    pub(crate) fn allows_extra(&self) -> bool {
         self.allow_extra
     }
 
-    #[doc(hidden)]
-    pub fn keeps_weights(&self) -> bool {
+    /// See `adapter::LoadOptionsExt`.
+    pub(crate) fn keeps_weights(&self) -> bool {
         self.keep_weights
     }
 
-    #[doc(hidden)]
-    pub fn transposes(&self, name: &str) -> bool {
+    /// See `adapter::LoadOptionsExt`.
+    pub(crate) fn transposes(&self, name: &str) -> bool {
         self.transpose.as_ref().is_some_and(|transpose| transpose(name))
     }
 
-    #[doc(hidden)]
-    pub fn renamed(&self, name: &str) -> String {
+    /// See `adapter::LoadOptionsExt`.
+    pub(crate) fn renamed(&self, name: &str) -> String {
         self.rename.as_ref().map_or_else(|| name.into(), |rename| rename(name))
     }
 }

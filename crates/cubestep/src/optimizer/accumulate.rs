@@ -60,9 +60,8 @@ impl Optimizer {
         })
     }
 
-    /// For cubestep's own adapters: the sum of each part that has had a gradient since the last step.
-    #[doc(hidden)]
-    pub fn accumulated(&self) -> Vec<Option<&Buffer>> {
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn accumulated(&self) -> Vec<Option<&Buffer>> {
         let mut sums = self.sums.as_ref().map_or_else(Vec::new, GradientSlab::added);
         sums.resize(self.parts().len(), None);
         sums

@@ -239,9 +239,8 @@ impl Optimizer {
         self.note_averages_are_weights()
     }
 
-    /// For cubestep's own adapters: puts the averages in the place of the weights, and keeps no copy.
-    #[doc(hidden)]
-    pub fn overwrite_with_averages(&mut self) -> Result<()> {
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn overwrite_with_averages(&mut self) -> Result<()> {
         named("keep_average", || {
             let averaged = self.averaged_parts()?;
             // SAFETY: an average has the length of its weights, and its own slab.
@@ -252,10 +251,8 @@ impl Optimizer {
         })
     }
 
-    /// For cubestep's own adapters, once the averages have become the weights for good: lets each
-    /// average go on from those weights. What it owed was owed of the trained weights.
-    #[doc(hidden)]
-    pub fn note_averages_are_weights(&mut self) -> Result<()> {
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn note_averages_are_weights(&mut self) -> Result<()> {
         named("keep_average", || self.store.owe_all())
     }
 

@@ -113,10 +113,12 @@ impl Optimizer {
         })
     }
 
-    /// For cubestep's own adapters: [`set_group`](Self::set_group) in the middle of a schedule, where
-    /// a rule's `lr` could mean the present rate or the peak rate. So the rate must stay.
-    #[doc(hidden)]
-    pub fn set_group_but_rate(&mut self, name: &str, rule: impl Into<AnyRule>) -> Result<()> {
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn set_group_but_rate(
+        &mut self,
+        name: &str,
+        rule: impl Into<AnyRule>,
+    ) -> Result<()> {
         self.change_settings("set_group", |optimizer| {
             let rule = rule.into();
             let present = optimizer.groups.list[optimizer.groups.index_of(name)?].lr;

@@ -111,10 +111,8 @@ impl Optimizer {
         Self::with_recipe(device, &groups.0.clone().options(options))
     }
 
-    /// For cubestep's own adapters: an optimizer with no tensors yet, whose `recipe` the adapter
-    /// [resolves](Recipe::resolve) itself.
-    #[doc(hidden)]
-    pub fn with_recipe(device: &Device, recipe: &Recipe) -> Result<Self> {
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn with_recipe(device: &Device, recipe: &Recipe) -> Result<Self> {
         named("new", || {
             let groups = recipe.plan_groups()?;
             let controls = Controls::new(device, &recipe.options)?;

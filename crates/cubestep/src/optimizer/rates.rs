@@ -86,10 +86,8 @@ impl Optimizer {
         Ok(())
     }
 
-    /// For cubestep's own adapters: gives each of `tensors`, which are numbered as they were added,
-    /// its own value of the one rate. A group takes the rate of the first of its tensors.
-    #[doc(hidden)]
-    pub fn set_lrs(&mut self, tensors: &[usize], rates: &[f64]) -> Result<()> {
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn set_lrs(&mut self, tensors: &[usize], rates: &[f64]) -> Result<()> {
         named("set_lr", || {
             rates.iter().try_for_each(|&lr| check::non_negative("lr", lr).map(drop))?;
             let mut of_groups = vec![None; self.groups.list.len()];
@@ -113,10 +111,8 @@ impl Optimizer {
         })
     }
 
-    /// For cubestep's own adapters: lets the rates of `tensors` part from those of their groups later,
-    /// without making a graph stale.
-    #[doc(hidden)]
-    pub fn separate_lrs(&mut self, tensors: &[usize]) -> Result<()> {
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn separate_lrs(&mut self, tensors: &[usize]) -> Result<()> {
         named("set_lr", || tensors.iter().try_for_each(|&tensor| self.separate(tensor)))
     }
 

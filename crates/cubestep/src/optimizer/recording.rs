@@ -97,30 +97,27 @@ impl Optimizer {
 }
 
 /// What the steps in a framework's graph need of their optimizer.
-#[doc(hidden)]
 pub struct CapturedStep {
     generation: u64,
     plan: Option<Arc<StepPlan>>,
 }
 
-/// Calls for cubestep's own adapters, which record a whole training step. They may change in any release.
-#[doc(hidden)]
+// The calls for a framework that records a whole training step.
 impl Optimizer {
-    /// Makes steps change nothing, until [`end_warm_up`](Self::end_warm_up). A graph that captures such a step
-    /// takes a real one when it is replayed.
-    pub fn begin_warm_up(&mut self) {
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn begin_warm_up(&mut self) {
         self.controls.hold(true);
     }
 
-    /// Lets steps train again, and returns what a graph of the last step needs.
-    pub fn end_warm_up(&mut self) -> CapturedStep {
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn end_warm_up(&mut self) -> CapturedStep {
         self.controls.hold(false);
         self.last = LastStep::Unmeasured;
         CapturedStep { generation: self.generation, plan: self.plans.last.take() }
     }
 
-    /// Brings the settings on the device up to date for a replay of `step`, which must follow.
-    pub fn prepare_replay(&mut self, step: &CapturedStep) -> Result<()> {
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn prepare_replay(&mut self, step: &CapturedStep) -> Result<()> {
         named("replay", || {
             self.check_can_step()?;
             self.check_no_sums()?;

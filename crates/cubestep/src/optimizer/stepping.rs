@@ -64,10 +64,8 @@ impl Optimizer {
         named("step_lent", || self.step_given(&Given::of_pairs(pairs, &self.store.parts)?))
     }
 
-    /// For cubestep's own adapters: a [`step_lent`](Self::step_lent) on further tensors, which belongs to
-    /// the same training step as the last call. The averages count that step once.
-    #[doc(hidden)]
-    pub fn continue_step_lent<'a>(
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn continue_step_lent<'a>(
         &mut self,
         pairs: impl IntoIterator<Item = Option<(&'a Buffer, &'a Buffer)>>,
     ) -> Result<()> {
@@ -136,9 +134,12 @@ impl Optimizer {
         })
     }
 
-    /// For cubestep's own adapters: [`measure`](Self::measure), with no wait. The measurement goes to the four f32 of `out`.
-    #[doc(hidden)]
-    pub fn measure_into<'a>(&mut self, grads: impl IntoGradients<'a>, out: &Buffer) -> Result<()> {
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn measure_into<'a>(
+        &mut self,
+        grads: impl IntoGradients<'a>,
+        out: &Buffer,
+    ) -> Result<()> {
         named("measure", || {
             operand::typed("out", out, self.device(), DType::F32)?;
             check::length("out", out.len(), "a measurement", 4)?;
@@ -147,9 +148,8 @@ impl Optimizer {
         })
     }
 
-    /// For cubestep's own adapters: [`apply`](Self::apply), with each shard's measurement in `measurements`, which begins its allocation.
-    #[doc(hidden)]
-    pub fn apply_from<'a>(
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn apply_from<'a>(
         &mut self,
         grads: impl IntoGradients<'a>,
         measurements: &Buffer,

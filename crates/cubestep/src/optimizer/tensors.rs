@@ -78,10 +78,8 @@ impl Optimizer {
         })
     }
 
-    /// For cubestep's own adapters: renames a tensor. The name seeds the tensor's rounding noise, so
-    /// the noise changes too. A gradient slab that exists keeps the old name.
-    #[doc(hidden)]
-    pub fn rename(&mut self, tensor: &str, name: &str) -> Result<()> {
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn rename(&mut self, tensor: &str, name: &str) -> Result<()> {
         named("rename", || {
             let index = self.store.parts.index_of(tensor)?;
             check::name("a tensor's name", name)?;

@@ -263,22 +263,18 @@ impl Recipe {
         self
     }
 
-    /// For an adapter: whether any choice picks its tensors with a selector.
-    #[doc(hidden)]
-    pub fn has_selectors(&self) -> bool {
+    /// See `adapter::RecipeExt`.
+    pub(crate) fn has_selectors(&self) -> bool {
         self.muon.is_some() || !self.groups.is_empty() || !self.choices.is_empty()
     }
 
-    /// For Burn, which gives each step its rate, and which tells each tensor's [`Layer`](super::Layer).
-    #[doc(hidden)]
-    #[must_use]
-    pub fn for_burn(self) -> Self {
+    /// See `adapter::RecipeExt`.
+    pub(crate) fn with_rate_from_each_step(self) -> Self {
         Self { rate_source: RateSource::EachStep, ..self }
     }
 
-    /// For an adapter: converts the framework's own selectors, of type `G`, after serde has read them.
-    #[doc(hidden)]
-    pub fn bind_selectors<G: DeserializeOwned>(
+    /// See `adapter::RecipeExt`.
+    pub(crate) fn bind_selectors<G: DeserializeOwned>(
         mut self,
         convert: impl Fn(G) -> Selector,
     ) -> Result<Self, impl std::fmt::Display> {

@@ -1,7 +1,7 @@
 //! The calls that every adapter's config has, by the same names.
 
-/// For cubestep's own adapters: defines the choices of a [`Recipe`](crate::Recipe) on a config whose
-/// field `recipe` holds one. `$selector` is the adapter's type of selector.
+/// Defines the choices of a [`Recipe`](crate::Recipe) on an adapter's config, whose field `recipe` holds
+/// that recipe. Call it in the config's `impl`, with the adapter's type of selector.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! recipe_methods {

@@ -62,9 +62,8 @@ impl Selector {
         Self::Test(Test { closure: Some(Arc::new(closure)), json: None })
     }
 
-    /// For an adapter: a [`test`](Self::test) that serialises as the framework's own selector.
-    #[doc(hidden)]
-    pub fn of_framework(
+    /// See `adapter::SelectorExt`.
+    pub(crate) fn of_framework(
         own: &impl Serialize,
         closure: impl Fn(&ModelTensor) -> bool + Send + Sync + 'static,
     ) -> Self {

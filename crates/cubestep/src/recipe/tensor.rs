@@ -19,20 +19,18 @@ pub struct ModelTensor<'a> {
     pub group: Option<&'a str>,
     /// What the program has said of the tensor's matrices. It overrides what the recipe says.
     pub layout: Option<&'a MatrixLayout>,
-    #[doc(hidden)]
+    /// What the framework knows of the tensor's layer.
     pub layer: Layer,
     /// For a LoRA adapter, the weight that it adapts.
-    #[doc(hidden)]
     pub adapts: Option<&'a ModelTensor<'a>>,
     /// The framework's own object, for a closure that a user of an adapter wrote.
-    #[doc(hidden)]
     pub native: Option<&'a dyn Any>,
 }
 
 /// What a framework knows of the layer that a tensor belongs to.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layer {
+    /// The framework does not tell layers apart, so names and shapes decide.
     Unknown,
     /// The matrix of a linear layer, with its outputs on the last axis.
     Linear,
@@ -40,6 +38,7 @@ pub enum Layer {
     Filters,
     /// The filters of a transposed convolution.
     TransposedFilters,
+    /// None of those, such as an embedding or a bias.
     Other,
 }
 

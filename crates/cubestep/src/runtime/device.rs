@@ -145,9 +145,8 @@ impl Device {
         named("from_client", || Self::pin(client))
     }
 
-    /// For `cubestep-foreign` alone. `locator` gives the address of the allocation that has an id.
-    #[doc(hidden)]
-    pub fn from_foreign_client(
+    /// See `adapter::DeviceExt`.
+    pub(crate) fn from_foreign_client(
         client: Client,
         locator: &'static (dyn Fn(usize) -> Option<usize> + Send + Sync),
     ) -> Result<Self> {

@@ -10,9 +10,8 @@ use rustc_hash::FxHashMap;
 use super::buffer::Buffer;
 use crate::error::{Checked, ErrorKind};
 
-/// Named ranges of memory, none of which overlaps another. It is exported, hidden, for cubestep's own adapters.
-///
-/// For each space of `Buffer::place`, it maps a range's first byte to its end and its name.
+/// Named ranges of memory, none of which overlaps another.
+// For each space of `Buffer::place`, it maps a range's first byte to its end and its name.
 #[derive(Debug)]
 pub struct DisjointRanges<Name = String>(FxHashMap<usize, BTreeMap<usize, (usize, Name)>>);
 

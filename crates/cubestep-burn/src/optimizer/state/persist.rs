@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use burn::module::ParamId;
+use cubestep::adapter::LoadOptionsExt;
 use cubestep::checkpoint::{Loaded, TensorInfo};
 use cubestep::{Assignment, Checkpoint, DType, LoadOptions, OutputAxis, SaveOptions};
 use rustc_hash::FxHashMap;

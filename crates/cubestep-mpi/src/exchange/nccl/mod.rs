@@ -18,6 +18,7 @@ mod worker;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use cubestep::adapter::OptimizerExt;
 use cubestep::{Buffer, DType, Device, ErrorKind};
 use mpi::collective::SystemOperation;
 

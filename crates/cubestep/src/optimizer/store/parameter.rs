@@ -57,9 +57,8 @@ impl<'a> Parameter<'a> {
         Self::new(name, InitialWeights::Adopted(weights.clone())).dtype(weights.dtype())
     }
 
-    /// For `cubestep-mpi` alone: adopted weights that checkpoints save and load, as if they were owned.
-    #[doc(hidden)]
-    pub fn adopted_and_saved(name: &str, weights: &Buffer) -> Self {
+    /// See `adapter::ParameterExt`.
+    pub(crate) fn adopted_and_saved(name: &str, weights: &Buffer) -> Self {
         Self { is_saved: true, ..Self::adopted(name, weights) }
     }
 
@@ -136,10 +135,8 @@ impl<'a> Parameter<'a> {
         self
     }
 
-    /// For cubestep's own adapters: gives the tensor what a recipe has chosen for it.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn assigned(mut self, assignment: &'a Assignment) -> Self {
+    /// See `adapter::ParameterExt`.
+    pub(crate) fn assigned(mut self, assignment: &'a Assignment) -> Self {
         self.assignment = Some(assignment);
         self
     }

@@ -15,7 +15,8 @@ type Executor = fn(Pin<&mut dyn Future<Output = ()>>);
 
 thread_local!(static EXECUTOR: std::cell::Cell<Option<Executor>> = const { std::cell::Cell::new(None) });
 
-/// Lets blocking calls work in a browser. It is for cubestep's own tests, and may change in any release.
+/// Lets blocking calls work in a browser, on a thread where `executor` can run a future to its end.
+/// It returns the executor that the thread had.
 #[cfg(target_family = "wasm")]
 pub fn set_executor(executor: Option<Executor>) -> Option<Executor> {
     EXECUTOR.replace(executor)
