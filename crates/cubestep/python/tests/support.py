@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.optim import Optimizer
 
-import cubestep_torch
+from cubestep_torch.command import main
 
 STORED = Path(__file__).resolve().parents[4] / "tests" / "checkpoints"
 SAMPLES = Path(__file__).resolve().parent / "samples"
@@ -131,7 +131,7 @@ def assert_paired(path: Path, model: nn.Module, optimizer: Optimizer) -> None:
 
 
 def command(*args: object) -> None:
-    cubestep_torch.main([str(arg) for arg in args])
+    main([str(arg) for arg in args])
 
 
 def back(file: Path, path: Path, *flags: object) -> Any:

@@ -32,7 +32,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.optim import SGD, AdamW
 
 import cubestep_torch
-from _cubestep_torch import pairing
+from cubestep_torch import pairing
 
 
 def test_the_script_needs_neither_numpy_nor_transformers(file: Path, path: Path) -> None:
@@ -40,7 +40,7 @@ def test_the_script_needs_neither_numpy_nor_transformers(file: Path, path: Path)
     torch.save(snapshot(model, optimizer), file)
     for name in ("numpy", "transformers"):
         file.with_name(f"{name}.py").write_text("raise ModuleNotFoundError('it is hidden')")
-    script = [sys.executable, cubestep_torch.__file__, "from-torch", str(file), str(path)]
+    script = [sys.executable, *cubestep_torch.__path__, "from-torch", str(file), str(path)]
     subprocess.run(script, check=True, cwd=file.parent, env={"PYTHONPATH": str(file.parent)})
     assert_paired(path, model, optimizer)
 

@@ -13,9 +13,8 @@ import torch
 from support import STORED, assert_same, contents, holding, network, rewrite, snapshot, trained
 from torch.optim import AdamW
 
-from _cubestep_torch import blocks
-from _cubestep_torch.reader import open_checkpoint
-from cubestep_torch import load, save
+from cubestep_torch import blocks, load, save
+from cubestep_torch.reader import open_checkpoint
 
 SHARES = [f"share-{number}.0123456789abcdef.safetensors" for number in range(3)]
 

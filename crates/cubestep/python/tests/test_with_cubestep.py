@@ -1,8 +1,7 @@
-"""Runs that move to the Rust library and back. `CUBESTEP_RUNNER` is the command of its runner."""
+"""Runs that move to the Rust library and back. `CUBESTEP_EXAMPLES` is its examples' folder."""
 
 import copy
 import os
-import shlex
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -27,16 +26,16 @@ from torch.optim import SGD, Adam, AdamW
 
 from cubestep_torch import load, save
 
-RUNNER = shlex.split(os.environ.get("CUBESTEP_RUNNER", ""))
-pytestmark = pytest.mark.skipif(not RUNNER, reason="CUBESTEP_RUNNER is not set")
+EXAMPLES = os.environ.get("CUBESTEP_EXAMPLES", "")
+pytestmark = pytest.mark.skipif(not EXAMPLES, reason="CUBESTEP_EXAMPLES is not set")
 
 
 def step_in_cubestep(model: nn.Module, path: Path, *flags: str, scale: float = 1.0) -> str:
-    """One step on the model's gradients. It returns the runner's error, if there is one."""
+    """One step on the model's gradients. It returns the example's error, if there is one."""
     grads = {name: p.grad * scale for name, p in model.named_parameters() if p.grad is not None}
     real = {k: torch.view_as_real(v) if v.is_complex() else v for k, v in grads.items()}
     save_file({k: v.contiguous() for k, v in real.items()}, file := path.with_name("grads"))
-    arguments = [*RUNNER, "example", "continue_torch", str(path), str(file), *flags]
+    arguments = [f"{EXAMPLES}/continue_torch", "--backend=cpu", str(path), str(file), *flags]
     done = subprocess.run(arguments, capture_output=True, text=True)
     return f"status {done.returncode}: {done.stderr}" if done.returncode else ""
 
@@ -156,8 +155,8 @@ def test_a_run_goes_to_candle_and_back(tmp_path: Path) -> None:
     train_on(model, optimizer, 2)
     save_file(model.state_dict(), tmp_path / "weights")
     save(model, optimizer, tmp_path / "state", owned=False)
-    runner = Path(RUNNER[-1]).with_name("cubestep-candle-runner")
-    subprocess.run([runner, "continue-torch", tmp_path], check=True)
+    example = f"{EXAMPLES}/candle_continue_torch"
+    subprocess.run([example, tmp_path / "weights", tmp_path / "state"], check=True)
 
     back = nn.Linear(5, 3)
     resumed = AdamW(back.parameters())
