@@ -3,7 +3,7 @@
 A small GPT-2, with tied embeddings and a frozen layer, takes 10 steps under each, and must match 20
 under PyTorch. PyTorch computes every gradient. It needs torch, transformers and safetensors.
 
-Usage: python torch_round_trip.py BACKEND RUNNER...    as in: cpu cargo xtask
+Usage: python torch_round_trip.py BACKEND COMMAND...    as in: cpu cargo xtask
 """
 
 import subprocess
@@ -54,12 +54,12 @@ def in_torch(model, optimizer, steps):
 
 
 def convert(*args):
-    subprocess.run([sys.executable, cubestep_torch.__file__, *args], check=True)
+    subprocess.run([sys.executable, *cubestep_torch.__path__, *args], check=True)
 
 
 def in_cubestep(model, optimizer, steps, folder):
     """Goes there and back through the script, and returns a new model and optimizer."""
-    backend, *runner = sys.argv[1:]
+    backend, *command = sys.argv[1:]
     before, checkpoint, grads, after = (folder / name for name in ("a.pt", "c", "g", "b.pt"))
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, before)
     convert("from-torch", before, checkpoint)
@@ -67,7 +67,7 @@ def in_cubestep(model, optimizer, steps, folder):
         backward(model, step)
         save_file({n: p.grad for n, p in model.named_parameters() if p.requires_grad}, grads)
         example = ["example", "continue_torch", checkpoint, grads, "--backend", backend]
-        subprocess.run([*runner, *example], check=True)
+        subprocess.run([*command, *example], check=True)
         cubestep_torch.load(model, optimizer, checkpoint)
 
     convert("to-torch", before, checkpoint, "--out", after)

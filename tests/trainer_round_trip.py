@@ -5,7 +5,7 @@ a falling rate, and its gradients are recorded. Two more runs take those gradien
 10 steps in cubestep, and the other its first 10. Each move is one command of the converter.
 It needs torch, transformers, accelerate and safetensors, and about 4 GB of temporary files.
 
-Usage: python trainer_round_trip.py BACKEND RUNNER...    as in: cpu cargo xtask
+Usage: python trainer_round_trip.py BACKEND COMMAND...    as in: cpu cargo xtask
 """
 
 import subprocess
@@ -98,15 +98,15 @@ class Replay(TrainerCallback):
 
 
 def convert(*args):
-    subprocess.run([sys.executable, cubestep_torch.__file__, *args], check=True)
+    subprocess.run([sys.executable, *cubestep_torch.__path__, *args], check=True)
 
 
 def in_cubestep(checkpoint, steps, record):
-    backend, *runner = sys.argv[1:]
+    backend, *command = sys.argv[1:]
     for step in steps:
         files = [checkpoint, record.folder / f"grads-{step}"]
         flags = ["--next-lr", repr(record.next_rates[step]), "--backend", backend]
-        subprocess.run([*runner, "example", "continue_torch", *files, *flags], check=True)
+        subprocess.run([*command, "example", "continue_torch", *files, *flags], check=True)
 
 
 def arrays_of(trainer):

@@ -23,6 +23,7 @@ jobs:
             ~/.cargo/registry
             ~/.local/share/tracel
           key: linux-${{ hashFiles('Cargo.lock') }}
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
 
   fresh-project:
@@ -42,7 +43,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 && rustup default 1.95
       - run: brew install mpich
-      - run: cargo xtask test --backend metal
+      - run: cargo xtask test --all --backend metal
 
   # The rest need a self-hosted runner with the job's label, and are off until the repository
   # variable that they name is "true". Pull requests never reach those machines.
@@ -52,7 +53,7 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - run: cargo xtask test --backend cuda
+      - run: cargo xtask test --all --backend cuda
 
   vulkan:
     if: vars.CUDA_RUNNER == 'true' && github.event_name == 'push'
@@ -60,7 +61,7 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - run: cargo xtask test --backend vulkan
+      - run: cargo xtask test --all --backend vulkan
 
   rocm:
     if: vars.ROCM_RUNNER == 'true' && github.event_name == 'push'
@@ -68,4 +69,4 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - run: cargo xtask test --backend rocm
+      - run: cargo xtask test --all --backend rocm

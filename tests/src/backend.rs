@@ -8,6 +8,7 @@ use cubestep::{Backend, Device};
 
 use crate::foreign::{self, FOREIGN_CPU, FOREIGN_CUDA};
 use crate::offline::{self, METAL_ON_CPU};
+use crate::rocm_on_cpu;
 
 /// The value of a `--backend` option.
 #[derive(Clone, Copy, Debug)]
@@ -16,14 +17,20 @@ pub enum TestBackend {
     Library(Backend),
     /// Metal's source, compiled by clang for the host.
     MetalOnCpu,
+    /// The backend `rocm`, under AMD's own HIP, on an interpreter of the card's machine code.
+    RocmOnCpu,
     /// The `CpuDevice` of `cubestep-foreign`.
     ForeignCpu,
     /// Its `CudaDevice`, on a stream of the tests' own.
     ForeignCuda,
 }
 
-const OWN: [TestBackend; 3] =
-    [TestBackend::MetalOnCpu, TestBackend::ForeignCpu, TestBackend::ForeignCuda];
+const OWN: [TestBackend; 4] = [
+    TestBackend::MetalOnCpu,
+    TestBackend::RocmOnCpu,
+    TestBackend::ForeignCpu,
+    TestBackend::ForeignCuda,
+];
 
 impl TestBackend {
     /// Opens the default device.
@@ -31,8 +38,9 @@ impl TestBackend {
         match self {
             Self::Library(backend) => Ok(Device::open(backend)?),
             Self::MetalOnCpu => offline::metal_on_cpu(),
-            Self::ForeignCpu => foreign::cpu(),
-            Self::ForeignCuda => foreign::cuda(),
+            Self::RocmOnCpu => rocm_on_cpu::open(),
+            Self::ForeignCpu => foreign::open_cpu(),
+            Self::ForeignCuda => foreign::open_cuda(),
         }
     }
 }
@@ -58,6 +66,7 @@ impl fmt::Display for TestBackend {
         match self {
             Self::Library(backend) => backend.fmt(f),
             Self::MetalOnCpu => f.pad(METAL_ON_CPU),
+            Self::RocmOnCpu => f.pad("rocm-on-cpu"),
             Self::ForeignCpu => f.pad(FOREIGN_CPU),
             Self::ForeignCuda => f.pad(FOREIGN_CUDA),
         }

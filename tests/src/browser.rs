@@ -88,7 +88,8 @@ impl Wake for Sleeper {
 }
 
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
-    let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Sleeper)));
+    let mut future = pin!(future);
+    let waker = Waker::from(Arc::new(Sleeper));
     loop {
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(output) => return output,
@@ -141,7 +142,8 @@ pub fn run_vector(contents: &[u8]) -> Result<()> {
 fn a_blocking_call_is_an_error_and_changes_nothing(device: &Device) -> Result<()> {
     let mut optimizer = Optimizer::new(device, AdamW::new(), Options::new())?;
     optimizer.add([Parameter::zeros("w", 1)])?;
-    let (buffer, options) = (Buffer::zeros(device, 1)?, SaveOptions::new());
+    let buffer = Buffer::zeros(device, 1)?;
+    let options = SaveOptions::new();
     let before = optimizer.to_bytes(&options)?;
     optimizer.step([&buffer])?;
     let mut checkpoint = cubestep::Checkpoint::from_bytes(&before)?;
@@ -184,8 +186,8 @@ fn diverge(out: &mut Output<f32>) {
 
 /// It leaves the device unusable, so the page must be loaded again.
 fn a_kernel_that_the_browser_refuses_is_an_error(device: &Device) -> Result<()> {
-    let (out, mut launch) =
-        (Buffer::zeros(device, 2)?, Launch::new(device, "diverge", [1; 3], [2, 1, 1])?);
+    let out = Buffer::zeros(device, 2)?;
+    let mut launch = Launch::new(device, "diverge", [1; 3], [2, 1, 1])?;
     let argument = launch.output("out", &out, 2)?;
     launch.run(|client, cubes, units| diverge::launch(client, cubes, units, argument))?;
     refused(out.read::<f32>(), "the browser refused some work")?;

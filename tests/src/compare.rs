@@ -48,7 +48,8 @@ pub fn relatively_close(name: &str, got: &[f32], want: &[f64], tolerance: f64) -
 pub fn close_in_norm(name: &str, got: &[f32], want: &[f64], tolerance: f64) -> Result<()> {
     equal(&format!("the length of {name}"), got.len(), want.len())?;
     let error: f64 = got.iter().zip(want).map(|(&got, want)| (f64::from(got) - want).powi(2)).sum();
-    let (error, norm) = (error.sqrt(), want.iter().map(|want| want * want).sum::<f64>().sqrt());
+    let error = error.sqrt();
+    let norm = want.iter().map(|want| want * want).sum::<f64>().sqrt();
     expect(error <= tolerance * norm, || format!("{name} is off by {:e} of its norm", error / norm))
 }
 

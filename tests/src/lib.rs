@@ -3,18 +3,25 @@
 //! A case is a function of a [`cubestep::Device`], listed in its file's `CASES`. That is all it takes
 //! to run it on each backend, and to compile its kernels for the backends that are not present.
 
+// The cases of `cubestep-foreign` are compiled both here and in that crate.
+extern crate self as cubestep_tests;
+
 pub mod backend;
 #[cfg(target_family = "wasm")]
 pub mod browser;
 mod cases;
+pub mod commands;
 pub mod compare;
 pub mod data;
-mod foreign;
+pub mod examples;
+pub mod foreign;
 pub mod halves;
+pub mod harness;
 pub mod offline;
 pub mod oracle;
 pub mod programs;
 pub mod ranks;
+pub mod rocm_on_cpu;
 pub mod suite;
 pub mod table;
 pub mod vectors;
@@ -31,7 +38,7 @@ struct BrowserPage;
 #[doc = include_str!("../../docs/checkpoints.md")]
 struct CheckpointsPage;
 
-#[cfg(all(doctest, feature = "foreign"))]
+#[cfg(all(doctest, feature = "foreign-cpu"))]
 #[doc = include_str!("../../docs/foreign.md")]
 struct ForeignPage;
 

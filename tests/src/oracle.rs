@@ -1,8 +1,9 @@
 //! The formulas in plain f64. They share no code with the kernels.
 
+use crate::examples::lion::Lion;
 use cubestep::packed::Column;
 use cubestep::{Adam, AdamW, AdjustLr, Muon, Optimizer, OutputAxis, Sgd};
-use cubestep_examples::lion::Lion;
+use ndarray::ArrayView2;
 
 /// `values` in f64.
 pub fn widen(values: &[f32]) -> Vec<f64> {
@@ -86,7 +87,9 @@ impl Tensor {
     pub fn update(&mut self, settings: &Settings, bias: (f64, f64), grad: &[f32], grad_scale: f64) {
         let s = &settings.of;
         for (i, &grad) in grad.iter().enumerate() {
-            let (w, m, v) = (&mut self.weights[i], &mut self.exp_avg[i], &mut self.exp_avg_sq[i]);
+            let w = &mut self.weights[i];
+            let m = &mut self.exp_avg[i];
+            let v = &mut self.exp_avg_sq[i];
             let mut g = f64::from(grad) * if s.maximize { -grad_scale } else { grad_scale };
             if !settings.decoupled {
                 g += s.weight_decay * *w;
@@ -130,7 +133,9 @@ pub fn divide(a: &[f32], b: &[f32]) -> Vec<f64> {
 
 /// `(da, db)`, by the textbook's formula.
 pub fn divide_backward(a: &[f32], b: &[f32], dy: &[f32]) -> (Vec<f64>, Vec<f64>) {
-    let (a, b, dy) = (widen(a), widen(b), widen(dy));
+    let a = widen(a);
+    let b = widen(b);
+    let dy = widen(dy);
     (0..a.len()).map(|i| (dy[i] / b[i], -dy[i] * a[i] / (b[i] * b[i]))).unzip()
 }
 
@@ -169,8 +174,8 @@ impl Packed {
             v = most;
         }
         let u = column.lr * m / correction(b1) / ((v.max(0.0) / correction(b2)).sqrt() + self.eps);
-        let (min, max) =
-            (column.min.unwrap_or(f64::NEG_INFINITY), column.max.unwrap_or(f64::INFINITY));
+        let min = column.min.unwrap_or(f64::NEG_INFINITY);
+        let max = column.max.unwrap_or(f64::INFINITY);
         [(w - clean(u, self.max_update)).clamp(min, max), m, v]
     }
 }
@@ -203,8 +208,10 @@ pub fn lion(s: &Lion, weights: &mut [f64], exp_avg: &mut [f64], grad: &[f64]) {
 
 /// `a * b^T`, where each row of both has `depth` numbers.
 fn times_transposed(a: &[f64], b: &[f64], depth: usize) -> Vec<f64> {
-    let dot = |x: &[f64], y: &[f64]| x.iter().zip(y).map(|(x, y)| x * y).sum::<f64>();
-    a.chunks(depth).flat_map(|x| b.chunks(depth).map(move |y| dot(x, y))).collect()
+    let [a, b] = [a, b].map(|numbers| {
+        ArrayView2::from_shape((numbers.len() / depth, depth), numbers).expect("the rows are whole")
+    });
+    a.dot(&b.t()).iter().copied().collect()
 }
 
 /// The transpose of a matrix with `columns` columns.

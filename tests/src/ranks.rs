@@ -1,6 +1,7 @@
-//! Starts this program again as several MPI ranks.
+//! Starts a program as several MPI ranks.
 
 use std::ffi::OsStr;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
@@ -18,21 +19,27 @@ const OPEN_MPI: [(&str, &str); 6] = [
     ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
 ];
 
-/// The command that runs this program with `args` as `count` ranks.
+/// The command that runs this program again, with `args`, as `count` ranks.
+pub fn mpirun(count: u32, args: &[impl AsRef<OsStr>]) -> Result<Command> {
+    Ok(mpirun_program(count, &std::env::current_exe()?, args))
+}
+
+/// The command that runs `program` with `args` as `count` ranks.
 ///
 /// Ranks may share a GPU, which NCCL allows only to ranks of different hosts. So each rank claims a host of its
 /// own, and they talk over the loopback interface.
-pub fn mpirun(count: u32, args: &[impl AsRef<OsStr>]) -> Result<Command> {
+pub fn mpirun_program(count: u32, program: &Path, args: &[impl AsRef<OsStr>]) -> Command {
     let mut command = Command::new("mpirun");
     command.envs(OPEN_MPI).envs([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);
     for rank in 0..count {
-        command.args((rank > 0).then_some(":")).args(["-n", "1"]);
-        command.args(
-            ["env".into(), format!("NCCL_HOSTID={rank}")]
-                .iter()
-                .filter(|_| cfg!(target_os = "linux")),
-        );
-        command.arg(std::env::current_exe()?).args(args);
+        if rank > 0 {
+            command.arg(":");
+        }
+        command.args(["-n", "1"]);
+        if cfg!(target_os = "linux") {
+            command.arg("env").arg(format!("NCCL_HOSTID={rank}"));
+        }
+        command.arg(program).args(args);
     }
-    Ok(command)
+    command
 }

@@ -1,13 +1,16 @@
 //! Runs the cases and the vectors as tests.
 
+use std::process::ExitCode;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
+use clap::Parser;
 use cubestep::Device;
-use libtest_mimic::{Arguments, Failed, Trial};
+use libtest_mimic::Trial;
 
 use crate::backend::TestBackend;
-use crate::{cases, foreign, offline, programs, table, vectors};
+use crate::harness::{Harness, trial};
+use crate::{cases, foreign, offline, programs, rocm_on_cpu, table, vectors};
 
 /// A named function that checks one promise. In this crate it does so on any device.
 pub struct Case<Run = fn(&Device) -> Result<()>> {
@@ -41,11 +44,6 @@ macro_rules! list {
 }
 pub use list;
 
-/// A test that fails with `run`'s error.
-pub fn trial(name: String, run: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
-    Trial::test(name, || run().map_err(|error| Failed::from(format!("{error:#}"))))
-}
-
 /// Runs `work` on a thread of its own, which CubeCL gives a stream of its own.
 pub fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| scope.spawn(work).join()).expect("the thread does not panic")
@@ -55,7 +53,7 @@ type Test = Box<dyn FnOnce(&Device) -> Result<()> + Send>;
 
 /// The tests of one backend. If it has no device, each of them fails.
 #[cfg_attr(not(target_pointer_width = "64"), expect(unused_variables))]
-fn trials(backend: TestBackend, large: bool) -> Vec<Trial> {
+pub(crate) fn trials(backend: TestBackend, large: bool) -> Vec<Trial> {
     let device =
         Arc::new(LazyLock::new(move || backend.open().map_err(|error| format!("{error:#}"))));
     let on_device = |name: &str, run: Test| {
@@ -65,6 +63,8 @@ fn trials(backend: TestBackend, large: bool) -> Vec<Trial> {
         })
     };
     let cases = cases::all().chain(programs::CASES).chain(foreign::cases_of(&backend.to_string()));
+    let is_emulated_rocm = matches!(backend, TestBackend::RocmOnCpu);
+    let cases = cases.chain(rocm_on_cpu::CASES.iter().filter(|_| is_emulated_rocm));
     #[cfg(target_pointer_width = "64")]
     let cases = cases.chain(cases::large::CASES.iter().filter(|_| large));
     let cases = cases.map(|case| on_device(case.name(), Box::new(case.run)));
@@ -77,43 +77,24 @@ fn trials(backend: TestBackend, large: bool) -> Vec<Trial> {
     cases.chain(table).chain(vectors).collect()
 }
 
-/// Which tests to run.
-#[derive(Debug, clap::Args)]
-pub struct Selection {
-    /// Run the cases and the vectors on this backend
-    #[arg(long)]
-    backend: Vec<TestBackend>,
+/// The conformance suite
+#[derive(Parser)]
+struct TargetArgs {
     /// Add the cases that need a GPU with 48 GiB
     #[arg(long)]
     large: bool,
-    /// Compile the cases' kernels for every kind of GPU, with no device
-    #[arg(long, required_unless_present = "backend")]
-    compile: bool,
-    /// Leave out the tests whose names contain this
-    #[arg(long)]
-    skip: Vec<String>,
-    /// Run only the tests whose names contain one of these
-    filter: Vec<String>,
+    #[command(flatten)]
+    harness: Harness,
 }
 
-/// Runs the tests, and returns whether there were some and all passed.
-pub fn run(selection: Selection) -> bool {
-    let backends = selection.backend.iter();
-    let mut tests: Vec<_> =
-        backends.flat_map(|&backend| trials(backend, selection.large)).collect();
-    if selection.compile {
-        tests.extend(offline::trials());
-    }
-    let Selection { filter, skip, .. } = selection;
-    tests.retain(|test| filter.is_empty() || filter.iter().any(|part| test.name().contains(part)));
-    run_trials(tests, None, skip)
+/// The `main` of the test target of the backend with this name.
+pub fn test_backend(name: &str) -> ExitCode {
+    let args = TargetArgs::parse();
+    let backend = name.parse().expect("each test target names a backend");
+    args.harness.run(trials(backend, args.large))
 }
 
-/// Runs the `tests` whose names contain `filter` and nothing of `skip`, and returns whether there were some and
-/// all passed.
-pub fn run_trials(tests: Vec<Trial>, filter: Option<String>, skip: Vec<String>) -> bool {
-    // The CPU runtime's workers spin, and some cases measure the device's memory.
-    let arguments = Arguments { test_threads: Some(1), filter, skip, ..Arguments::default() };
-    let conclusion = libtest_mimic::run(&arguments, tests);
-    !conclusion.has_failed() && conclusion.num_passed > 0
+/// The `main` of the test target that compiles for every kind of GPU.
+pub fn test_compilers() -> ExitCode {
+    TargetArgs::parse().harness.run(offline::trials())
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::runner::{Runner, target_dir};
+use crate::build::{Build, target_dir};
 use crate::{root, setup};
 
 xflags::xflags! {
@@ -20,18 +20,24 @@ xflags::xflags! {
 const MAX_BYTES: u64 = 60 << 20;
 const NAME: &str = "cubestep-bundle";
 
-/// What goes in beside the runner, and its name there.
-const CONTENTS: [(&str, &str); 12] = [
+/// Every backend of this system.
+const FEATURES: &[&str] = if cfg!(target_os = "macos") {
+    &["cpu", "metal", "foreign-cpu"]
+} else {
+    &["cpu", "cuda", "rocm", "metal", "vulkan", "foreign-cuda", "compile"]
+};
+
+/// What goes in beside the program, and its name there.
+const CONTENTS: [(&str, &str); 11] = [
     ("tests/vectors", "vectors"),
     ("tests/torch_round_trip.py", ""),
     ("tests/trainer_round_trip.py", ""),
-    ("crates/bench/peers/torch_baseline.py", ""),
-    ("crates/bench/peers/muon_baseline.py", ""),
-    ("crates/bench/peers/symmetric_triton.py", ""),
-    ("crates/bench/peers/specialist_baseline.py", ""),
-    ("crates/cubestep/python/cubestep_torch.py", ""),
-    ("crates/cubestep/python/_cubestep_torch", ""),
-    ("crates/examples/data/README.md", "DIGITS.md"),
+    ("benches/peers/torch_baseline.py", ""),
+    ("benches/peers/muon_baseline.py", ""),
+    ("benches/peers/symmetric_triton.py", ""),
+    ("benches/peers/specialist_baseline.py", ""),
+    ("crates/cubestep/python/cubestep_torch", ""),
+    ("crates/cubestep/examples/digits/README.md", "DIGITS.md"),
     ("LICENSE-MIT", ""),
     ("LICENSE-APACHE", ""),
 ];
@@ -43,9 +49,12 @@ pub fn run(shell: &Shell, args: Vec<OsString>) -> Result<()> {
 
     let stage = shell.create_temp_dir()?;
     let folder = shell.create_dir(stage.path().join(NAME))?;
-    shell.copy_file(Runner::core(shell)?.path, folder.join("cubestep"))?;
+    let program =
+        Build::new(shell).core(FEATURES)?.profile("release").program("bench", "bundle")?;
+    shell.copy_file(program, folder.join("cubestep"))?;
     for (source, name) in CONTENTS {
-        let (source, target) = (root().join(source), folder.join(name));
+        let source = root().join(source);
+        let target = folder.join(name);
         cmd!(shell, "cp -R {source} {target}").quiet().run()?;
     }
     let stage = stage.path();

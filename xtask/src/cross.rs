@@ -1,13 +1,14 @@
 //! Builds for other systems: a browser, macOS and Windows.
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::runner::{Runner, target_dir};
+use crate::build::target_dir;
 use crate::setup;
 
 /// A backend of the tests alone, which runs no example.
@@ -24,7 +25,8 @@ const CONDA_RUST: &str = "1.96.0";
 /// A cargo that can build for `target`: the user's own if rustup can add the target, or else conda-forge's.
 fn cargo_for<'a>(shell: &'a Shell, target: &str) -> Result<Cmd<'a>> {
     let library = cmd!(shell, "rustc --print target-libdir --target {target}").quiet().read()?;
-    let (conda, may_install) = (setup::cache_dir()?.join("rust"), setup::may_install());
+    let conda = setup::cache_dir()?.join("rust");
+    let may_install = setup::may_install();
     let has_conda = conda.join("lib/rustlib").join(target).exists();
     if Path::new(&library).exists()
         || (!has_conda && may_install && setup::succeeds(cmd!(shell, "rustup target add {target}")))
@@ -49,14 +51,21 @@ fn cargo_for<'a>(shell: &'a Shell, target: &str) -> Result<Cmd<'a>> {
         );
         create.arg(format!("rust={CONDA_RUST}")).args(libraries).quiet().run()?;
     }
-    let (programs, path) = (conda.join("bin"), env::var_os("PATH").unwrap_or_default());
+    let programs = conda.join("bin");
+    let path = env::var_os("PATH").unwrap_or_default();
     let path = env::join_paths([programs.clone()].into_iter().chain(env::split_paths(&path)))?;
     Ok(shell.cmd(programs.join("cargo")).env("PATH", path).env_remove("CARGO"))
 }
 
-/// `cargo COMMAND` for `target`. All such builds share one profile, and so the host's share of the work.
+/// The target folder of the builds for other systems. In a folder apart, they do not wait for the host's.
+fn cross_dir() -> Result<PathBuf> {
+    Ok(target_dir()?.join("cross"))
+}
+
+/// `cargo COMMAND` for `target`.
 fn cross<'a>(shell: &'a Shell, command: &str, target: &str) -> Result<Cmd<'a>> {
-    Ok(cargo_for(shell, target)?.args([command, "--profile", "web", "--target", target]).quiet())
+    let cargo = cargo_for(shell, target)?.args([command, "--target", target]);
+    Ok(cargo.arg("--target-dir").arg(cross_dir()?).quiet())
 }
 
 /// `cargo xtask cross`.
@@ -67,7 +76,9 @@ pub fn check(shell: &Shell) -> Result<()> {
             .run()?;
     }
     let lint = cross(shell, "clippy", WASM)?;
-    Ok(lint.args(["--package", "cubestep-web", "--", "-D", "warnings"]).run()?)
+    Ok(lint
+        .args(["--package=cubestep-web", "--bin=page", "--bin=suite", "--", "-Dwarnings"])
+        .run()?)
 }
 
 /// The program in `CHROMIUM`, or else Chromium or Chrome from the PATH, which is installed if need be.
@@ -85,19 +96,22 @@ fn chromium(shell: &Shell) -> Result<PathBuf> {
     }
 }
 
-/// Runs `web`, or `suite` or `vectors` in a browser.
-pub fn run_in_browser(shell: &Shell, args: &[impl Into<OsString> + Clone]) -> Result<()> {
-    let args: Vec<OsString> = args.iter().cloned().map(Into::into).collect();
-    let is_page = args.first().context("there is no command")? == "web";
-    let modules = target_dir()?.join(WASM).join("web");
-    if !modules.exists() {
-        eprintln!("The first build compiles CubeCL for WebAssembly, which takes some minutes.");
-    }
-    let module = if is_page { "page" } else { "suite" };
+/// Builds what `command` needs, and returns the call of the host's program. `command` is `web`, or
+/// `suite` or `vectors` in a browser.
+pub fn browser_command(
+    shell: &Shell,
+    command: &str,
+    args: &[impl AsRef<OsStr>],
+) -> Result<Command> {
+    let module = if command == "web" { "page" } else { "suite" };
     cross(shell, "build", WASM)?.args(["--package", "cubestep-web", "--bin", module]).run()?;
-    let mut options = vec!["--modules".into(), modules.into_os_string()];
-    if !is_page {
-        options.extend(["--chromium".into(), chromium(shell)?.into()]);
+    cmd!(shell, "cargo build --package cubestep-web --bin host").quiet().run()?;
+
+    let mut host = Command::new(target_dir()?.join("debug/host"));
+    host.arg("--modules").arg(cross_dir()?.join(WASM).join("debug"));
+    if command != "web" {
+        host.arg("--chromium").arg(chromium(shell)?);
     }
-    Runner::browser(shell)?.run(&[options, args].concat())
+    host.arg(command).args(args);
+    Ok(host)
 }

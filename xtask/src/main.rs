@@ -1,21 +1,28 @@
-//! `cargo xtask`: sets up what is missing, builds the runner, and calls it.
+//! `cargo xtask`: installs what the machine lacks, and calls cargo with only the backends that a
+//! command uses.
 //!
-//! It has few dependencies, so that it builds in seconds. The runner parses each command's options.
+//! It has few dependencies, so that it builds in seconds.
 
+mod build;
 mod bundle;
+mod commands;
 mod cross;
-mod runner;
+mod options;
+mod process;
+#[path = "../../tests/src/ranks.rs"]
+#[expect(dead_code, reason = "only the tests start themselves again")]
+mod ranks;
+mod rocm_on_cpu;
 mod setup;
 mod test;
 
-use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use xshell::Shell;
 
-use runner::{Runner, mentions};
+use options::Options;
 
 const USAGE: &str = "\
 Usage: cargo xtask COMMAND
@@ -23,7 +30,8 @@ Usage: cargo xtask COMMAND
   demo [--backend B] [--weights f32|bf16|f16] [--moments f32|bf16|8bit]
        [--rounding master|stochastic] [--seed N] [--ranks N [--nccl]]
                                  Train a network on handwritten digits; with --ranks, under mpirun
-  test [--backend B]...          Run all tests; by default on cpu and wgpu
+  test [--backend B]...          Test the core, by default on cpu
+  test --all [--backend B]...    Test every crate, by default on every backend that needs no GPU
   vectors --backend B PATH...    Run conformance vectors
   suite --backend B [FILTER]...  Run some of the conformance suite
   programs --backend B [--count N] [--seed FIRST] [--seconds S] [--keep-going]
@@ -32,73 +40,70 @@ Usage: cargo xtask COMMAND
                                  Run the benchmark
   chart OURS TORCH OUT --hardware NAME
                                  Draw the benchmark's chart
-  example NAME [--backend B]     Run an example: resume, splat, lion, gated_delta, continue_torch,
-                                 precisions, candle_digits, burn_digits, burn_mixed, burn_sharded
-                                 or burn_transformer
+  example NAME [--backend B]     Run an example: digits, precisions, resume, splat, lion, gated_delta,
+                                 continue_torch, candle_digits, candle_continue_torch, mpi_digits,
+                                 burn_digits, burn_mixed, burn_sharded or burn_transformer
   burn suite|bench [--backend B] Run the Burn adapter's tests or benchmark, on wgpu or cuda
   candle suite|bench [--backend B]
                                  Run the candle adapter's tests or benchmark, on cpu or cuda
   mpi suite|bench [--backend B] [--nccl]
                                  Run the sharded optimizer's tests or benchmark
   web [--port N]                 Serve a page on 127.0.0.1 that fits Gaussians to a picture
+  setup                          Install what plain cargo needs to build every crate: LLVM and MPI
   cross                          Type-check the library for macOS and Windows, and lint what runs in a browser
   bundle [--out FILE]            Pack all that runs into an archive for a host with no Rust
 
-Backends: cpu, cuda, rocm, metal, vulkan, wgpu. On Linux, test, vectors, suite and programs
-also take metal-on-cpu, which runs Metal's source on the CPU. test, vectors and suite also take
-browser, which is headless Chromium. vectors, suite, programs and mpi also take foreign-cpu and
-foreign-cuda, which are the devices of cubestep-foreign.
-With CUBESTEP_NO_INSTALL=1, missing packages are named and not installed.";
+Backends: cpu, cuda, rocm, metal, vulkan, wgpu. The tests have more:
+  metal-on-cpu                   Metal's source on the CPU; for test, vectors, suite and programs
+  rocm-on-cpu [--card C]         AMD's machine code on the CPU, for the card gfx942, gfx1100 or
+                                 gfx1201; for the same commands
+  foreign-cpu, foreign-cuda      The devices of cubestep-foreign; for those commands and mpi
+  browser                        Headless Chromium; for test, vectors and suite
 
-const BURN_EXAMPLES: [&str; 4] = ["burn_digits", "burn_mixed", "burn_sharded", "burn_transformer"];
+With CUBESTEP_NO_INSTALL=1, missing packages are named and not installed.";
 
 /// The workspace.
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
 }
 
-/// A filter or a path may be called `browser` too.
-fn names_browser(args: &[OsString]) -> bool {
-    args.windows(2).any(|pair| pair == ["--backend", cross::BROWSER])
-        || args.contains(&"--backend=browser".into())
-}
-
-fn run(args: &[OsString]) -> Result<()> {
-    let shell = Shell::new()?;
-    match args.first().and_then(|command| command.to_str()) {
-        None | Some("help" | "--help" | "-h") => println!("{USAGE}"),
-        Some("test") => test::run(&shell, args[1..].to_vec())?,
-        Some("bundle") => bundle::run(&shell, args[1..].to_vec())?,
-        Some("cross") => cross::check(&shell)?,
-        Some("web") => cross::run_in_browser(&shell, args)?,
-        Some("vectors" | "suite") if names_browser(args) => cross::run_in_browser(&shell, args)?,
-        Some("burn") => Runner::burn(&shell, args)?.run(&args[1..])?,
-        Some("candle") => Runner::candle(&shell, args)?.run(&args[1..])?,
-        Some("example") if mentions(args, "candle_digits") => {
-            Runner::candle(&shell, args)?.run(args)?
+fn run() -> Result<()> {
+    let shell = &Shell::new()?;
+    let mut args = std::env::args_os().skip(1);
+    let command = args.next().unwrap_or("help".into());
+    let options = Options(args.collect());
+    let is_in_browser = options.backends()? == [cross::BROWSER];
+    match &*command.to_string_lossy() {
+        "help" | "--help" | "-h" => {
+            println!("{USAGE}");
+            Ok(())
         }
-        Some("mpi") => Runner::mpi(&shell)?.run(&args[1..])?,
-        Some("demo") if args.iter().any(|arg| arg.to_string_lossy().starts_with("--ranks")) => {
-            Runner::mpi(&shell)?.run(args)?;
+        "demo" => commands::demo(shell, options),
+        "example" => commands::example(shell, options),
+        "test" => test::run(shell, options.0),
+        command @ ("vectors" | "suite") if is_in_browser => {
+            process::run(&mut cross::browser_command(shell, command, &options.0)?)
         }
-        Some("example") if BURN_EXAMPLES.iter().any(|name| mentions(args, name)) => {
-            Runner::burn(&shell, args)?.run(args)?;
+        command @ ("vectors" | "suite" | "programs") => {
+            commands::conformance(shell, command, options)
         }
-        Some("demo") => Runner::demo(&shell)?.run(&args[1..])?,
-        Some("vectors" | "suite" | "programs" | "bench" | "chart" | "example") => {
-            Runner::core(&shell)?.run(args)?;
-        }
-        Some(other) => bail!("there is no command {other:?}\n\n{USAGE}"),
+        "bench" => commands::bench(shell, &options),
+        "chart" => commands::chart(shell, &options),
+        name @ ("burn" | "candle" | "mpi") => commands::adapter(shell, name, options),
+        "web" => process::run(&mut cross::browser_command(shell, "web", &options.0)?),
+        "setup" => setup::llvm(shell).and_then(|()| setup::mpi(shell)),
+        "cross" => cross::check(shell),
+        "bundle" => bundle::run(shell, options.0),
+        other => bail!("there is no command {other:?}\n\n{USAGE}"),
     }
-    Ok(())
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(&std::env::args_os().skip(1).collect::<Vec<_>>()) else {
+    let Err(error) = run() else {
         return ExitCode::SUCCESS;
     };
-    match error.downcast_ref::<runner::Failed>() {
-        // The runner has said why, and its last line stays the last.
+    match error.downcast_ref::<process::Failed>() {
+        // The program has said why, and its last line stays the last.
         Some(failed) => failed.0.into(),
         None => {
             eprintln!("error: {error:#}");

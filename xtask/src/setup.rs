@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use xshell::{Cmd, Shell, cmd};
 
 use crate::root;
@@ -102,6 +102,28 @@ pub fn cache_dir() -> Result<PathBuf> {
     Ok(base_dir("XDG_CACHE_HOME", ".cache")?.join("cubestep"))
 }
 
+/// The folder of an environment with these `packages` of conda-forge's, which is made if need be.
+pub fn conda_environment(shell: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let prefix = cache_dir()?.join(name);
+    let list = packages.join(" ");
+    // The list is written last, so an installation that was interrupted is made again.
+    let installed = prefix.join("installed");
+    if shell.read_file(&installed).is_ok_and(|text| text == list) {
+        return Ok(prefix);
+    }
+    ensure!(
+        may_install() && succeeds(cmd!(shell, "micromamba --version")),
+        "these packages of conda-forge are missing: {list}. `cargo xtask` installs them if micromamba \
+         is on the PATH, and CUBESTEP_NO_INSTALL is not set"
+    );
+    eprintln!("Installing {list} in {}", prefix.display());
+    shell.remove_path(&prefix)?;
+    let options = ["--quiet", "--yes", "--channel", "conda-forge", "--prefix"];
+    cmd!(shell, "micromamba create {options...} {prefix} {packages...}").quiet().run()?;
+    shell.write_file(installed, list)?;
+    Ok(prefix)
+}
+
 /// CubeCL's build downloads LLVM. Where it cannot, this points it at the system's.
 pub fn llvm(shell: &Shell) -> Result<()> {
     if !cfg!(target_os = "linux") {
@@ -157,8 +179,18 @@ pub fn mpi(shell: &Shell) -> Result<()> {
     Ok(())
 }
 
+/// Installs what a backend, or the feature `compile`, needs at run time.
+pub fn backend(shell: &Shell, name: &str) -> Result<()> {
+    match name {
+        "wgpu" => vulkan_driver(shell),
+        "metal-on-cpu" => program(shell, "clang++", "clang"),
+        "compile" => program(shell, "spirv-val", "spirv-tools"),
+        _ => Ok(()),
+    }
+}
+
 /// With no GPU, wgpu needs a Vulkan driver that runs in software.
-pub fn vulkan_driver(shell: &Shell) -> Result<()> {
+fn vulkan_driver(shell: &Shell) -> Result<()> {
     let has_gpu =
         ["/dev/dri/renderD128", "/dev/nvidiactl"].iter().any(|node| Path::new(node).exists());
     let has_driver =

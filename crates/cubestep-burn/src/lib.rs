@@ -37,12 +37,8 @@ mod packed;
 #[cfg(feature = "mpi")]
 mod sharded;
 
-pub use cubestep::{
-    self, Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, AnyRule, Average,
-    DynamicScale, Lamb, Lion, LoadOptions, LossScale, MomentType, Muon, NAdam, Options, OutputAxis,
-    Overview, Precision, RAdam, Recipe, Report, RmsProp, Rounding, SaveOptions, Schedule, Sgd,
-    Summary,
-};
+pub use cubestep;
+pub use cubestep::adapter::prelude::*;
 
 #[cfg(feature = "mpi")]
 pub use cubestep_mpi;

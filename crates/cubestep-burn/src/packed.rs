@@ -61,7 +61,8 @@ impl PackedAdam {
         attributes: impl IntoIterator<Item = Attribute<'a>>,
     ) -> Result<Self, Error> {
         let witness = Tensor::<1>::zeros([1], device).without_autodiff();
-        let (device, cube) = (witness.device(), primitive(witness, "the scene")?.0.device());
+        let device = witness.device();
+        let cube = primitive(witness, "the scene")?.0.device();
         let pinned = Device::from_client(cube.client())?;
         let inner = cubestep::PackedAdam::new(&pinned, settings, rows, attributes)?;
         let queue = Queue::new(cube, &Buffer::zeros(&pinned, 1)?);
@@ -124,9 +125,11 @@ impl PackedAdam {
         let numbers = numbers.clone().mask_fill(numbers.lower_elem(0), i32::MAX).cast(DType::I32);
         let numbers = primitive_of(numbers.into_dispatch())
             .ok_or_else(|| Error::Backend("the list of rows".into()))?;
-        let (device, numbers) = (&self.queue.pinned, self.queue.buffers(vec![numbers])?);
+        let device = &self.queue.pinned;
+        let numbers = self.queue.buffers(vec![numbers])?;
         let own = between_streams(&self.queue, numbers.iter(), || Ok(copy(device, &numbers[0])))?;
-        let (shape, strides) = (own.meta.shape(), own.meta.strides());
+        let shape = own.meta.shape();
+        let strides = own.meta.strides();
         Ok(Buffer::adopt(device, own.handle.clone(), cubestep::DType::U32, shape, strides)?)
     }
 
@@ -142,7 +145,8 @@ impl PackedAdam {
 
     /// Dense buffers with the values of `tensors`, to be read.
     fn buffers(&self, tensors: Vec<Primitive>) -> Result<Vec<Buffer>> {
-        let (queue, tensors) = (&self.queue, self.queue.buffers(tensors)?);
+        let queue = &self.queue;
+        let tensors = self.queue.buffers(tensors)?;
         let dense = |tensor| {
             adopt(
                 &queue.pinned,
@@ -163,9 +167,10 @@ impl PackedAdam {
                 "every replay would repeat one step's count and rates; step outside the capture";
             return Err(Error::Capture(reason.into()));
         }
-        let (inner, mut primitives) = (locked(&self.inner), Vec::new());
-        let (mut names, has_grad) =
-            (inner.parts().map(|part| part.name()), grads.each_ref().map(Option::is_some));
+        let inner = locked(&self.inner);
+        let mut primitives = Vec::new();
+        let mut names = inner.parts().map(|part| part.name());
+        let has_grad = grads.each_ref().map(Option::is_some);
         for (weights, grad) in weights.iter().zip(grads) {
             let name = names.next().unwrap_or("an extra tensor");
             check_pair(name, weights, grad.as_ref().unwrap_or(weights), &self.device)?;

@@ -28,12 +28,8 @@ mod config;
 
 mod optimizer;
 
-pub use cubestep::{
-    self, Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, AnyRule, Average,
-    DynamicScale, Lamb, Lion, LoadOptions, LossScale, MomentType, Muon, NAdam, Options, OutputAxis,
-    Overview, Precision, RAdam, Recipe, Report, RmsProp, Rounding, SaveOptions, Schedule, Selector,
-    Sgd, Summary,
-};
+pub use cubestep::adapter::prelude::*;
+pub use cubestep::{self, Selector};
 
 pub use config::OptimizerConfig;
 pub use error::Error;

@@ -20,6 +20,3 @@ impl From<cudarc::driver::DriverError> for Error {
 }
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// The result of a server's work. CubeCL takes only its text.
-pub(crate) type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;

@@ -11,9 +11,9 @@
 // The modules are layers. Each imports only from those above it.
 mod error;
 
-mod regions;
-
 mod server;
+
+mod device;
 
 #[cfg(feature = "cpu")]
 mod cpu;

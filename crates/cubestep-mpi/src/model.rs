@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
+use cubestep::adapter::MAX_TENSORS;
 use cubestep::adapter::{OptimizerExt, ParameterExt};
 use cubestep::{
-    Assignment, Axes, Buffer, Device, ErrorKind, MAX_TENSORS, ModelTensor, Muon, Options,
-    OutputAxis, Parameter, Precision, Recipe, Rounding, Sgd,
+    Assignment, Axes, Buffer, Device, ErrorKind, ModelTensor, Muon, Options, OutputAxis, Parameter,
+    Precision, Recipe, Rounding, Sgd,
 };
 
 use crate::error::Result;
@@ -110,7 +111,8 @@ impl Joining {
     pub fn describe(&self) -> Vec<String> {
         let lines = self.tensors.iter().map(|(Tensor { name, shape, weights, .. }, chosen)| {
             let shape = shape.as_ref().map_or(String::new(), |own| format!(" with shape {own:?}"));
-            let (len, dtype) = (weights.len(), weights.dtype());
+            let len = weights.len();
+            let dtype = weights.dtype();
             let Assignment { group, weight_decay, lr_factor, precision, average, layout, .. } =
                 chosen;
             let mut line =

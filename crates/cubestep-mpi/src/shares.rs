@@ -48,7 +48,8 @@ fn even_ends(loads: &[usize], total: usize) -> Vec<usize> {
     let mut sorted = loads.to_vec();
     sorted.sort();
     // The level is `sum / count`, over the ranks that lie below it.
-    let (mut sum, mut count) = (total as u128, 0);
+    let mut sum = total as u128;
+    let mut count = 0;
     for load in sorted.into_iter().map(|load| load as u128) {
         if count > 0 && load * count >= sum {
             break;
@@ -91,12 +92,14 @@ impl Shares {
 
         let to_cut = || filled().filter(|(_, (_, sharing))| *sharing == Sharing::Cut);
         let ends = even_ends(&loads, to_cut().map(|(_, (len, _))| len).sum());
-        let (mut rank, mut before) = (0, 0);
+        let mut rank = 0;
+        let mut before = 0;
         for (tensor, (len, _)) in to_cut() {
             let mut start = 0;
             while start < len {
                 let even = ends[rank].saturating_sub(before).min(len);
-                let (below, above) = (even / TILE * TILE, even.next_multiple_of(TILE).min(len));
+                let below = even / TILE * TILE;
+                let above = even.next_multiple_of(TILE).min(len);
                 let end = if even - below <= above - even && even < len { below } else { above };
                 of_tensors[tensor].extend((start < end).then_some((rank, start..end)));
                 rank += usize::from(end < len);

@@ -82,23 +82,21 @@ pub use cubestep_kernels::rules::{Factored, Survey, Surveyed, Update};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use ops::{
-    MAX_BLOCKS, Moments, Step, Sumsq, adam, adam_run, adamw, adamw_run, clip_factor, divide,
-    divide_backward, divide_backward_run, divide_run, norm, sumsq, sumsq_run,
+    Moments, Step, Sumsq, adam, adam_run, adamw, adamw_run, clip_factor, divide, divide_backward,
+    divide_backward_run, divide_run, norm, sumsq, sumsq_run,
 };
 pub use optimizer::{
-    Footprint, GradientSlab, Gradients, IntoGradients, MAX_TENSORS, Measurement, Optimizer,
-    Overview, Parameter, Part, PendingSummary, Recording, Report, Summary, TensorId, TensorKey,
-    TensorOverview,
+    Footprint, GradientSlab, Gradients, IntoGradients, Measurement, Optimizer, Overview, Parameter,
+    Part, PendingSummary, Recording, Report, Summary, TensorId, TensorKey, TensorOverview,
 };
 pub use packed::{PackedAdam, packed_adam_run};
 pub use recipe::{
     Assignment, DynamicScale, Groups, LossScale, ModelTensor, Options, Recipe, Schedule, Selector,
     Test,
 };
+pub use rules::list::all::*;
 pub use rules::{
-    Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, AdjustLr, AnyRule, Average, Lamb,
-    Lion, MomentType, Muon, NAdam, OutputAxis, Passes, Precision, RAdam, RmsProp, Rounding, Rule,
-    Sgd,
+    AdjustLr, AnyRule, Average, MomentType, OutputAxis, Passes, Precision, Rounding, Rule,
 };
 pub use runtime::{Buffer, Device};
 pub use tensor::{Axes, MatrixLayout};

@@ -1,4 +1,4 @@
-// Takes jobs from the runner, one at a time, and sends back each answer.
+// Takes jobs from the host, one at a time, and sends back each answer.
 
 import init, { isSpoiled, run } from "./wasm/suite.js";
 

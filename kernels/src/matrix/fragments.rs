@@ -67,7 +67,8 @@ pub(super) fn sums_of_unit(
     let first = unit / PLANE * EXCHANGED;
     cmma::store(&mut exchange[first..first + EXCHANGED], sums, comptime!(FRAGMENT as u32), layout);
     sync_plane();
-    let (low, high) = (exchange[2 * unit], exchange[2 * unit + 1]);
+    let low = exchange[2 * unit];
+    let high = exchange[2 * unit + 1];
     sync_plane();
     let mut value = Sums::zeroed();
     #[unroll]

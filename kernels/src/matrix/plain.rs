@@ -140,7 +140,8 @@ fn multiply_stage(
     right: &[Singles],
     #[comptime] tiling: PlainTiling,
 ) {
-    let (side, vectors) = (comptime!(tiling.side), comptime!(tiling.vectors));
+    let side = comptime!(tiling.side);
+    let vectors = comptime!(tiling.vectors);
     let (y, x) = place_of_unit(side);
     #[unroll]
     for term in 0..DEPTH {
@@ -168,7 +169,8 @@ fn multiply_stage(
 /// The row and the first column in the result of this unit's sums number `index`.
 #[cube]
 fn place_of_sums(place: &Place, index: usize, #[comptime] tiling: PlainTiling) -> (usize, usize) {
-    let (side, vectors) = (comptime!(tiling.side), comptime!(tiling.vectors));
+    let side = comptime!(tiling.side);
+    let vectors = comptime!(tiling.vectors);
     let (y, x) = place_of_unit(side);
     let own_row = index / vectors;
     (

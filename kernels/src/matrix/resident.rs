@@ -145,7 +145,8 @@ fn gram(
     long: usize,
     out: usize,
 ) {
-    let (side, len) = (comptime!(own.piece.side), comptime!(own.piece.len()));
+    let side = comptime!(own.piece.side);
+    let len = comptime!(own.piece.len());
     let fragments = comptime!(side / FRAGMENT);
     let unit = UNIT_POS as usize;
     let sums = zero_sums(comptime!(fragments * fragments));
@@ -217,9 +218,11 @@ fn multiply_back(
     long: usize,
     q: usize,
 ) {
-    let (side, len) = (comptime!(own.piece.side), comptime!(own.piece.len()));
+    let side = comptime!(own.piece.side);
+    let len = comptime!(own.piece.len());
     let is_tall = comptime!(own.piece.is_tall);
-    let (fragments, pitch) = (comptime!(side / FRAGMENT), comptime!(side / LANES));
+    let fragments = comptime!(side / FRAGMENT);
+    let pitch = comptime!(side / LANES);
     let unit = UNIT_POS as usize;
     let mut loaded = Array::<Halves>::new(LOADS);
     own.fetch(&mut loaded, &*data, unit / PLANE * len);
@@ -251,7 +254,8 @@ fn multiply_back(
         own.stage(stages, &mut loaded, &*data, start);
         #[unroll]
         for index in 0..comptime!(fragments * len / FRAGMENT) {
-            let (short, along) = (comptime!(index % fragments), comptime!(index / fragments));
+            let short = comptime!(index % fragments);
+            let along = comptime!(index / fragments);
             let sums = zero_sums(1usize);
             #[unroll]
             for term in 0..fragments {
@@ -342,7 +346,8 @@ pub fn iterate_in_cubes(
                 let left = square_in(next.left(), side);
                 let right = square_in(next.right(), side);
                 for place in range_stepped(UNIT_POS as usize, comptime!(side * side), UNITS) {
-                    let (row, column) = (place / side, place % side);
+                    let row = place / side;
+                    let column = place % side;
                     let mut sum = 0.0f32;
                     #[unroll]
                     for term in 0..side {

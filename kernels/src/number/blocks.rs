@@ -122,7 +122,8 @@ pub fn decode<N: Size>(
     #[comptime] code: Code,
     #[comptime] as_fine: bool,
 ) -> Vector<f32, N> {
-    let (mut spacings, mut bottoms) = (Sequence::<u32>::new(), Sequence::<u32>::new());
+    let mut spacings = Sequence::<u32>::new();
+    let mut bottoms = Sequence::<u32>::new();
     #[unroll]
     for block in 0..headers.len() {
         let header = headers[block];
@@ -163,7 +164,8 @@ pub fn largest_of<N: Size>(
     for row in 0..rows.len() {
         lanes = max(lanes, magnitudes(rows[row], code));
     }
-    let (of_blocks, mut largest) = (per_block::<N>(lanes, true), Sequence::<u32>::new());
+    let of_blocks = per_block::<N>(lanes, true);
+    let mut largest = Sequence::<u32>::new();
     #[unroll]
     for block in 0..of_blocks.len() {
         largest.push(min(of_blocks[block], MAGNITUDE));
@@ -185,7 +187,8 @@ pub fn is_spread<N: Size>(rows: &Sequence<Vector<f32, N>>, largest: &Sequence<u3
     for row in 0..rows.len() {
         lanes = min(lanes, bits_of(rows[row]) - per_lane::<N>(&least));
     }
-    let (smallest, mut is_spread) = (per_block::<N>(lanes, false), false);
+    let smallest = per_block::<N>(lanes, false);
+    let mut is_spread = false;
     #[unroll]
     for block in 0..largest.len() {
         let needs = needs_coarse_grid(smallest[block] + least[block], largest[block]);
@@ -205,12 +208,16 @@ pub fn encode<N: Size>(
     #[comptime] code: Code,
     #[comptime] grid: u32,
 ) -> (Vector<u32, N>, Sequence<u32>) {
-    let (signed, count) = (comptime!(code == Code::Signed), rows.len());
-    let (mut headers, mut bottoms) = (Sequence::<u32>::new(), Sequence::<u32>::new());
-    let (mut floors, mut seeds) = (Sequence::<u32>::new(), Sequence::<u32>::new());
+    let signed = comptime!(code == Code::Signed);
+    let count = rows.len();
+    let mut headers = Sequence::<u32>::new();
+    let mut bottoms = Sequence::<u32>::new();
+    let mut floors = Sequence::<u32>::new();
+    let mut seeds = Sequence::<u32>::new();
     #[unroll]
     for block in 0..largest.len() {
-        let (largest, hash) = (largest[block], hashes[block]);
+        let largest = largest[block];
+        let hash = hashes[block];
         if comptime!(grid == FINE) {
             let header = fine_header(largest, comptime!(top_code(code)));
             headers.push(header);
@@ -225,7 +232,8 @@ pub fn encode<N: Size>(
         }
         floors.push(select(largest == 0, 0u32, comptime!(u32::from(!signed) << grid)));
     }
-    let (bottom, hash) = (per_lane::<N>(&bottoms), per_lane::<N>(&seeds));
+    let bottom = per_lane::<N>(&bottoms);
+    let hash = per_lane::<N>(&seeds);
     let least = Vector::<i32, N>::reinterpret(per_lane::<N>(&floors));
 
     let mut codes = Vector::<u32, N>::zeroed();

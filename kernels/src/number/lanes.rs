@@ -23,7 +23,8 @@ pub fn per_lane<N: Size>(values: &Sequence<u32>) -> Vector<u32, N> {
 /// The largest lane of each block, or else the smallest.
 #[cube]
 pub fn per_block<N: Size>(vector: Vector<u32, N>, #[comptime] is_largest: bool) -> Sequence<u32> {
-    let (lanes, mut best) = (N::value(), vector);
+    let lanes = N::value();
+    let mut best = vector;
     #[unroll]
     for round in 0..comptime!(BLOCK_LANES.ilog2() as usize) {
         let mut partners = best;

@@ -47,7 +47,8 @@ pub fn scaled_sqrt<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
     let guess = float_of(Vector::new(0x5f1f_fff9u32) - (bits_of(x) >> Vector::new(1)));
     let rough = settled(x * guess);
     let factor = Vector::new(2.389_244_6) - rough * guess;
-    let (root, inverse) = (rough * factor, guess * factor);
+    let root = rough * factor;
+    let inverse = guess * factor;
     root * (Vector::new(SECOND_TERM) - root * inverse)
 }
 

@@ -24,8 +24,11 @@ pub fn correction(rest: f32, step: u32) -> f32 {
 /// `base^exponent`, for a base in (0, 1] and an exponent from 0 to 2^31.
 #[cube]
 pub fn power(base: f32, exponent: f32) -> f32 {
-    let (mut result, mut square, mut whole) = (1.0f32, base, exponent as u32);
-    let (mut root, mut fraction) = (base, exponent - whole as f32);
+    let mut result = 1.0f32;
+    let mut square = base;
+    let mut whole = exponent as u32;
+    let mut root = base;
+    let mut fraction = exponent - whole as f32;
     while whole != 0 {
         if whole & 1 != 0 {
             result *= square;

@@ -4,7 +4,7 @@
 
 use cubecl::prelude::*;
 
-use crate::number::format::{Format, UPPER_HALF, nearest, widen};
+use crate::number::format::{Format, SIGN, UPPER_HALF, nearest, widen};
 use crate::number::order::settled_one;
 use crate::step::average::owed;
 use crate::step::layout::clock;
@@ -49,6 +49,32 @@ fn number_of(bits: u32, #[comptime] format: Format) -> f32 {
     widen::<Const<1>>(Vector::new(bits), format).extract(0usize)
 }
 
+/// A tensor's master copy, which begins at index `origin`. The tensor has none if nothing is bound.
+#[derive(CubeType, CubeLaunch)]
+pub struct Master {
+    pub words: Words,
+    pub origin: usize,
+    /// The format of the tensor's weights.
+    #[cube(comptime)]
+    pub format: Format,
+}
+
+#[cube]
+impl Master {
+    /// What a step would take element number `index` to be: the master copy if `weight` is its
+    /// nearest number, and otherwise `weight`, which the caller has then written.
+    fn refine(&self, weight: f32, index: usize) -> f32 {
+        let bound = self.words.count();
+        let mut exact = weight;
+        if comptime!(bound > 0) {
+            let copy = f32::reinterpret(self.words.word(0, self.origin + index));
+            let rounded = nearest::<Const<1>>(Vector::new(copy), self.format).extract(0usize);
+            exact = select(number_of(rounded & UPPER_HALF, self.format) == weight, copy, weight);
+        }
+        exact
+    }
+}
+
 /// Replaces each number of `out` by the nearest to its average, which begins at index `origin`. A
 /// number whose average has not started stays.
 ///
@@ -59,6 +85,7 @@ pub fn write_average(
     out: &mut [u32],
     average: &[u32],
     weights: &Words,
+    master: &Master,
     factors: &[u32],
     run: &Run,
     origin: usize,
@@ -93,6 +120,7 @@ pub fn write_average(
                         let held = weights.word(0, place / weights_per_word);
                         number_of(element_of(held, place, weights_format), weights_format)
                     };
+                    let weight = master.refine(weight, element - run.first);
                     let stored = f32::reinterpret(bits);
                     let moved = stored + settled_one(missed * (weight - stored));
                     let number =
@@ -102,6 +130,42 @@ pub fn write_average(
                 }
             }
             out[index] = word;
+        }
+    }
+}
+
+/// Moves the average in `run` by all that it owes, which it takes from `weights`, from
+/// `weights_origin` on. An average that has not started begins at the weights. The average's clock
+/// begins at `clock_origin` in `factors`.
+#[cube(launch_unchecked, address_type = "dynamic")]
+pub fn pay_debt(
+    average: &mut [u32],
+    weights: &[u32],
+    master: &Master,
+    factors: &[u32],
+    run: &Run,
+    weights_origin: usize,
+    clock_origin: usize,
+    tiles: usize,
+    #[comptime] weights_format: Format,
+    #[comptime] team: Team,
+) {
+    let per_word = comptime!(in_word(weights_format));
+    let (first, end) = team_jobs(tiles, team);
+    for tile in first..end {
+        let missed = owed(factors, clock_origin, factors[clock_origin + clock::RUN_LEN]);
+        let start = tile * TILE;
+        let stop = select(missed == 0.0, start, min(start + TILE, run.len));
+        for index in range_stepped(start + member(team), stop, comptime!(team.units)) {
+            let place = weights_origin + index;
+            let held = element_of(weights[place / per_word], place, weights_format);
+            let weight = master.refine(number_of(held, weights_format), index);
+            let bits = average[run.first + index];
+            let stored = f32::reinterpret(bits);
+            let moved = stored + settled_one(missed * (weight - stored));
+            let new = u32::reinterpret(select(bits == 0 || missed >= 1.0, weight, moved));
+            // All zero bits would mean that the average has not started.
+            average[run.first + index] = select(new == 0, SIGN, new);
         }
     }
 }

@@ -41,7 +41,8 @@ fn divide_rows<N: Size>(
     rows: &UnitRows,
     #[comptime] format: Format,
 ) {
-    let (written, read) = (outputs.count(), inputs.count());
+    let written = outputs.count();
+    let read = inputs.count();
     let mut x = Sequence::<Loaded<N>>::new();
     #[unroll]
     for input in 0..read {

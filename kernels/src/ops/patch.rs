@@ -52,8 +52,9 @@ fn header_of(
     len: usize,
     #[comptime] code: Code,
 ) -> u32 {
-    let (mut smallest, mut smallest_that_counts, mut any) =
-        (u32::MAX.runtime(), u32::MAX.runtime(), 0u32);
+    let mut smallest = u32::MAX.runtime();
+    let mut smallest_that_counts = u32::MAX.runtime();
+    let mut any = 0u32;
     for index in 0..BLOCK {
         let magnitude = block[index] & MAGNITUDE;
         any |= magnitude;

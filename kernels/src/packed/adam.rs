@@ -92,7 +92,8 @@ pub fn packed_adam(
     let moved = clean(weight, clamps.huge) - clean(update.extract(0usize), clamps.max_update);
     let mut new = Pair::new(m);
     new.insert(1usize, v);
-    let (least, most) = (column.extract(2usize), column.extract(3usize));
+    let least = column.extract(2usize);
+    let most = column.extract(3usize);
     let mut result = clamp(moved, least, most);
     if comptime!(keeps_broken) {
         // A trainer must see a broken weight to prune it. Only a bound that is on catches an infinity.
@@ -209,8 +210,8 @@ fn load(
     let mut gradient = 0.0f32;
     let mut pair = Pair::zeroed();
     if active {
-        let (index, pair_index) =
-            (region.weights.index(row, column), region.pairs.index(row, column));
+        let index = region.weights.index(row, column);
+        let pair_index = region.pairs.index(row, column);
         weight = weights[index];
         gradient = grad[region.grad_origin + (index - region.weights.origin)];
         if comptime!(v_column.is_some()) {
@@ -290,8 +291,10 @@ pub fn packed<M: Numeric>(
         }
         #[unroll]
         for slot in 0..regions.len() {
-            let (region, across) = (regions.index(slot), comptime!(walk.across[slot]));
-            let (first_column, count) = (job / jobs_down * across, rows * across);
+            let region = regions.index(slot);
+            let across = comptime!(walk.across[slot]);
+            let first_column = job / jobs_down * across;
+            let count = rows * across;
             for start in range_stepped(member(walk.team), count, comptime!(units * BURST)) {
                 let mut burst = Sequence::<Element>::new();
                 #[unroll]

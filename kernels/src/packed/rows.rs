@@ -46,7 +46,8 @@ pub fn row_moments<M: Numeric>(
     for row in range_stepped(first, end, team.units) {
         let is_visible = is_chosen::<M>(mask, row);
         if is_visible {
-            let (share, mut fresh) = (clamps.k[k::REST2] / width as f32, 0.0f32);
+            let share = clamps.k[k::REST2] / width as f32;
+            let mut fresh = 0.0f32;
             for column in 0..width {
                 let index = region.weights.index(row, column) - region.weights.origin;
                 let limit = columns[region.first_column + column].extract(1usize);

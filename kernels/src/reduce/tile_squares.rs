@@ -21,7 +21,8 @@ pub fn tile_squares<N: Size>(
 ) -> Lanes<N> {
     // One stream of loads needs 64 bytes in flight for each unit to fill the memory bus.
     let burst = comptime!(Burst::new(team, if format == Format::F32 { 4 } else { 8 }));
-    let (lanes, single) = (N::value(), comptime!(Burst::new(team, 1)));
+    let lanes = N::value();
+    let single = comptime!(Burst::new(team, 1));
     let width = comptime!(burst.positions(lanes));
     let mut sum = Lanes::<N>::zero();
     for first in range_stepped(tile * TILE, span.tile_end(tile), width) {

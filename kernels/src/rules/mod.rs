@@ -6,8 +6,7 @@ pub mod accumulate;
 pub mod adam;
 pub mod adam_like;
 pub mod adaptive;
-pub mod lion;
-pub mod sgd;
+pub mod momentum;
 pub mod surveyed;
 
 use cubecl::prelude::*;

@@ -36,8 +36,8 @@ pub fn advance<U: Update>(
         let segment = job * team.units + member(team);
         if segment < count {
             let entry = first + entry::COUNT * segment;
-            let (part, group) =
-                (word(table, entry + entry::PART), word(table, entry + entry::GROUP));
+            let part = word(table, entry + entry::PART);
+            let group = word(table, entry + entry::GROUP);
             let mut active = controls[control::HOLD] == 0.0;
             let mut grad_scale = u32::reinterpret(controls[control::GRAD_SCALE]);
             let mut second_scale = comptime!(1f32.to_bits()).runtime();
@@ -64,8 +64,8 @@ pub fn advance<U: Update>(
                 if comptime!(carries == 0) {
                     U::prepare(&mut k, step);
                 } else {
-                    let (index, last) =
-                        (word(table, entry + entry::CARRIED), comptime!(coefficients - 1));
+                    let index = word(table, entry + entry::CARRIED);
+                    let last = comptime!(coefficients - 1);
                     k[last] = f32::reinterpret(carried.word(0, index));
                     U::prepare(&mut k, step);
                     carried.set_word(0, index, u32::reinterpret(k[last]));

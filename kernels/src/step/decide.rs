@@ -60,7 +60,8 @@ fn is_usable(scale: f32) -> bool {
 #[cube]
 fn judge(out: &mut [u32], sum: Squares, grad_scale: f32, loss_scale: f32, max_norm: f32) -> bool {
     let (value, unit) = squares::resolve(sum);
-    let (finite, usable) = (is_finite(value), is_usable(loss_scale));
+    let finite = is_finite(value);
+    let usable = is_usable(loss_scale);
     let unscale = Scaled::of(grad_scale).over(&Scaled::of(select(usable, loss_scale, 1.0f32)));
     let root = Scaled::of(select(finite, value.sqrt(), 0.0f32));
     let exact_norm = root.times(&unscale.magnitude()).times(&Scaled::of(unit));

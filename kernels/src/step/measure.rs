@@ -23,8 +23,9 @@ pub fn measure_many<N: Size>(
     let (first, end) = team_jobs(tiles.count, team);
     for job in first..end {
         let segment = Segment::of_tile(words, tiles, job);
-        let (grads, at, span) =
-            (grads.for_slot(segment.grad.slot, team), &segment.grad, &segment.span);
+        let grads = grads.for_slot(segment.grad.slot, team);
+        let at = &segment.grad;
+        let span = &segment.span;
         let own = if comptime!(team.goes_wide()) {
             tile_squares::<Const<WIDE_LANES>>(&grads, at, span, segment.tile, format, team).fold()
         } else {

@@ -71,7 +71,9 @@ pub fn survey_many<U: Survey, N: Size>(
     #[comptime] route: Route,
     #[comptime] team: Team,
 ) {
-    let (lanes, count, slots) = (N::value(), arrays.count(), extras.count());
+    let lanes = N::value();
+    let count = arrays.count();
+    let slots = extras.count();
     // With few arrays to read, one row would keep too few bytes in flight.
     let burst = comptime!(match team.narrow || team.solo() {
         true => Burst::of_update(team, lanes),
@@ -82,7 +84,8 @@ pub fn survey_many<U: Survey, N: Size>(
     for job in first_job..end_job {
         let segment = Segment::of_tile(words, tiles, job);
         let (step, factors) = factors_of(all_factors, segment.part, coefficients);
-        let (at, tile) = (origins_of(&segment, words, count, route), segment.tile);
+        let at = origins_of(&segment, words, count, route);
+        let tile = segment.tile;
         let mut sums = Sums::<N> { first: Lanes::<N>::zero(), second: Lanes::<N>::zero() };
         if step != 0 {
             let weights = weights.for_slot(at.weights.slot, team);
@@ -107,8 +110,8 @@ pub fn survey_many<U: Survey, N: Size>(
                 }
             }
         }
-        let (first, second) =
-            (team_sum(sums.first.fold(), team), team_sum(sums.second.fold(), team));
+        let first = team_sum(sums.first.fold(), team);
+        let second = team_sum(sums.second.fold(), team);
         if member(team) == 0 {
             let index = word(words, segment.record + field::SURVEY) + tile;
             let other = index + tiles_of(words, segment.record);
@@ -142,16 +145,20 @@ pub fn conclude<U: Survey>(
     let (first_job, end_job) = team_jobs(records.count, team);
     for job in first_job..end_job {
         let record = records.index(job);
-        let (mut firsts, mut seconds) = (Squares::zeroed(), Squares::zeroed());
-        let (mut len, mut next) = (0.0f32, word(words, record + field::FIRST_PART));
+        let mut firsts = Squares::zeroed();
+        let mut seconds = Squares::zeroed();
+        let mut len = 0.0f32;
+        let mut next = word(words, record + field::FIRST_PART);
         while next != 0 {
-            let (start, tiles) = (word(words, next + field::SURVEY), tiles_of(words, next));
+            let start = word(words, next + field::SURVEY);
+            let tiles = tiles_of(words, next);
             firsts = merged(firsts, unit_sum(scratch, start, start + tiles, team));
             seconds = merged(seconds, unit_sum(scratch, start + tiles, start + 2 * tiles, team));
             len += (word(words, next + field::END) - word(words, next + field::START)) as f32;
             next = word(words, next + field::NEXT_PART);
         }
-        let (first, second) = (team_sum(firsts, team), team_sum(seconds, team));
+        let first = team_sum(firsts, team);
+        let second = team_sum(seconds, team);
         // The record of a segment with no elements is all zeros, and names no part.
         if member(team) == 0 && len != 0.0 {
             let own = word(words, record + field::PART) * (factor::COUNT + coefficients);

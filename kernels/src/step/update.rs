@@ -162,7 +162,8 @@ pub(super) fn origins_of(
     #[comptime] arrays: usize,
     #[comptime] route: Route,
 ) -> Origins {
-    let (mut state, mut lines) = (Sequence::<usize>::new(), Sequence::<Lines>::new());
+    let mut state = Sequence::<usize>::new();
+    let mut lines = Sequence::<Lines>::new();
     #[unroll]
     for _ in 0..arrays {
         state.push(segment.state);
@@ -230,7 +231,8 @@ pub fn update_many<U: Update, N: Size>(
             };
             let mut weights = weights.for_slot(at.weights.slot, team);
             let grads = grads.for_slot(at.grad.slot, team);
-            let (tile, of_tensor) = (segment.tile, segment.tiles_before + segment.tile);
+            let tile = segment.tile;
+            let of_tensor = segment.tiles_before + segment.tile;
             update_in_shape::<U, N>(
                 &mut weights,
                 state,

@@ -124,7 +124,8 @@ pub(super) fn inputs<N: Size>(
     #[comptime] is_draft: bool,
 ) -> Inputs<N> {
     let count = comptime!(at.state.len());
-    let (old, grad) = (loaded.index(count), loaded.index(comptime!(count + 1)));
+    let old = loaded.index(count);
+    let grad = loaded.index(comptime!(count + 1));
     let mut weights = old.row(row);
     if comptime!(formats.master) {
         // A weight that differs from its rounded master copy was written by the caller, and replaces the copy.
@@ -170,7 +171,9 @@ pub(super) fn update_rows<U: Update, N: Size>(
     for row in 0..comptime!(rows.burst.rows) {
         let given =
             inputs::<N>(&*extras, loaded, &*state, at, factors, rows, row, formats, is_draft);
-        let (before, scaled, mut values) = (given.weights, given.grad, given.state);
+        let before = given.weights;
+        let scaled = given.grad;
+        let mut values = given.state;
         old_weights.push(before);
         new_weights.push(if comptime!(formats.state == StateFormat::F32) {
             U::apply::<N>(before, scaled, &mut values, factors.lr, &factors.k)
@@ -331,7 +334,8 @@ pub fn update_tile<U: Update, N: Size>(
     for turn in 0..comptime!(burst.units / team.units) {
         let unit = turn * team.units + member(team);
         let mut state = State::open(&*arrays, &at.state, tile, unit, 1usize, formats.state);
-        let (start, end) = (tile * TILE, at.span.tile_end(tile));
+        let start = tile * TILE;
+        let end = at.span.tile_end(tile);
         let (first_whole, aligned_end) = at.span.whole_bursts(start, end, width);
         // Only the guarded loop applies a second scale, so that the common loop saves a product.
         let whole_end = select(factors.second_scale == 1.0, aligned_end, 0);

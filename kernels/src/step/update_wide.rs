@@ -30,7 +30,8 @@ fn update_vectors<U: Update, N: Size>(
     of_tensor: usize,
     #[comptime] formats: Formats,
 ) -> bool {
-    let (lanes, tile) = (N::value(), rows.first / TILE);
+    let lanes = N::value();
+    let tile = rows.first / TILE;
     let blocks = comptime!(lanes / NARROW_LANES);
     let mut state = State::open(&*arrays, &at.state, tile, rows.unit, blocks, formats.state);
     let loaded = fetch::<N>(&*weights, &*arrays, &*extras, grads, &state, at, rows, formats);

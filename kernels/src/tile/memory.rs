@@ -102,7 +102,8 @@ pub fn load<N: Size>(
     rows: &UnitRows,
     #[comptime] format: Format,
 ) -> Loaded<N> {
-    let (lanes, slots) = (N::value(), words.count());
+    let lanes = N::value();
+    let slots = words.count();
     let burst = comptime!(rows.burst);
     let is_wide = comptime!(rows.whole && burst.is_wide(lanes));
     let paired = comptime!(rows.whole && format != Format::F32 && !is_wide);
@@ -201,7 +202,8 @@ fn load_guarded<N: Size>(
     rows: &UnitRows,
     #[comptime] format: Format,
 ) {
-    let (lanes, slots) = (N::value(), words.count());
+    let lanes = N::value();
+    let slots = words.count();
     let mut lane_numbers = Vector::<u32, N>::zeroed();
     #[unroll]
     for lane in 0..lanes {
@@ -239,7 +241,8 @@ pub fn store<N: Size>(
     bits: &Sequence<Vector<u32, N>>,
     #[comptime] format: Format,
 ) {
-    let (lanes, slots) = (N::value(), words.count());
+    let lanes = N::value();
+    let slots = words.count();
     let burst = comptime!(rows.burst);
     if comptime!(rows.whole && burst.is_wide(lanes)) {
         choose(at.slot, slots, |slot| {
@@ -286,7 +289,8 @@ fn store_guarded<N: Size>(
     bits: &Sequence<Vector<u32, N>>,
     #[comptime] format: Format,
 ) {
-    let (lanes, slots) = (N::value(), words.count());
+    let lanes = N::value();
+    let slots = words.count();
     let mut index = 0usize;
     while rows.reaches(lanes, index) {
         let position = rows.position(lanes, index);
@@ -315,8 +319,8 @@ fn paired<N: Size>(bits: Vector<u32, N>) -> Vector<u32, Const<2>> {
     let mut pairs = Vector::<u32, Const<2>>::zeroed();
     #[unroll]
     for word in 0..2usize {
-        let (low, high) =
-            (bits.extract(comptime!(2 * word)), bits.extract(comptime!(2 * word + 1)));
+        let low = bits.extract(comptime!(2 * word));
+        let high = bits.extract(comptime!(2 * word + 1));
         pairs.insert(word, low >> 16 | high & UPPER_HALF);
     }
     pairs

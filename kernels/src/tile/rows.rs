@@ -46,7 +46,8 @@ impl UnitRows {
     /// The index in the segment of the element that lane number `index` holds. A lane outside the span gets the
     /// nearest element.
     pub fn element(&self, #[comptime] lanes: usize, index: usize) -> usize {
-        let (units, start) = (comptime!(self.burst.units), self.span.start);
+        let units = comptime!(self.burst.units);
+        let start = self.span.start;
         if comptime!(self.whole && self.burst.team.adjacent_lanes()) {
             self.first + (index / lanes * units + self.unit) * lanes + index % lanes - start
         } else {
@@ -70,7 +71,8 @@ impl UnitRows {
         value: Vector<f32, N>,
         padding: f32,
     ) -> Vector<f32, N> {
-        let (lanes, mut masked) = (N::value(), value);
+        let lanes = N::value();
+        let mut masked = value;
         #[unroll]
         for lane in 0..comptime!(if self.whole { 0 } else { lanes }) {
             let inside = self.holds(self.position(lanes, row * lanes + lane));

@@ -47,7 +47,8 @@ impl<E: CubePrimitive> LaunchArg for Slots<E> {
 
     fn register(buffers: Vec<BufferArg>, launcher: &mut KernelLauncher) -> SlotsKey {
         let size = launcher.with_scope(|scope| E::__expand_size(scope));
-        let (count, mut aliases) = (buffers.len(), Vec::new());
+        let count = buffers.len();
+        let mut aliases = Vec::new();
         for (slot, buffer) in buffers.into_iter().enumerate() {
             if let BufferArg::Alias { input_pos, .. } = buffer {
                 aliases.push((slot, input_pos));

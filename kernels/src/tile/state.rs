@@ -106,7 +106,8 @@ impl State {
         #[unroll]
         for word in 0..self.headers.len() {
             let blocks = comptime!(self.blocks);
-            let (array, block) = (comptime!(word / blocks), comptime!(word % blocks));
+            let array = comptime!(word / blocks);
+            let block = comptime!(word % blocks);
             let index = self.origins[array] + headers_index(tile, unit * blocks + block);
             arrays.set_word(array, index, self.headers[word]);
         }
@@ -132,7 +133,8 @@ impl State {
         rows: &UnitRows,
         #[comptime] array: usize,
     ) -> Vector<u32, N> {
-        let (first, lanes) = (self.origins[array] + codes_index(rows.first), N::value());
+        let first = self.origins[array] + codes_index(rows.first);
+        let lanes = N::value();
         if comptime!(rows.burst.is_wide(lanes)) {
             load_run::<N>(arrays, array, first + rows.unit * lanes)
         } else {
@@ -147,7 +149,8 @@ impl State {
         codes: Vector<u32, N>,
         #[comptime] array: usize,
     ) {
-        let (first, lanes) = (self.origins[array] + codes_index(rows.first), N::value());
+        let first = self.origins[array] + codes_index(rows.first);
+        let lanes = N::value();
         if comptime!(rows.burst.is_wide(lanes)) {
             store_run::<N>(arrays, array, first + rows.unit * lanes, codes);
         } else {
@@ -251,7 +254,8 @@ impl State {
                 self.store_blocks::<N>(arrays, rows, values, hashes, false);
             }
         } else {
-            let (count, height) = (self.origins.len(), comptime!(rows.burst.rows));
+            let count = self.origins.len();
+            let height = comptime!(rows.burst.rows);
             #[unroll]
             for array in 0..count {
                 let mut bits = Sequence::<Vector<u32, N>>::new();
@@ -318,7 +322,8 @@ impl State {
         let (count, mut kept) = (self.origins.len(), Sequence::<Vector<f32, N>>::new());
         #[unroll]
         for index in 0..values.len() {
-            let (array, mut bits) = (comptime!(index % count), bits_of(values[index]));
+            let array = comptime!(index % count);
+            let mut bits = bits_of(values[index]);
             #[unroll]
             for other in 0..count {
                 if comptime!(

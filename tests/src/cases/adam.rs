@@ -64,7 +64,8 @@ fn adam_is_right_at_step_1_and_at_step_10(device: &Device) -> Result<()> {
 }
 
 fn a_zero_gradient_is_a_fixed_point(device: &Device) -> Result<()> {
-    let (w, zeros) = (uniform(1, 99), Moments::zeros(99));
+    let w = uniform(1, 99);
+    let zeros = Moments::zeros(99);
     let (weights, moments) =
         adam_run(device, &Adam::new(), &Step::number(1), &w, &[0.0; 99], &zeros)?;
     same_bits("weights", &weights, &w)?;
@@ -73,7 +74,8 @@ fn a_zero_gradient_is_a_fixed_point(device: &Device) -> Result<()> {
 }
 
 fn adam_finds_the_minimum_of_a_parabola(device: &Device) -> Result<()> {
-    let (mut x, mut moments) = (vec![0.0], Moments::zeros(1));
+    let mut x = vec![0.0];
+    let mut moments = Moments::zeros(1);
     for step in 1..=200 {
         let grad = [2.0 * (x[0] - 5.0)];
         (x, moments) =
@@ -130,7 +132,8 @@ fn all_arrays_may_share_one_allocation(device: &Device) -> Result<()> {
         let step = Step::number(3).lr_from(&slab.slice(4 * len..)?);
         cubestep::adamw(&AdamW::new(), &step, &part(0)?, &part(1)?, &moments)?;
 
-        let (mut want, settings) = (Tensor::with_moments(&w, &m, &v), AdamW::new().lr(0.01).into());
+        let mut want = Tensor::with_moments(&w, &m, &v);
+        let settings = AdamW::new().lr(0.01).into();
         want.step = 2;
         want.advance(&settings, &g, 1.0);
         matches(read(&part(0)?, &moments)?, &want, 1e-6)?;
@@ -143,9 +146,13 @@ fn the_norm_the_clip_and_the_rate_chain_on_the_device(device: &Device) -> Result
     let [w, g, m, v] = inputs(5000);
     for max_norm in [0.0, 1.5, 1e6, f64::INFINITY] {
         let upload = |values: &[f32]| Buffer::from_slice(device, values);
-        let (weights, grad, scalars) = (upload(&w)?, upload(&g)?, upload(&[0.0, 0.0, 0.03])?);
+        let weights = upload(&w)?;
+        let grad = upload(&g)?;
+        let scalars = upload(&[0.0, 0.0, 0.03])?;
         let moments = Moments::new(upload(&m)?, upload(&v)?);
-        let (norm, factor, lr) = (scalars.slice(..1)?, scalars.slice(1..2)?, scalars.slice(2..)?);
+        let norm = scalars.slice(..1)?;
+        let factor = scalars.slice(1..2)?;
+        let lr = scalars.slice(2..)?;
         cubestep::norm(&grad, &norm)?;
         cubestep::clip_factor(&norm, max_norm, &factor)?;
         let step = Step::number(1).grad_scale(8.0).grad_scale_from(&factor).lr_from(&lr);

@@ -17,6 +17,7 @@ pub const CASES: &[Case] = list![
     the_average_follows_the_steps_that_are_taken_and_swaps_to_the_bit,
     a_checkpoint_never_loses_an_average_unasked,
     an_idle_tensors_average_is_that_of_pytorchs_averaged_model,
+    written_weights_do_not_change_the_average_of_earlier_steps,
     a_decay_near_1_does_not_stall,
     dropping_a_swapped_optimizer_puts_the_weights_back,
     weights_that_are_written_while_swapped_stay,
@@ -45,7 +46,8 @@ fn the_average_follows_the_steps_that_are_taken_and_swaps_to_the_bit(
         same_bits("the weights before a step", &weights.read()?, &start)?;
         optimizer.swap_out_average()?;
 
-        let (grad, mut want) = (Buffer::zeros(device, LEN)?, None::<Vec<f64>>);
+        let grad = Buffer::zeros(device, LEN)?;
+        let mut want = None::<Vec<f64>>;
         let recording = optimizer.record([&grad])?;
         for (step, decay) in [(0, 0.75), (1, 0.75), (2, 0.75), (3, 0.5)] {
             let mut values = uniform(10 + step, LEN);
@@ -61,10 +63,10 @@ fn the_average_follows_the_steps_that_are_taken_and_swaps_to_the_bit(
             close("the average", &optimizer.read("w", AVERAGE, ..)?, average, 1e-6)?;
         }
 
-        let (before, average) =
-            (optimizer.to_bytes(&SaveOptions::new())?, optimizer.read("w", AVERAGE, ..)?);
-        let (trained, copy) =
-            (weights.read()?, Fenced::of(device, dtype, Fence::Finite, &start, 2)?);
+        let before = optimizer.to_bytes(&SaveOptions::new())?;
+        let average = optimizer.read("w", AVERAGE, ..)?;
+        let trained = weights.read()?;
+        let copy = Fenced::of(device, dtype, Fence::Finite, &start, 2)?;
         optimizer.write_average("w", &copy.view)?;
         same_bits("the copy", &copy.read()?, &rounded(dtype, &average))?;
         optimizer.swap_in_average()?;
@@ -86,6 +88,38 @@ fn the_average_follows_the_steps_that_are_taken_and_swaps_to_the_bit(
     Ok(())
 }
 
+fn written_weights_do_not_change_the_average_of_earlier_steps(device: &Device) -> Result<()> {
+    const LEN: usize = 5000;
+    /// Only a master copy holds this much of a bf16 weight from 1 on.
+    const FRACTION: f32 = 1.0 / 1024.0 + 1.0 / 1_048_576.0;
+    for dtype in [DType::F32, DType::Bf16] {
+        let mut optimizer = averaging(device, Options::new())?;
+        let start = [9.0 + FRACTION; LEN];
+        let tensors = ["busy", "idle", "never"];
+        optimizer.add(tensors.map(|name| Parameter::owned(name, &start).dtype(dtype)))?;
+        let grad = Buffer::filled(device, LEN, 8.0f32)?;
+        // But for the fraction, the weights of `idle` go to 5 and to 1, and stay there.
+        // Its average goes to 5, 4 and 3.25.
+        optimizer.step([Some(&grad), Some(&grad), None])?;
+        optimizer.step([Some(&grad), Some(&grad), None])?;
+        optimizer.step([Some(&grad), None, None])?;
+        let copy = Buffer::zeros(device, LEN)?;
+        optimizer.write_average("idle", &copy)?;
+        close("the copy", &copy.read()?, &[f64::from(3.25 + FRACTION); LEN], 1e-6)?;
+        for name in ["idle", "never"] {
+            optimizer.write(name, "weights", 0, &[64.0; LEN / 2])?;
+            optimizer.write(name, "weights", LEN / 2, &[64.0; LEN / 2])?;
+        }
+        optimizer.step([Some(&grad), None, None])?;
+
+        for (name, before) in [("idle", 3.25 + FRACTION), ("never", 9.0 + FRACTION)] {
+            let want = [0.75 * f64::from(before) + 0.25 * 64.0; LEN];
+            close(name, &optimizer.read(name, AVERAGE, ..)?, &want, 1e-6)?;
+        }
+    }
+    Ok(())
+}
+
 fn a_checkpoint_never_loses_an_average_unasked(device: &Device) -> Result<()> {
     let mut plain = Optimizer::new(device, Sgd::new(), Options::new())?;
     let [mut saved, mut loaded] =
@@ -97,8 +131,8 @@ fn a_checkpoint_never_loses_an_average_unasked(device: &Device) -> Result<()> {
     refused(plain.swap_in_average(), "a tensor with an average is missing")?;
     refused(saved.set_average(GROUP, 1.5), "decay is 1.5")?;
     saved.write("w", AVERAGE, 0, &[3.0, 4.0])?;
-    let (with, without) =
-        (saved.to_bytes(&SaveOptions::new())?, plain.to_bytes(&SaveOptions::new())?);
+    let with = saved.to_bytes(&SaveOptions::new())?;
+    let without = plain.to_bytes(&SaveOptions::new())?;
     let load = |optimizer: &mut Optimizer, bytes: &[u8], options| {
         optimizer.restore(&mut Checkpoint::from_bytes(bytes)?, &options)
     };

@@ -1,7 +1,7 @@
 //! Arguments that are refused, before anything is written.
 
 use anyhow::Result;
-use cubestep::{AdamW, Backend, Buffer, Device, ErrorKind, MAX_BLOCKS, Moments, Step};
+use cubestep::{AdamW, Backend, Buffer, Device, ErrorKind, Moments, Step};
 use cubestep::{adamw_run, divide_backward_run, divide_run, sumsq_run};
 
 use crate::compare::{equal, expect, refused, same_bits};
@@ -46,7 +46,8 @@ impl Arguments {
 }
 
 fn lengths_must_agree(device: &Device) -> Result<()> {
-    let (args, long) = (Arguments::new(device)?, Buffer::zeros(device, 8)?);
+    let args = Arguments::new(device)?;
+    let long = Buffer::zeros(device, 8)?;
     let four = &args.weights;
     args.refuse_grad(&long, "adamw: grad has 8 elements, weights have 4")?;
     let step = Step::number(1).lr_from(&long);
@@ -55,7 +56,8 @@ fn lengths_must_agree(device: &Device) -> Result<()> {
     refused(cubestep::norm(four, &long), "norm: out has 8 elements")?;
     refused(four.write(&[0.0f32; 3]), "write: the slice has 3 elements, the buffer has 4")?;
 
-    let (two, step) = ([1.0; 2], Step::number(1));
+    let two = [1.0; 2];
+    let step = Step::number(1);
     let result = adamw_run(device, &AdamW::new(), &step, &two, &two, &Moments::zeros(3));
     refused(result, "adamw: exp_avg has 3 elements, weights have 2")?;
     refused(divide_backward_run(device, &two, &two, &[]), "dy has 0 elements, a has 2")?;
@@ -65,7 +67,8 @@ fn lengths_must_agree(device: &Device) -> Result<()> {
 }
 
 fn element_types_must_agree(device: &Device) -> Result<()> {
-    let (args, integers) = (Arguments::new(device)?, Buffer::filled(device, 4, 1u32)?);
+    let args = Arguments::new(device)?;
+    let integers = Buffer::filled(device, 4, 1u32)?;
     args.refuse_grad(&integers, "adamw: grad holds u32, not f32")?;
     refused(cubestep::sumsq(&integers, &args.grad), "sumsq: x holds u32, not f32")?;
     refused(cubestep::divide(&args.grad, &args.grad, &integers), "y holds u32")?;
@@ -96,16 +99,19 @@ fn settings_must_be_in_their_domains(device: &Device) -> Result<()> {
     step(Step::number(1).grad_scale(f64::NAN), "grad_scale is NaN")?;
     settings(AdamW::new().amsgrad(true), "max_exp_avg_sq is missing")?;
 
-    let (norm, out) = (args.grad.slice(..1)?, args.grad.slice(1..2)?);
+    let norm = args.grad.slice(..1)?;
+    let out = args.grad.slice(1..2)?;
     refused(cubestep::clip_factor(&norm, -1.0, &out), "max_norm is -1")?;
     refused(cubestep::clip_factor(&norm, f64::NAN, &out), "max_norm is NaN")?;
     refused(sumsq_run(device, &[1.0], 0), "the number of blocks is 0")?;
-    refused(sumsq_run(device, &[1.0], usize::MAX), &format!("the limit is {MAX_BLOCKS}"))
+    refused(sumsq_run(device, &[1.0], usize::MAX), "the limit is 1048576")
 }
 
 fn empty_tensors_do_nothing(device: &Device) -> Result<()> {
-    let (empty, out) = (Buffer::zeros(device, 0)?, Buffer::filled(device, 3, 7.0f32)?);
-    let (settings, step) = (AdamW::new(), Step::number(1));
+    let empty = Buffer::zeros(device, 0)?;
+    let out = Buffer::filled(device, 3, 7.0f32)?;
+    let settings = AdamW::new();
+    let step = Step::number(1);
     cubestep::adamw(&settings, &step, &empty, &empty, &Moments::new(empty.clone(), empty.clone()))?;
     cubestep::divide(&empty, &empty, &empty)?;
     cubestep::norm(&empty, &out.slice(..1)?)?;
@@ -135,7 +141,9 @@ fn written_buffers_must_not_overlap(device: &Device) -> Result<()> {
     args.refuse_grad(&args.grad, "exp_avg overlaps exp_avg_sq")?;
 
     let slab = Buffer::zeros(device, 7)?;
-    let (low, high, x) = (slab.slice(..4)?, slab.slice(3..)?, &args.grad);
+    let low = slab.slice(..4)?;
+    let high = slab.slice(3..)?;
+    let x = &args.grad;
     refused(cubestep::divide(&low, x, &high), "divide: y overlaps a")?;
     refused(cubestep::divide_backward(x, x, x, &low, &high), "da overlaps db")?;
     refused(cubestep::sumsq(&low, &high), "sumsq: out overlaps x")

@@ -23,7 +23,8 @@ pub const CASES: &[Case] = list![
 
 fn a_view_is_read_written_and_filled_alone(device: &Device) -> Result<()> {
     for_all(24, (lengths(), 0..40usize), |(len, offset)| {
-        let (first, second) = (uniform(1, len), uniform(2, len));
+        let first = uniform(1, len);
+        let second = uniform(2, len);
         let buffer = Fenced::new(device, &first, offset)?;
         same_bits("the view", &buffer.view.read()?, &first)?;
         buffer.view.write(&second)?;
@@ -82,9 +83,11 @@ fn descend(
     device: &Device,
     on: impl Fn(&(dyn Fn() -> Result<()> + Sync)) -> Result<()>,
 ) -> Result<()> {
-    let (start, len) = (uniform(3, 500), 500);
+    let start = uniform(3, 500);
+    let len = 500;
     let zeros = || Buffer::zeros(device, len);
-    let (weights, grad) = (Buffer::from_slice(device, &start)?, zeros()?);
+    let weights = Buffer::from_slice(device, &start)?;
+    let grad = zeros()?;
     let moments = Moments::new(zeros()?, zeros()?);
     let settings = AdamW::new().lr(0.01);
     let mut want = Tensor::new(&start);
@@ -94,7 +97,8 @@ fn descend(
             let arg = |buffer: &Buffer| unsafe {
                 BufferArg::from_raw_parts(buffer.handle().0.clone(), len)
             };
-            let (one, client) = (CubeCount::Static(1, 1, 1), device.client());
+            let one = CubeCount::Static(1, 1, 1);
+            let client = device.client();
             backward::launch(client, one, CubeDim::new_1d(1), arg(&grad), arg(&weights), len);
             Ok(())
         })?;

@@ -36,7 +36,8 @@ fn no_metadata() -> BTreeMap<String, String> {
 
 fn resuming_gives_the_bits_of_never_stopping(device: &Device) -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let (path, copy) = (folder.path().join("first"), folder.path().join("copy"));
+    let path = folder.path().join("first");
+    let copy = folder.path().join("copy");
     let mut model = Model::new(device, options(), &SIZES)?;
     model.optimizer.set_lr(Optimizer::DEFAULT_GROUP, 0.1 / 3.0)?;
     let mut partial = model.grads(1);
@@ -123,7 +124,8 @@ fn a_file_that_does_not_fit_changes_nothing(device: &Device) -> Result<()> {
         optimizer.add([Parameter::zeros("t0", 3)].iter().chain(second).cloned())?;
         refuses(&mut optimizer, file.path(), message)
     };
-    let (rule, fits) = (AdamW::new(), Parameter::zeros("t1", 5));
+    let rule = AdamW::new();
+    let fits = Parameter::zeros("t1", 5);
     check(rule, &[], "load: the file's tensor \"t1\" is not expected")?;
     check(rule, &[fits.clone(), Parameter::zeros("t2", 1)], "the file's tensor \"t2\" is missing")?;
     check(
@@ -221,7 +223,8 @@ fn any_name_and_metadata_survive(device: &Device) -> Result<()> {
         .into_iter()
         .chain(["cubestep.version", "user.a"])
         .map(|key| (key.into(), format!("{key}!")));
-    let (metadata, file) = (metadata.collect(), tempfile::NamedTempFile::new()?);
+    let metadata = metadata.collect();
+    let file = tempfile::NamedTempFile::new()?;
     let build = |values: &[f32; 7]| -> Result<Optimizer> {
         let mut optimizer = Optimizer::new(device, default_settings(), Options::new())?;
         optimizer.add_group(names[5], AdamW::new())?;
@@ -230,8 +233,8 @@ fn any_name_and_metadata_survive(device: &Device) -> Result<()> {
             .add(tensors.map(|(name, value)| Parameter::owned(name, value).group(names[5])))?;
         Ok(optimizer)
     };
-    let (first, mut second) =
-        (build(&[1.0, 2.0, 3.0, f32::NAN, -0.0, f32::INFINITY, 1e-45])?, build(&[0.0; 7])?);
+    let first = build(&[1.0, 2.0, 3.0, f32::NAN, -0.0, f32::INFINITY, 1e-45])?;
+    let mut second = build(&[0.0; 7])?;
     first.save(&file, &metadata)?;
     equal("the metadata", second.load(&file)?, metadata)?;
     same_state(&second, &first)

@@ -103,7 +103,8 @@ impl Choice {
         optimizer.step(grads)?;
         optimizer.parts().iter().zip(wanted).try_for_each(|(part, want)| {
             let get = |array| optimizer.read(part.name(), array, ..);
-            let (weights, dtype) = (get("weights")?, part.weights().dtype());
+            let weights = get("weights")?;
+            let dtype = part.weights().dtype();
             same_bits("the buffer", &part.weights().read_f32()?, &rounded(dtype, &weights))?;
             let of_weights =
                 if self.rounding == Rounding::Stochastic { spacing(dtype) } else { 0.0 };

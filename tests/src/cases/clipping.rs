@@ -94,8 +94,8 @@ fn the_dynamic_scale_halves_doubles_and_stays_in_bounds(device: &Device) -> Resu
         Optimizer::new(device, AdamW::new(), Options::new().loss_scale(LossScale::Dynamic))?;
     optimizer.add([Parameter::zeros("w", 1)])?;
     let scale = optimizer.loss_scale().clone();
-    let (clean, bad) =
-        (Buffer::filled(device, 1, 1.0f32)?, Buffer::filled(device, 1, f32::INFINITY)?);
+    let clean = Buffer::filled(device, 1, 1.0f32)?;
+    let bad = Buffer::filled(device, 1, f32::INFINITY)?;
     let mut after = |steps: usize, grad: &Buffer, exponent: i32| {
         (0..steps).try_for_each(|_| optimizer.step([grad]))?;
         same_bits("the loss scale", &scale.read()?, &[2f32.powi(exponent)])

@@ -2,14 +2,14 @@
 
 use anyhow::Result;
 
+use crate::examples::delta_rule::problem::{Problem, largest_error};
+use crate::examples::delta_rule::{Inputs, Shape, gated_delta};
 use cubecl::ir::features::AtomicUsage;
 use cubecl::ir::{ElemType, FloatKind, Type};
 use cubecl::prelude::*;
 use cubestep::custom::{Input, Launch, Output, Sums, View};
 use cubestep::half::f16;
 use cubestep::{Buffer, Device, Element};
-use cubestep_examples::gated_delta::problem::{Problem, largest_error};
-use cubestep_examples::gated_delta::{Inputs, Shape, gated_delta};
 
 use super::Fenced;
 use super::failures::{do_not_compile, failed_gradients};
@@ -49,21 +49,20 @@ fn affine<T: Float>(
 
 fn run_affine<T: Element + Float>(device: &Device) -> cubestep::Result<(Vec<T>, Vec<f32>)> {
     let x = Buffer::from_slice(device, &[1.0f32, 2.0, 3.0])?;
-    let (scaled, doubled) =
-        (Buffer::from_slice(device, &[T::from_int(0); 3])?, Buffer::zeros(device, 3)?);
+    let scaled = Buffer::from_slice(device, &[T::from_int(0); 3])?;
+    let doubled = Buffer::zeros(device, 3)?;
     let mut launch = launch_of(device, 3)?;
-    let (a, b, x) = (
-        launch.output("scaled", &scaled, 3)?,
-        launch.output("doubled", &doubled, 3)?,
-        launch.input("x", &x, 3)?,
-    );
+    let a = launch.output("scaled", &scaled, 3)?;
+    let b = launch.output("doubled", &doubled, 3)?;
+    let x = launch.input("x", &x, 3)?;
     launch
         .run(|client, cubes, units| affine::launch::<T>(client, cubes, units, a, b, x, 0.5, 3))?;
     Ok((scaled.read()?, doubled.read()?))
 }
 
 fn a_kernel_takes_a_type_a_constant_a_scalar_and_two_outputs(device: &Device) -> Result<()> {
-    let (scaled, doubled) = ([3.5f32, 6.5, 9.5], vec![2.0, 4.0, 6.0]);
+    let scaled = [3.5f32, 6.5, 9.5];
+    let doubled = vec![2.0, 4.0, 6.0];
     equal("the outputs in f32", run_affine(device)?, (scaled.to_vec(), doubled.clone()))?;
     // Chromium's software GPU has no f16, and neither has `metal-on-cpu`.
     if device.client().properties().type_usage(ElemType::Float(FloatKind::F16)).is_empty() {
@@ -73,9 +72,11 @@ fn a_kernel_takes_a_type_a_constant_a_scalar_and_two_outputs(device: &Device) ->
 }
 
 fn half_precision_views_leave_their_neighbours(device: &Device) -> Result<()> {
-    let (buffer, mut want) = (Buffer::filled(device, 5001, f16::ONE)?, vec![f16::ONE; 5001]);
+    let buffer = Buffer::filled(device, 5001, f16::ONE)?;
+    let mut want = vec![f16::ONE; 5001];
     for (range, value) in [(1..4, 2.0), (4..5, 3.0), (7..5000, 4.0), (5000..5001, 5.0)] {
-        let (view, value) = (buffer.slice(range.clone())?, f16::from_f32(value));
+        let view = buffer.slice(range.clone())?;
+        let value = f16::from_f32(value);
         view.fill(-value)?;
         equal("the filled view", view.read()?, vec![-value; range.len()])?;
         view.write(&vec![value; range.len()])?;
@@ -98,7 +99,8 @@ fn run_copy(
     len: [usize; 2],
 ) -> cubestep::Result<()> {
     let mut launch = launch_of(device, units)?;
-    let (to, from) = (launch.output("to", to, len[0])?, launch.input("from", from, len[1])?);
+    let to = launch.output("to", to, len[0])?;
+    let from = launch.input("from", from, len[1])?;
     launch.run(|client, cubes, units| copy::launch(client, cubes, units, to, from))
 }
 
@@ -124,7 +126,8 @@ fn strided_views_are_read_and_written_in_logical_order(device: &Device) -> Resul
 }
 
 fn accesses_past_the_end_touch_nothing(device: &Device) -> Result<()> {
-    let (to, from) = (Fenced::new(device, &[9.0; 4], 2)?, Fenced::read_only(device, &[1.0; 2], 5)?);
+    let to = Fenced::new(device, &[9.0; 4], 2)?;
+    let from = Fenced::read_only(device, &[1.0; 2], 5)?;
     run_copy(device, 500, &to.view, &from.view, [4, 2])?;
     same_bits("the output", &to.read()?, &[1.0, 1.0, 0.0, 0.0])
 }
@@ -152,7 +155,8 @@ fn atomic_sums_add_to_their_initial_value_on_a_device_that_has_them(device: &Dev
 }
 
 fn bad_calls_are_refused_and_the_device_stays_usable(device: &Device) -> Result<()> {
-    let (ones, out) = (Buffer::filled(device, 4, 1.0f32)?, Buffer::zeros(device, 4)?);
+    let ones = Buffer::filled(device, 4, 1.0f32)?;
+    let out = Buffer::zeros(device, 4)?;
     let with_input = |from: &Buffer| run_copy(device, 4, &out, from, [4; 2]);
     let (idle, [unallocated, unwritten]) =
         (offline::idle_device(u64::MAX)?, failed_gradients(device, 4)?);
@@ -192,7 +196,8 @@ fn broken(weights: &mut Output<f32>) {
 }
 
 fn a_kernel_that_does_not_compile_leaves_its_outputs(device: &Device) -> Result<()> {
-    let (weights, mut launch) = (Buffer::filled(device, 4, 2.0f32)?, launch_of(device, 1)?);
+    let weights = Buffer::filled(device, 4, 2.0f32)?;
+    let mut launch = launch_of(device, 1)?;
     let arg = launch.output("weights", &weights, 4)?;
     refused(
         launch.run(|client, cubes, units| broken::launch(client, cubes, units, arg)),

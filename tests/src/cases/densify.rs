@@ -28,7 +28,8 @@ fn densify(scene: &mut Scene, device: &Device) -> Result<()> {
     let (kept, parents): (Vec<_>, Vec<_>) =
         ((0..rows).rev().step_by(2).chain([0, 0]).collect(), (0..rows).step_by(3).collect());
     let numbers = Buffer::from_slice(device, &[&kept[..], &parents].concat())?;
-    let (first, second) = (numbers.slice(..kept.len())?, numbers.slice(kept.len()..)?);
+    let first = numbers.slice(..kept.len())?;
+    let second = numbers.slice(kept.len()..)?;
     scene.adam.densify(&[Rows::Keep(&first), Rows::Zeros(3), Rows::Spawn(&second), Rows::All])?;
 
     let old = std::mem::take(&mut scene.want);
@@ -87,7 +88,8 @@ fn a_scene_can_be_emptied_and_refilled(device: &Device) -> Result<()> {
 fn an_index_out_of_range_changes_nothing(device: &Device) -> Result<()> {
     let mut scene = Scene::owned(device, &MIXED, 9)?;
     scene.steps(1)?;
-    let (before, numbers) = (scene.snapshot()?, Buffer::from_slice(device, &[8u32, 9])?);
+    let before = scene.snapshot()?;
+    let numbers = Buffer::from_slice(device, &[8u32, 9])?;
     refused(
         scene.adam.densify(&[Rows::All, Rows::Spawn(&numbers)]),
         "densify: item 1 of the list of rows is 9.0, but must be below 9",
@@ -117,8 +119,8 @@ fn resetting_a_column_leaves_the_others(device: &Device) -> Result<()> {
 }
 
 fn a_densified_scene_resumes_with_the_same_bits(device: &Device) -> Result<()> {
-    let (file, metadata) =
-        (tempfile::NamedTempFile::new()?, BTreeMap::from([("camera".into(), "7".into())]));
+    let file = tempfile::NamedTempFile::new()?;
+    let metadata = BTreeMap::from([("camera".into(), "7".into())]);
     let mut scene = Scene::new(
         device,
         Packed { eps: 1e-15, huge: f64::INFINITY, ..Packed::DEFAULT },

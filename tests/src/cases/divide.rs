@@ -18,12 +18,16 @@ pub const CASES: &[Case] = list![
 
 fn any_length_and_offset_match_the_oracle(device: &Device) -> Result<()> {
     for_all(32, (lengths(), offsets::<6>()), |(len, offsets)| {
-        let (a, b, dy, blank) =
-            (uniform(1, len), divisors(2, len), uniform(3, len), vec![9.0; len]);
+        let a = uniform(1, len);
+        let b = divisors(2, len);
+        let dy = uniform(3, len);
+        let blank = vec![9.0; len];
         let place = |index: usize, values| Fenced::new(device, values, offsets[index]);
         let input = |index: usize, values| Fenced::read_only(device, values, offsets[index]);
         let inputs = [input(0, &a)?.view, input(1, &b)?.view, input(2, &dy)?.view];
-        let (y, da, db) = (place(3, &blank)?, place(4, &blank)?, place(5, &blank)?);
+        let y = place(3, &blank)?;
+        let da = place(4, &blank)?;
+        let db = place(5, &blank)?;
         cubestep::divide(&inputs[0], &inputs[1], &y.view)?;
         cubestep::divide_backward(&inputs[0], &inputs[1], &inputs[2], &da.view, &db.view)?;
 
@@ -36,7 +40,9 @@ fn any_length_and_offset_match_the_oracle(device: &Device) -> Result<()> {
 
 fn the_backward_pass_matches_finite_differences(device: &Device) -> Result<()> {
     const H: f32 = 1.0 / 128.0;
-    let (a, b, dy) = (uniform(1, 300), divisors(2, 300), uniform(3, 300));
+    let a = uniform(1, 300);
+    let b = divisors(2, 300);
+    let dy = uniform(3, 300);
     let shifted = |x: &[f32], by: f32| x.iter().map(|x| x + by).collect::<Vec<_>>();
     let slope = |da: f32, db: f32| -> Result<Vec<f64>> {
         let above = divide_run(device, &shifted(&a, da), &shifted(&b, db))?;
@@ -56,10 +62,12 @@ fn one_buffer_may_be_read_twice(device: &Device) -> Result<()> {
 }
 
 fn the_helpers_split_what_no_buffer_holds(device: &Device) -> Result<()> {
-    let (a, b, dy) = (uniform(1, 40_001), divisors(2, 40_001), uniform(3, 40_001));
+    let a = uniform(1, 40_001);
+    let b = divisors(2, 40_001);
+    let dy = uniform(3, 40_001);
     let device = smallest(device)?;
-    let (got, want) =
-        (divide_backward_run(&device, &a, &b, &dy)?, oracle::divide_backward(&a, &b, &dy));
+    let got = divide_backward_run(&device, &a, &b, &dy)?;
+    let want = oracle::divide_backward(&a, &b, &dy);
     relatively_close("y", &divide_run(&device, &a, &b)?, &oracle::divide(&a, &b), 2e-6)?;
     relatively_close("da", &got.0, &want.0, 2e-6)?;
     relatively_close("db", &got.1, &want.1, 2e-6)

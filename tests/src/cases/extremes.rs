@@ -171,8 +171,8 @@ fn a_run_resumes_with_its_bits_after_a_spike(device: &Device) -> Result<()> {
     let grad = Buffer::from_slice(device, &uniform(1, 1030))?;
     for (spike, others) in [(1e21, 1.0), (1e21, 0.0), (3e5, 1.0), (1e7, 0.0)] {
         for form in [SaveOptions::new(), SaveOptions::new().compact()] {
-            let (mut straight, mut resumed) =
-                (after_a_spike(device, spike, others)?, after_a_spike(device, 1.0, 1.0)?);
+            let mut straight = after_a_spike(device, spike, others)?;
+            let mut resumed = after_a_spike(device, 1.0, 1.0)?;
             for _ in 0..3 {
                 let bytes = straight.to_bytes(&form)?;
                 resumed
@@ -219,8 +219,8 @@ fn a_small_decay_holds_on_average(device: &Device) -> Result<()> {
     const LEN: usize = 16_384;
     let rule = AdamW::new().lr(1e-4).weight_decay(1e-4);
     let start: Vec<_> = uniform(0, LEN).iter().map(|x| 0.75 + 0.05 * x).collect();
-    let (mut optimizer, mut undecayed) =
-        (Optimizer::new(device, rule, Options::new())?, Tensor::new(&start));
+    let mut optimizer = Optimizer::new(device, rule, Options::new())?;
+    let mut undecayed = Tensor::new(&start);
     optimizer.add([Parameter::owned("w", &start)])?;
     for seed in 1..=500 {
         let grad = uniform(seed, LEN);
@@ -239,7 +239,9 @@ fn packed_adam_shows_a_broken_weight_when_huge_is_off(device: &Device) -> Result
         let settings = settings.columns(0..1, Column::new().lr(0.01).min(None).max(max));
         Ok(packed_adam_run(device, &settings, 1, Input::row_major(4, &weights, &[0.0; 4]))?.0)
     };
-    let (off, nan, infinity) = (Settings::new().huge(None), f64::NAN, f64::INFINITY);
+    let off = Settings::new().huge(None);
+    let nan = f64::NAN;
+    let infinity = f64::INFINITY;
     relatively_close(
         "with no limit",
         &stepped(off.clone(), None)?,

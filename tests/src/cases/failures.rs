@@ -51,9 +51,11 @@ pub fn failed_gradients(device: &Device, len: usize) -> Result<[Buffer; 2]> {
 
 fn a_failed_gradient_leaves_the_weights_readable(device: &Device) -> Result<()> {
     let ones = || Buffer::filled(device, 4, 1.0f32);
-    let (weights, moments) = (ones()?, Moments::new(ones()?, ones()?));
+    let weights = ones()?;
+    let moments = Moments::new(ones()?, ones()?);
     let step = |grad| cubestep::adamw(&AdamW::new(), &Step::number(1), &weights, grad, &moments);
-    let (failed, sound) = (failed_gradients(device, 4)?, ones()?);
+    let failed = failed_gradients(device, 4)?;
+    let sound = ones()?;
     for grad in &failed {
         refused(step(grad), "adamw: the device reported")?;
         same_bits("weights", &weights.read()?, &[1.0; 4])?;

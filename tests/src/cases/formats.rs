@@ -41,10 +41,8 @@ fn load(optimizer: &mut Optimizer, bytes: &[u8]) -> cubestep::Result<cubestep::c
 }
 
 fn a_flipped_bit_names_its_tensor_and_changes_nothing(device: &Device) -> Result<()> {
-    let (mut saved, mut other) = (
-        LEAST.build(device, Options::new(), &[5, 9001])?,
-        LEAST.build(device, Options::new(), &[5, 9001])?,
-    );
+    let mut saved = LEAST.build(device, Options::new(), &[5, 9001])?;
+    let mut other = LEAST.build(device, Options::new(), &[5, 9001])?;
     LEAST.train(&mut saved, 0..2)?;
     let before = snapshot(&other)?;
     for form in [SaveOptions::new(), compact()] {
@@ -83,10 +81,8 @@ fn a_compact_file_is_as_small_as_the_state_and_resumes_with_its_bits(
 ) -> Result<()> {
     let lengths = [&LENGTHS[..], &[300 * TILE + 1]].concat();
     for_each(|choice| {
-        let (mut straight, mut resumed) = (
-            choice.build(device, Options::new(), &lengths)?,
-            choice.build(device, Options::new(), &lengths)?,
-        );
+        let mut straight = choice.build(device, Options::new(), &lengths)?;
+        let mut resumed = choice.build(device, Options::new(), &lengths)?;
         choice.train(&mut straight, 0..1)?;
         let bytes = straight.to_bytes(&compact())?;
         let ratio = bytes.len() as f64 / straight.footprint().total() as f64;
@@ -99,16 +95,15 @@ fn a_compact_file_is_as_small_as_the_state_and_resumes_with_its_bits(
 }
 
 fn a_compact_file_loads_as_the_portable_one_does(device: &Device) -> Result<()> {
-    let (small, lengths) = (smallest(device)?, [9 * TILE + 5, 3]);
+    let small = smallest(device)?;
+    let lengths = [9 * TILE + 5, 3];
     for_each(|from| {
         let mut saved = from.build(device, Options::new(), &lengths)?;
         from.train(&mut saved, 0..2)?;
         let files = [saved.to_bytes(&SaveOptions::new())?, saved.to_bytes(&compact())?];
         for to in CHOICES.into_iter().chain([PLAIN]) {
-            let (mut want, mut got) = (
-                to.build(device, Options::new(), &lengths)?,
-                to.build(&small, Options::new(), &lengths)?,
-            );
+            let mut want = to.build(device, Options::new(), &lengths)?;
+            let mut got = to.build(&small, Options::new(), &lengths)?;
             load(&mut want, &files[0])?;
             load(&mut got, &files[1])?;
             same_state(&got, &want).with_context(|| format!("into {to:?}"))?;
@@ -131,7 +126,8 @@ fn compact_shares_load_into_any_number_of_shards(device: &Device) -> Result<()> 
                 .range_of(range.start, total)])?;
             Ok(optimizer)
         };
-        let (folder, mut whole) = (tempfile::tempdir()?, shard(0..total)?);
+        let folder = tempfile::tempdir()?;
+        let mut whole = shard(0..total)?;
         let set = ShareSet::new(folder.path(), 1, 3);
         choice.train(&mut whole, 0..2)?;
         for (share, range) in
@@ -162,8 +158,8 @@ fn compact_shares_load_into_any_number_of_shards(device: &Device) -> Result<()> 
 }
 
 fn a_checkpoint_can_lie_within_a_stream(device: &Device) -> Result<()> {
-    let (mut saved, mut loaded) =
-        (PLAIN.build(device, Options::new(), &[5])?, PLAIN.build(device, Options::new(), &[5])?);
+    let mut saved = PLAIN.build(device, Options::new(), &[5])?;
+    let mut loaded = PLAIN.build(device, Options::new(), &[5])?;
     PLAIN.train(&mut saved, 0..1)?;
     let mut stream = Cursor::new(b"odd".to_vec());
     stream.seek(SeekFrom::End(0))?;
@@ -348,7 +344,8 @@ fn a_scene_gets_checksums_shapes_and_options(device: &Device) -> Result<()> {
 /// `bytes` with one seeded change among their first `reach`.
 fn mutated(rng: &mut fastrand::Rng, bytes: &[u8], reach: usize) -> Vec<u8> {
     const NUMBERS: [&str; 6] = ["0", "-1", "4097", "1e400", "4294967296", "18446744073709551615"];
-    let (mut bytes, at) = (bytes.to_vec(), rng.usize(..reach));
+    let mut bytes = bytes.to_vec();
+    let at = rng.usize(..reach);
     let before = bytes.len();
     match rng.u8(..6) {
         0 | 1 => bytes[at] ^= 1 << rng.u8(..8),
@@ -371,16 +368,16 @@ fn mutated(rng: &mut fastrand::Rng, bytes: &[u8], reach: usize) -> Vec<u8> {
 
 fn a_mutated_header_gives_an_error_or_the_right_state(device: &Device) -> Result<()> {
     let options = Options::new().loss_scale(LossScale::Dynamic);
-    let (mut saved, mut loaded) = (
-        LEAST.build(device, options, &[1030, 0, 3])?,
-        LEAST.build(device, options, &[1030, 0, 3])?,
-    );
+    let mut saved = LEAST.build(device, options, &[1030, 0, 3])?;
+    let mut loaded = LEAST.build(device, options, &[1030, 0, 3])?;
     LEAST.train(&mut saved, 0..2)?;
-    let (folder, mut rng, form) =
-        (tempfile::tempdir()?, fastrand::Rng::with_seed(0), compact().metadata("epoch", "3"));
+    let folder = tempfile::tempdir()?;
+    let mut rng = fastrand::Rng::with_seed(0);
+    let form = compact().metadata("epoch", "3");
     // Two headers can give a block the same numbers, so states are compared in f32.
     let plain = SaveOptions::new().metadata("epoch", "3");
-    let (blank, want) = (loaded.to_bytes(&form)?, saved.to_bytes(&plain)?);
+    let blank = loaded.to_bytes(&form)?;
+    let want = saved.to_bytes(&plain)?;
     let set = ShareSet::new(folder.path(), 7, 1);
     saved.save_share_with(&set, 0, &form)?;
     set.commit()?;
@@ -409,7 +406,8 @@ fn a_mutated_header_gives_an_error_or_the_right_state(device: &Device) -> Result
             refusals += usize::from(!judge(&|optimizer| load(optimizer, &bytes), &bytes)?);
         }
     }
-    let (path, strict) = (folder.path().join("index.json"), LoadOptions::new());
+    let path = folder.path().join("index.json");
+    let strict = LoadOptions::new();
     let index = fs::read(&path)?;
     for _ in 0..300 {
         let bytes = mutated(&mut rng, &index, index.len());

@@ -24,8 +24,9 @@ fn all_holders_take_one_step_by_any_route(device: &Device) -> Result<()> {
     // The adopted weights, the lent weights and one gradient share an allocation.
     let shared =
         Buffer::from_slice(device, &[uniform(0, LEN), uniform(0, LEN), uniform(1, LEN)].concat())?;
-    let (adopted, lent, grad) =
-        (shared.slice(..LEN)?, shared.slice(LEN..2 * LEN)?, shared.slice(2 * LEN..)?);
+    let adopted = shared.slice(..LEN)?;
+    let lent = shared.slice(LEN..2 * LEN)?;
+    let grad = shared.slice(2 * LEN..)?;
     let start = uniform(0, LEN);
     optimizer.add([
         Parameter::lent("lent", LEN),
@@ -43,8 +44,8 @@ fn all_holders_take_one_step_by_any_route(device: &Device) -> Result<()> {
     let measurement = optimizer.measure(&grads)?;
     optimizer.apply(&grads, measurement)?;
 
-    let (mut want, factor) =
-        (Tensor::new(&start), clip_factor(norm(&vec![Some(uniform(1, LEN)); 3]), 1.0));
+    let mut want = Tensor::new(&start);
+    let factor = clip_factor(norm(&vec![Some(uniform(1, LEN)); 3]), 1.0);
     (0..3).for_each(|_| want.advance(&default_settings().into(), &uniform(1, LEN), factor));
     for (name, weights) in
         [("lent", &lent), ("adopted", &adopted), ("owned", optimizer.weights("owned")?)]
@@ -56,10 +57,12 @@ fn all_holders_take_one_step_by_any_route(device: &Device) -> Result<()> {
 }
 
 fn a_tensor_in_parts_takes_its_gradient_whole_or_in_pieces(device: &Device) -> Result<()> {
-    let (len, small) = (9 * TILE, smallest(device)?);
+    let len = 9 * TILE;
+    let small = smallest(device)?;
     let [mut listed, mut named] =
         [Model::new(&small, Options::new(), &[len])?, Model::new(&small, Options::new(), &[len])?];
-    let (grad, mut grads) = (Buffer::from_slice(device, &uniform(1000, len))?, Gradients::new());
+    let grad = Buffer::from_slice(device, &uniform(1000, len))?;
+    let mut grads = Gradients::new();
     named.optimizer.step(&*grads.insert("t0", &grad))?;
     grads.clear();
     refused(
@@ -76,14 +79,12 @@ fn a_tensor_in_parts_takes_its_gradient_whole_or_in_pieces(device: &Device) -> R
 }
 
 fn bad_gradients_by_name_are_refused(device: &Device) -> Result<()> {
-    let (mut model, other) =
-        (Model::new(device, Options::new(), &[4])?, Model::new(device, Options::new(), &[4])?);
+    let mut model = Model::new(device, Options::new(), &[4])?;
+    let other = Model::new(device, Options::new(), &[4])?;
     model.optimizer.add([Parameter::lent("lent", 4)])?;
-    let (grad, weights, state) = (
-        Buffer::zeros(device, 4)?,
-        Buffer::zeros(device, 4)?,
-        model.optimizer.state("t0", "exp_avg")?,
-    );
+    let grad = Buffer::zeros(device, 4)?;
+    let weights = Buffer::zeros(device, 4)?;
+    let state = model.optimizer.state("t0", "exp_avg")?;
     let mut check =
         |grads: &mut Gradients, message| refused(model.optimizer.step(&*grads), message);
     check(Gradients::new().insert("t9", &grad), "step: tensor \"t9\" is missing")?;

@@ -98,13 +98,16 @@ fn sums_of_squares_take_halves(device: &Device) -> Result<()> {
 }
 
 fn adamw_takes_a_half_gradient(device: &Device) -> Result<()> {
-    let (settings, step) = (AdamW::new().lr(0.1), Step::number(1));
+    let settings = AdamW::new().lr(0.1);
+    let step = Step::number(1);
     for_all(8, (lengths(), offsets::<2>()), |(len, [own, other])| {
-        let (start, grad) = (uniform(1, len), rounded(DType::Bf16, &uniform(2, len)));
-        let (weights, zeros) =
-            (Fenced::new(device, &start, own)?, || Fenced::new(device, &vec![0.0; len], own));
-        let (m, v, half) =
-            (zeros()?, zeros()?, Fenced::of(device, DType::Bf16, Fence::Nan, &grad, other)?);
+        let start = uniform(1, len);
+        let grad = rounded(DType::Bf16, &uniform(2, len));
+        let weights = Fenced::new(device, &start, own)?;
+        let zeros = || Fenced::new(device, &vec![0.0; len], own);
+        let m = zeros()?;
+        let v = zeros()?;
+        let half = Fenced::of(device, DType::Bf16, Fence::Nan, &grad, other)?;
         let moments = Moments::new(m.view.clone(), v.view.clone());
         cubestep::adamw(&settings, &step, &weights.view, &half.view, &moments)?;
         let mut want = Tensor::new(&start);

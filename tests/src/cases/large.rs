@@ -36,8 +36,8 @@ fn sample(buffer: &Buffer) -> Result<Vec<f32>> {
 
 fn every_operation_works_past_two_to_the_31_elements(device: &Device) -> Result<()> {
     let tail: Vec<_> = uniform(2, TAIL).iter().map(|x| x * 1000.0).collect();
-    let (weights, grad) =
-        (with_tail(device, 0.5, &uniform(1, TAIL))?, with_tail(device, 0.7, &tail)?);
+    let weights = with_tail(device, 0.5, &uniform(1, TAIL))?;
+    let grad = with_tail(device, 0.7, &tail)?;
     let (w, g) = (sample(&weights)?, sample(&grad)?);
     let moments = Moments::new(Buffer::zeros(device, LEN)?, Buffer::zeros(device, LEN)?);
 
@@ -63,8 +63,8 @@ fn every_operation_works_past_two_to_the_31_elements(device: &Device) -> Result<
 }
 
 fn an_optimizer_works_past_two_to_the_31_elements(device: &Device) -> Result<()> {
-    let (weights, grad) =
-        (with_tail(device, 0.5, &uniform(1, TAIL))?, with_tail(device, 0.7, &uniform(2, TAIL))?);
+    let weights = with_tail(device, 0.5, &uniform(1, TAIL))?;
+    let grad = with_tail(device, 0.7, &uniform(2, TAIL))?;
     let (w, g) = (sample(&weights)?, sample(&grad)?);
     let mut optimizer = Optimizer::new(device, AdamW::new(), Options::new().max_grad_norm(100.0))?;
     optimizer.add([Parameter::adopted("large", &weights), Parameter::owned("after", &w)])?;

@@ -128,7 +128,8 @@ fn lent_weights_may_move_between_steps_and_are_not_kept(device: &Device) -> Resu
         let (a, b) =
             (Fenced::new(device, &weights[0], offset)?, Fenced::new(device, &weights[1], offset)?);
         let grads: Vec<_> = model.upload(&grads)?.into_iter().flatten().collect();
-        let (first, second) = (Some((&a.view, &grads[0])), Some((&b.view, &grads[1])));
+        let first = Some((&a.view, &grads[0]));
+        let second = Some((&b.view, &grads[1]));
         refused(
             optimizer.step_lent([second, second, None]),
             "\"a\" has 37 elements, the tensor has 5000",
@@ -258,7 +259,8 @@ fn micro_batches_add_up_in_a_slab(device: &Device) -> Result<()> {
         let mut slab = model.optimizer.gradient_slab()?;
         model.optimizer.set_grad_scale(0.5)?;
         for step in 0..2 {
-            let (first, mut second) = (model.grads(2 * step), model.grads(2 * step + 1));
+            let first = model.grads(2 * step);
+            let mut second = model.grads(2 * step + 1);
             second[0] = None;
             slab.zero()?;
             slab.add(&model.upload(&first)?)?;
@@ -284,14 +286,16 @@ fn optimizers_on_two_threads_do_not_disturb_each_other(device: &Device) -> Resul
         clipped_steps(&mut model, 30)?;
         Ok(model)
     };
-    let (first, second) = (&LENGTHS[..], &[300, 5000][..]);
+    let first = &LENGTHS[..];
+    let second = &[300, 5000][..];
     let together = std::thread::scope(|scope| {
         let threads = [first, second].map(|lengths| scope.spawn(move || train(lengths)));
         threads.map(|thread| thread.join().expect("the thread does not panic"))
     });
     for (lengths, model) in [first, second].into_iter().zip(together) {
         // It goes on from a third thread.
-        let (mut model, mut alone) = (model?, train(lengths)?);
+        let mut model = model?;
+        let mut alone = train(lengths)?;
         on_new_thread(|| clipped_steps(&mut model, 1))?;
         clipped_steps(&mut alone, 1)?;
         same_state(&model.optimizer, &alone.optimizer)?;
@@ -319,7 +323,8 @@ fn steps_hold_no_more_memory_than_the_state_and_4_mib(device: &Device) -> Result
         }
         in_use()
     };
-    let (warm, later) = (after_steps(2)?, after_steps(6)?);
+    let warm = after_steps(2)?;
+    let later = after_steps(6)?;
     let state = 12 * lengths.iter().sum::<usize>() as u64;
     let held = warm.saturating_sub(before);
     expect((state..state + (4 << 20)).contains(&held), || {

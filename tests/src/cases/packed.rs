@@ -41,8 +41,8 @@ fn the_callers_buffers_match_the_oracle_in_any_layout_and_at_any_offset(
     );
     for_all(20, strategy, |((width, kind), rows, offsets, [masked, bias_correction])| {
         let layout = [Layout::ColumnMajor, Layout::RowMajor, Layout::Pitched(width + 5)][kind];
-        let (shared, mut buffers) =
-            (Packed { bias_correction, eps: 1e-3, ..Packed::DEFAULT }, Vec::new());
+        let shared = Packed { bias_correction, eps: 1e-3, ..Packed::DEFAULT };
+        let mut buffers = Vec::new();
         let mut scene =
             Scene::new(device, shared, &[("all", width, layout)], rows, |(weights, count)| {
                 buffers = vec![
@@ -79,7 +79,8 @@ fn the_callers_buffers_match_the_oracle_in_any_layout_and_at_any_offset(
 }
 
 fn both_orders_give_the_same_bits(device: &Device) -> Result<()> {
-    let (rows, width) = (1001, 59);
+    let rows = 1001;
+    let width = 59;
     let tables = [0, 1, 2].map(|seed| random_table(seed, rows, width));
     let mask: Vec<_> = (0..rows as u32).map(|row| row % 5).collect();
     let run = |layout| -> Result<Vec<f32>> {
@@ -134,7 +135,8 @@ fn masked_attributes_may_be_many_and_share_an_allocation(device: &Device) -> Res
     let visible = uniform(1, ROWS);
     let mask: Vec<_> = visible.iter().map(|&x| u32::from(x > 0.3)).collect();
     for is_shared in [false, true] {
-        let (whole, mut used) = (Buffer::zeros(device, 200 * ROWS)?, 0);
+        let whole = Buffer::zeros(device, 200 * ROWS)?;
+        let mut used = 0;
         let mut take = |len: usize| {
             used += len + 1;
             whole.slice(used - len..used)
@@ -290,7 +292,8 @@ fn settings_change_between_steps(device: &Device) -> Result<()> {
 }
 
 fn a_scene_larger_than_one_buffer_works(device: &Device) -> Result<()> {
-    let (device, rows) = (smallest(device)?, 9001);
+    let device = smallest(device)?;
+    let rows = 9001;
     let mask = Buffer::from_slice(
         &device,
         &uniform(1, rows).iter().map(|x| x.max(0.0)).collect::<Vec<_>>(),
@@ -303,7 +306,8 @@ fn a_scene_larger_than_one_buffer_works(device: &Device) -> Result<()> {
     refused(scene.adam.weights("colour"), "the number of parts of \"colour\" is 3")?;
     refused(scene.adam.moments("opacity"), "the moments of \"opacity\" is 2")?;
 
-    let (weights, grad) = (uniform(2, 3 * rows), uniform(3, 3 * rows));
+    let weights = uniform(2, 3 * rows);
+    let grad = uniform(3, 3 * rows);
     let input = Input::column_major(rows, &weights, &grad);
     let (got, pairs) = packed_adam_run(&device, &settings(&Packed::DEFAULT, 3), 1, input)?;
     let want = (0..3 * rows).map(|i| {
@@ -334,9 +338,11 @@ fn zero_rows_are_no_error(device: &Device) -> Result<()> {
 }
 
 fn bad_scenes_and_settings_are_refused(device: &Device) -> Result<()> {
-    let (six, new) = ([1.0; 6], Settings::new);
+    let six = [1.0; 6];
+    let new = Settings::new;
     let run = |settings: Settings, input| packed_adam_run(device, &settings, 1, input);
-    let (good, with) = (Input::column_major(3, &six, &six), |column| new().columns(0..1, column));
+    let good = Input::column_major(3, &six, &six);
+    let with = |column| new().columns(0..1, column);
     refused(
         run(new(), Input::column_major(4, &six, &six)),
         "the number of weights is 6.0, but must be a multiple of the 4 rows",

@@ -204,7 +204,8 @@ fn f16_weights_keep_their_noise(device: &Device) -> Result<()> {
 /// For each key, Adam's moments after each of three steps. Then SGD's weights and momentum, which round
 /// in one step and must each keep their own draws.
 fn moments(device: &Device, moments: MomentType) -> Result<Digests> {
-    let (mut digests, adam) = (Digests::default(), ["exp_avg", "exp_avg_sq"]);
+    let mut digests = Digests::default();
+    let adam = ["exp_avg", "exp_avg_sq"];
     let train = |digests: &mut Digests, mut run: Run, arrays: [&str; 2]| -> Result<()> {
         let mut all = [Vec::new(), Vec::new()];
         for step in 1..=3 {
@@ -281,7 +282,8 @@ fn some_vanished(given: &[f32], stored: &[f32]) -> Result<()> {
 }
 
 fn the_kernel_keeps_its_codes_for_zeros_and_below_the_window(device: &Device) -> Result<()> {
-    let (mut digests, wide) = (Digests::default(), with_zeros(in_windows(1, 28)));
+    let mut digests = Digests::default();
+    let wide = with_zeros(in_windows(1, 28));
 
     let mut run = Run::new(device, FIRST, ADAMW, DType::F32, MomentType::Block8)?;
     run.step(&with_zeros(in_windows(2, 14)))?;
@@ -318,7 +320,8 @@ fn the_host_keeps_its_codes(device: &Device) -> Result<()> {
     let mut digests = Digests::default();
     let mut run = Run::new(device, FIRST, ADAMW, DType::F32, MomentType::Block8)?;
     let magnitudes = |values: &[f32]| values.iter().map(|value| value.abs()).collect::<Vec<_>>();
-    let (narrow, wide) = (in_windows(1, 14), with_zeros(in_windows(2, 28)));
+    let narrow = in_windows(1, 14);
+    let wide = with_zeros(in_windows(2, 28));
 
     run.write("exp_avg", &wide)?;
     run.write("exp_avg_sq", &magnitudes(&wide))?;

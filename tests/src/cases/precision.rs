@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use crate::examples::lion::Lion;
 use anyhow::Result;
 use cubestep::{
     AdamW, Buffer, DType, Device, LossScale, MomentType, Optimizer, Options, Parameter, Precision,
     TILE,
 };
-use cubestep_examples::lion::Lion;
 
 use super::choices::{Choice, HALF, LEAST, LENGTHS, MASTER, PLAIN, for_each};
 use super::model::{default_settings, name, same_state, snapshot};
@@ -65,8 +65,8 @@ fn each_choice_clips_skips_and_unscales(device: &Device) -> Result<()> {
 }
 
 fn each_choice_replays_and_resumes_to_the_bit(device: &Device) -> Result<()> {
-    let (file, options) =
-        (tempfile::NamedTempFile::new()?, Options::new().max_grad_norm(1.0).seed(3));
+    let file = tempfile::NamedTempFile::new()?;
+    let options = Options::new().max_grad_norm(1.0).seed(3);
     for_each(|choice| {
         let mut unbroken = choice.build(device, options, &LENGTHS)?;
         choice.train(&mut unbroken, 0..3)?;
@@ -136,7 +136,8 @@ fn adopted_neighbours_may_share_words(device: &Device) -> Result<()> {
         let grads = ranges.iter().map(|range| flat.slice(range.start + 3..range.end + 3));
         let grads = grads.collect::<Result<Vec<_>, _>>()?;
         (0..2).try_for_each(|_| choice.checked_step(&mut optimizer, &grads, 1.0))?;
-        let (end, between) = (slab.read_f32()?, [0, 14_001, 20_001, 20_002]);
+        let end = slab.read_f32()?;
+        let between = [0, 14_001, 20_001, 20_002];
         same_bits("what lies between", &between.map(|i| end[i]), &between.map(|i| start[i]))?;
     }
     Ok(())
@@ -187,7 +188,8 @@ fn checkpoints_move_between_precisions(device: &Device) -> Result<()> {
 }
 
 fn the_master_of_the_callers_weights_is_saved(device: &Device) -> Result<()> {
-    let (file, start) = (tempfile::NamedTempFile::new()?, rounded(DType::Bf16, &uniform(0, 3001)));
+    let file = tempfile::NamedTempFile::new()?;
+    let start = rounded(DType::Bf16, &uniform(0, 3001));
     let lent = || -> Result<_> {
         let mut optimizer = MASTER.empty(device, Options::new())?;
         optimizer.add([Parameter::lent("t0", 3001).dtype(DType::Bf16)])?;
@@ -198,9 +200,11 @@ fn the_master_of_the_callers_weights_is_saved(device: &Device) -> Result<()> {
         optimizer.add([Parameter::adopted("t0", &Buffer::from_f32(device, dtype, &start)?)])?;
         Ok(optimizer)
     };
-    let (mut unbroken, mut first, mut second) = (adopted(DType::Bf16)?, lent()?, lent()?);
-    let (weights, grads) =
-        (Buffer::from_f32(device, DType::Bf16, &start)?, MASTER.grads(&unbroken, 0)?);
+    let mut unbroken = adopted(DType::Bf16)?;
+    let mut first = lent()?;
+    let mut second = lent()?;
+    let weights = Buffer::from_f32(device, DType::Bf16, &start)?;
+    let grads = MASTER.grads(&unbroken, 0)?;
     first.step_lent([Some((&weights, &grads[0]))])?;
     first.save(&file, &BTreeMap::new())?;
     second.load(&file)?;
@@ -252,7 +256,8 @@ fn a_users_rule_takes_8_bits(device: &Device) -> Result<()> {
     optimizer.add([Parameter::zeros("w", 3000)])?;
     // Lion moves by the sign of its moment, so a zero among positive ones must stay zero.
     let grad: Vec<_> = (0..3000).map(|i| (i % 3) as f32).collect();
-    let (mut weights, mut exp_avg) = (vec![0.0; 3000], vec![0.0; 3000]);
+    let mut weights = vec![0.0; 3000];
+    let mut exp_avg = vec![0.0; 3000];
     for _ in 0..2 {
         optimizer.step([&Buffer::from_slice(device, &grad)?])?;
         oracle::lion(&lion, &mut weights, &mut exp_avg, &widen(&grad));
@@ -289,7 +294,8 @@ fn the_footprint_is_the_bytes_of_the_arrays(device: &Device) -> Result<()> {
 }
 
 fn what_is_not_supported_is_refused(device: &Device) -> Result<()> {
-    let (amsgrad, group) = (AdamW::new().amsgrad(true), Optimizer::DEFAULT_GROUP);
+    let amsgrad = AdamW::new().amsgrad(true);
+    let group = Optimizer::DEFAULT_GROUP;
     let message = "\"max_exp_avg_sq\"], cannot be used with 8-bit moments";
     refused(Optimizer::new(device, amsgrad, Options::new().precision(LEAST.precision())), message)?;
     let mut optimizer = Optimizer::new(&smallest(device)?, amsgrad, Options::new())?;

@@ -31,8 +31,8 @@ fn refill(buffers: &[Option<Buffer>], grads: &Grads) -> Result<()> {
 
 fn replay_gives_the_bits_of_plain_steps(device: &Device) -> Result<()> {
     for (options, bad) in [(judging(), f32::NAN), (Options::new(), 7.0)] {
-        let (mut plain, mut replayed) =
-            (Model::new(device, options, &LENGTHS)?, Model::new(device, options, &LENGTHS)?);
+        let mut plain = Model::new(device, options, &LENGTHS)?;
+        let mut replayed = Model::new(device, options, &LENGTHS)?;
         let buffers = replayed.upload(&plain.grads(0))?;
         let recording = replayed.optimizer.record(&buffers)?;
         equal("whether it is a graph", recording.is_graph(), super::has_graphs(device))?;
@@ -61,7 +61,8 @@ fn replay_gives_the_bits_of_plain_steps(device: &Device) -> Result<()> {
 fn recording_does_not_advance_the_state_or_the_report(device: &Device) -> Result<()> {
     let mut model = Model::new(device, judging(), &LENGTHS)?;
     model.send(&model.grads(0))?;
-    let (state, report) = (snapshot(&model.optimizer)?, model.optimizer.report()?);
+    let state = snapshot(&model.optimizer)?;
+    let report = model.optimizer.report()?;
     for bad in [1.0, f32::INFINITY] {
         let buffers = model.upload(&spoiled(model.grads(1), 1, bad))?;
         model.optimizer.record(&buffers)?;
@@ -82,8 +83,8 @@ fn a_recording_keeps_its_gradients_alive(device: &Device) -> Result<()> {
 }
 
 fn a_stale_or_foreign_recording_is_refused(device: &Device) -> Result<()> {
-    let (mut model, mut other) =
-        (Model::new(device, judging(), &[5])?, Model::new(device, judging(), &[5])?);
+    let mut model = Model::new(device, judging(), &[5])?;
+    let mut other = Model::new(device, judging(), &[5])?;
     let buffers = model.upload(&model.grads(0))?;
     let recording = model.optimizer.record(&buffers)?;
     refused(other.optimizer.replay(&recording), "replay: the recording is not of this optimizer")?;
@@ -126,7 +127,8 @@ fn a_caller_can_take_on_the_check_of_a_replays_inputs(device: &Device) -> Result
 
 /// A new plan takes over the memory of an earlier plan, which must be in no other use.
 fn later_plans_leave_a_callers_graph_and_the_report_whole(device: &Device) -> Result<()> {
-    let (client, options) = (device.client(), Options::new().skip_nonfinite());
+    let client = device.client();
+    let options = Options::new().skip_nonfinite();
     let mut model = Model::new(device, options, &LENGTHS)?;
     let grads = model.grads(0);
     let buffers = model.upload(&grads)?;
@@ -164,8 +166,8 @@ fn later_plans_leave_a_callers_graph_and_the_report_whole(device: &Device) -> Re
 
 fn a_summary_that_is_read_late_is_of_its_own_step(device: &Device) -> Result<()> {
     for options in [judging(), Options::new()] {
-        let (mut prompt, mut late) =
-            (Model::new(device, options, &LENGTHS)?, Model::new(device, options, &LENGTHS)?);
+        let mut prompt = Model::new(device, options, &LENGTHS)?;
+        let mut late = Model::new(device, options, &LENGTHS)?;
         let buffers = late.upload(&late.grads(0))?;
         let recording = late.optimizer.record(&buffers)?;
         let mut pending = vec![(late.optimizer.summary()?, prompt.optimizer.report()?, 0)];

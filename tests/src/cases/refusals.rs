@@ -1,9 +1,7 @@
 //! What an optimizer refuses, with its state left as it was.
 
 use anyhow::Result;
-use cubestep::{
-    Adam, AdamW, Buffer, Device, LossScale, MAX_TENSORS, Optimizer, Options, Parameter, TILE,
-};
+use cubestep::{Adam, AdamW, Buffer, Device, LossScale, Optimizer, Options, Parameter, TILE};
 
 use super::failures::failed_gradients;
 use super::model::{Model, default_settings};
@@ -28,7 +26,8 @@ fn bad_options_and_groups_are_refused(device: &Device) -> Result<()> {
     refused(Optimizer::new(device, AdamW::new().eps(-1.0), Options::new()), "new: eps is -1")?;
 
     let mut model = Model::new(device, Options::new(), &[5])?;
-    let (optimizer, group) = (&mut model.optimizer, Optimizer::DEFAULT_GROUP);
+    let optimizer = &mut model.optimizer;
+    let group = Optimizer::DEFAULT_GROUP;
     refused(optimizer.add_group(group, AdamW::new()), "group \"default\" is listed twice")?;
     refused(optimizer.add_group("g", AdamW::new().betas((1.0, 0.9))), "beta1 is 1")?;
     refused(optimizer.set_lr("g", 0.1), "set_lr: group \"g\" is missing")?;
@@ -46,9 +45,10 @@ fn bad_options_and_groups_are_refused(device: &Device) -> Result<()> {
 
 fn one_bad_tensor_refuses_the_whole_addition(device: &Device) -> Result<()> {
     let mut model = Model::new(device, Options::new(), &[5])?;
-    let (buffer, integers) = (Buffer::zeros(device, 8)?, Buffer::filled(device, 8, 0u32)?);
-    let (owned, scale) =
-        (model.optimizer.weights("t0")?.clone(), model.optimizer.loss_scale().clone());
+    let buffer = Buffer::zeros(device, 8)?;
+    let integers = Buffer::filled(device, 8, 0u32)?;
+    let owned = model.optimizer.weights("t0")?.clone();
+    let scale = model.optimizer.loss_scale().clone();
     let foreign = Buffer::zeros(&offline::idle_device(u64::MAX)?, 8)?;
     let long_name = "n".repeat(1025);
     let cases = [
@@ -70,7 +70,7 @@ fn one_bad_tensor_refuses_the_whole_addition(device: &Device) -> Result<()> {
         refused(model.optimizer.add([Parameter::adopted("good", &buffer), bad]), message)?;
     }
     let endless = (0..).map(|i| Parameter::zeros(&i.to_string(), 1));
-    refused(model.optimizer.add(endless), &format!("the limit is {MAX_TENSORS}"))?;
+    refused(model.optimizer.add(endless), "the limit is 100000")?;
     equal("the number of parts", model.optimizer.parts().len(), 1)?;
     Ok(model.optimizer.add([Parameter::adopted("good", &buffer)])?)
 }

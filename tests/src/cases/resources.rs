@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use cubecl::MemoryScope;
 use cubestep::packed::{Attribute, Column, Input, Layout, Rows, Settings};
 use cubestep::{
-    Adafactor, AdamW, Buffer, Device, ErrorKind, Groups, Optimizer, Options, PackedAdam, Parameter,
-    TILE, packed_adam_run,
+    Adafactor, AdamW, Buffer, Device, ErrorKind, Groups, Muon, Optimizer, Options, PackedAdam,
+    Parameter, TILE, packed_adam_run,
 };
 
 use super::model::{Model, adamw_on, default_settings};
@@ -31,6 +31,7 @@ pub const CASES: &[Case] = list![
     no_step_write_or_densification_reads,
     a_mask_is_split_with_its_scene,
     a_client_is_refused_wherever_its_backend_is,
+    muon_takes_the_plain_kernel_on_gfx1250,
 ];
 
 /// The bytes in use in CubeCL's pools, and in allocations of their own.
@@ -48,7 +49,8 @@ fn state_and_large_buffers_stay_out_of_the_pool(device: &Device) -> Result<()> {
     let before = in_use(device)?;
     let mut optimizer =
         adamw_on(device, Options::new().max_grad_norm(1.0), [Parameter::zeros("w", LEN)])?;
-    let (slab, grad) = (optimizer.gradient_slab()?, Buffer::zeros(device, LEN)?);
+    let slab = optimizer.gradient_slab()?;
+    let grad = Buffer::zeros(device, LEN)?;
     let _recording = optimizer.record(slab.views())?;
     optimizer.step([&grad])?;
     let after = in_use(device)?;
@@ -124,7 +126,8 @@ fn a_changing_set_of_gradients_compiles_and_allocates_nothing(_: &Device) -> Res
         let (device, launches) = counting_device()?;
         let buffers =
             || (0..COUNT).map(|_| Buffer::zeros(&device, 5000)).collect::<Result<Vec<_>, _>>();
-        let (weights, grads) = (buffers()?, buffers()?);
+        let weights = buffers()?;
+        let grads = buffers()?;
         let tensors = weights.iter().enumerate().map(|(index, weights)| match is_adopted {
             true => Parameter::adopted(&index.to_string(), weights),
             false => Parameter::zeros(&index.to_string(), weights.len()),
@@ -140,7 +143,8 @@ fn a_changing_set_of_gradients_compiles_and_allocates_nothing(_: &Device) -> Res
             let kernels: HashSet<_> = launches.lock().unwrap().iter().cloned().collect();
             Ok((kernels.len(), optimizer.footprint().total()))
         };
-        let (full, second) = (steps(1, 4)?, steps(1, 3)?);
+        let full = steps(1, 4)?;
+        let second = steps(1, 3)?;
         equal("the kernels and the bytes", (steps(20, 3)?, steps(20, 2)?), (second, second))?;
         equal("the kernels", second.0, full.0)?;
     }
@@ -231,21 +235,17 @@ fn no_step_write_or_densification_reads(_: &Device) -> Result<()> {
 
 fn a_mask_is_split_with_its_scene(device: &Device) -> Result<()> {
     const ROWS: usize = 40_000;
-    let (weights, grad, settings) = (
-        uniform(0, 2 * ROWS),
-        uniform(1, 2 * ROWS),
-        Settings::new().columns(0..2, Column::new().lr(0.01)),
-    );
+    let weights = uniform(0, 2 * ROWS);
+    let grad = uniform(1, 2 * ROWS);
+    let settings = Settings::new().columns(0..2, Column::new().lr(0.01));
     let pairs: Vec<_> = uniform(2, 2 * ROWS).into_iter().map(|x| [x, x * x]).collect();
     let mask: Vec<_> = uniform(3, ROWS).into_iter().map(|x| u32::from(x > 0.0)).collect();
     for input in
         [Input::row_major(ROWS, &weights, &grad), Input::column_major(ROWS, &weights, &grad)]
     {
         let input = input.moments(&pairs).visible(&mask);
-        let (got, want) = (
-            packed_adam_run(&smallest(device)?, &settings, 3, input)?,
-            packed_adam_run(device, &settings, 3, input)?,
-        );
+        let got = packed_adam_run(&smallest(device)?, &settings, 3, input)?;
+        let want = packed_adam_run(device, &settings, 3, input)?;
         same_bits("the weights", &got.0, &want.0)?;
         same_bits("the moments", got.1.as_flattened(), want.1.as_flattened())?;
     }
@@ -254,10 +254,27 @@ fn a_mask_is_split_with_its_scene(device: &Device) -> Result<()> {
 
 fn a_client_is_refused_wherever_its_backend_is(device: &Device) -> Result<()> {
     let own = Device::from_client(device.client().clone())?;
-    expect(
-        own.backend().map_or(crate::foreign::is_foreign(&own), |backend| backend.is_compiled()),
-        || format!("{own} is {:?}", own.backend()),
-    )?;
+    // The emulator of Metal has that backend's name, and needs no feature of the library's.
+    let is_emulated = own.to_string().starts_with(offline::METAL_ON_CPU);
+    let is_known = match own.backend() {
+        Some(backend) => backend.is_compiled() || is_emulated,
+        None => crate::foreign::is_foreign(&own),
+    };
+    expect(is_known, || format!("{own} is {:?}", own.backend()))?;
     refused(offline::software_spirv_device(), "from_client: no device: vulkan: there is no GPU")?;
+    Ok(())
+}
+
+fn muon_takes_the_plain_kernel_on_gfx1250(_: &Device) -> Result<()> {
+    for (card, is_on_cores) in [("gfx1201", true), ("gfx1250", false)] {
+        let (log, kernels) = std::sync::mpsc::channel();
+        let device = offline::watched_amd_device(card, move |kernel| drop(log.send(kernel)))?;
+        let mut optimizer = Optimizer::new(&device, Muon::new(), Options::new())?;
+        optimizer.add([Parameter::zeros("w", 64 * 64).shape(&[64, 64])])?;
+        optimizer.step([&Buffer::zeros(&device, 64 * 64)?])?;
+        device.sync()?;
+        let has_cores = kernels.try_iter().any(|kernel| kernel.contains("multiply_on_cores"));
+        equal(&format!("whether {card} gets matrix instructions"), has_cores, is_on_cores)?;
+    }
     Ok(())
 }

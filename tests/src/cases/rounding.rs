@@ -153,8 +153,8 @@ fn narrow_state_keeps_the_arithmetic_of_f32(device: &Device) -> Result<()> {
             Optimizer::new(device, rule, Options::new().precision(choice.precision()))?;
         optimizer.add([Parameter::zeros("w", grad.len())])?;
         optimizer.step([&Buffer::from_slice(device, &grad)?])?;
-        let (got, mut want) =
-            (optimizer.read("w", "weights", ..)?, Tensor::new(&vec![0.0; grad.len()]));
+        let got = optimizer.read("w", "weights", ..)?;
+        let mut want = Tensor::new(&vec![0.0; grad.len()]);
         want.advance(&rule.into(), &grad, 1.0);
         relatively_close("weights", &got[..4 * TILE], &want.weights[..4 * TILE], 2e-6)?;
         // Where the square is zero or overflows, the weight all but stays.
@@ -166,11 +166,13 @@ fn narrow_state_keeps_the_arithmetic_of_f32(device: &Device) -> Result<()> {
 }
 
 fn the_bits_do_not_depend_on_the_launch(device: &Device) -> Result<()> {
-    let (options, len) = (Options::new().seed(7), 10 * TILE + 5);
+    let options = Options::new().seed(7);
+    let len = 10 * TILE + 5;
     for_each(|choice| {
         let mut whole = choice.build(device, options, &[len, 3])?;
         let mut in_parts = choice.build(&smallest(device)?, options, &[len, 3])?;
-        let (mut shard, start) = (choice.empty(device, options)?, uniform(0, len));
+        let mut shard = choice.empty(device, options)?;
+        let start = uniform(0, len);
         shard.add([Parameter::owned("t0", &start[3 * TILE..])
             .dtype(choice.weights)
             .range_of(3 * TILE, len)])?;
@@ -183,8 +185,8 @@ fn the_bits_do_not_depend_on_the_launch(device: &Device) -> Result<()> {
         })
     })?;
 
-    let (mut owned, mut adopted) =
-        (LEAST.build(device, options, &[len])?, LEAST.empty(device, options)?);
+    let mut owned = LEAST.build(device, options, &[len])?;
+    let mut adopted = LEAST.empty(device, options)?;
     let weights =
         Buffer::from_f32(device, LEAST.weights, &[&[0.0], &uniform(0, len)[..]].concat())?;
     adopted.add([Parameter::adopted("t0", &weights.slice(1..)?)])?;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::examples::lion::Lion;
 use anyhow::Result;
 use cubecl::prelude::*;
 use cubestep::{
@@ -9,7 +10,6 @@ use cubestep::{
     LoadOptions, MomentType, NAdam, Optimizer, Options, Parameter, Precision, RAdam, RmsProp, Rule,
     SaveOptions, Sgd, TILE, Update,
 };
-use cubestep_examples::lion::Lion;
 use serde::{Deserialize, Serialize};
 
 use super::failures::do_not_compile;
@@ -51,7 +51,8 @@ fn sgd_matches_pytorch(device: &Device) -> Result<()> {
     for run in serde_json::from_str::<Vec<SgdRun>>(include_str!("../../sgd_runs.json"))? {
         let mut optimizer = Optimizer::new(device, run.settings, Options::new())?;
         optimizer.add([Parameter::owned("w", &run.start.repeat(COPIES))])?;
-        let (mut weights, mut buffer) = (widen(&run.start), None);
+        let mut weights = widen(&run.start);
+        let mut buffer = None;
         for grad in &run.grads {
             optimizer.step([&Buffer::from_slice(device, &grad.repeat(COPIES))?])?;
             oracle::sgd(&run.settings, &mut weights, &mut buffer, &widen(grad));
@@ -99,7 +100,8 @@ fn each_rule_resumes_to_the_bit(device: &Device) -> Result<()> {
             .add(names.iter().map(|name| Parameter::zeros(name, 4 * TILE + 9).group(name)))
             .map(|()| optimizer)
     };
-    let (mut first, mut second) = (build()?, build()?);
+    let mut first = build()?;
+    let mut second = build()?;
     let grad = Buffer::from_slice(&device, &uniform(1, 4 * TILE))?;
     let grads = first.parts().iter().map(|part| grad.slice(..part.range().len()));
     let (grads, options) = (grads.collect::<Result<Vec<_>, _>>()?, SaveOptions::new());
@@ -141,7 +143,8 @@ fn radam_keeps_its_precision_at_any_step(device: &Device) -> Result<()> {
         optimizer.write("w", "exp_avg_sq", 0, &[9.0])?;
         optimizer.set_step_count("w", step - 1)?;
         optimizer.step([&grad])?;
-        let (t, limit) = (f64::from(step), 2.0 / (1.0 - beta2) - 1.0);
+        let t = f64::from(step);
+        let limit = 2.0 / (1.0 - beta2) - 1.0;
         let correction = -(t * f64::ln(beta2)).exp_m1();
         let r = limit - 2.0 * t * (1.0 - correction) / correction;
         let rect = ((r - 4.0) * (r - 2.0) * limit / ((limit - 4.0) * (limit - 2.0) * r)).sqrt();
@@ -173,8 +176,8 @@ fn with_lions(device: &Device, groups: &[Lion; 2]) -> Result<Model> {
 fn a_users_rule_gets_groups_clipping_skipping_graphs_and_checkpoints(
     device: &Device,
 ) -> Result<()> {
-    let (mut groups, file) =
-        ([LION, Lion { weight_decay: 0.0, ..LION }], tempfile::NamedTempFile::new()?);
+    let mut groups = [LION, Lion { weight_decay: 0.0, ..LION }];
+    let file = tempfile::NamedTempFile::new()?;
     let mut model = with_lions(device, &groups)?;
     let mut want = [(); 2].map(|()| (widen(&uniform(50, 5000)), vec![0.0; 5000]));
     for step in 0..4 {

@@ -27,6 +27,7 @@ pub const CASES: &[Case] = list![
     a_save_follows_links_and_replaces_only_plain_files,
     state_outlives_a_failed_capture,
     settings_and_writes_outlive_a_failed_capture,
+    a_run_outlives_a_failed_capture_that_it_had_no_part_in,
     a_callers_capture_can_allocate_large_buffers,
     an_empty_shard_with_no_arrays_has_no_say_in_the_count,
     recording_beside_a_reading_thread_succeeds,
@@ -38,7 +39,8 @@ const NONE: &BTreeMap<String, String> = &BTreeMap::new();
 const VALUES: [f32; 4] = [1.0, -2.0, 3.0, 4.0];
 
 fn a_lent_master_never_replaces_weights(device: &Device) -> Result<()> {
-    let (file, names) = (tempfile::NamedTempFile::new()?, ["trained", "frozen"]);
+    let file = tempfile::NamedTempFile::new()?;
+    let names = ["trained", "frozen"];
     let bf16 = || Buffer::from_f32(device, DType::Bf16, &VALUES);
     let mut lent = adamw_on(
         device,
@@ -72,8 +74,8 @@ fn a_lent_master_never_replaces_weights(device: &Device) -> Result<()> {
 }
 
 fn an_adopted_master_is_saved_as_its_weights_stand(device: &Device) -> Result<()> {
-    let (file, weights) =
-        (tempfile::NamedTempFile::new()?, Buffer::from_f32(device, DType::Bf16, &VALUES)?);
+    let file = tempfile::NamedTempFile::new()?;
+    let weights = Buffer::from_f32(device, DType::Bf16, &VALUES)?;
     let mut optimizer = adamw_on(device, Options::new(), [Parameter::adopted("w", &weights)])?;
     for values in [VALUES, [0.0; 4]] {
         weights.write_f32(&values)?;
@@ -97,7 +99,8 @@ fn shard(device: &Device, tiles: std::ops::Range<usize>, has_bias: bool) -> Resu
 }
 
 fn an_empty_shards_step_count_does_not_matter(device: &Device) -> Result<()> {
-    let (big, bias) = (Buffer::filled(device, TILE, 1.0f32)?, Buffer::filled(device, 10, 1.0f32)?);
+    let big = Buffer::filled(device, TILE, 1.0f32)?;
+    let bias = Buffer::filled(device, 10, 1.0f32)?;
     for holder in 0..2 {
         let folder = tempfile::tempdir()?;
         let set = ShareSet::new(folder.path(), 1, 2);
@@ -154,10 +157,8 @@ fn a_set_that_would_not_load_is_not_committed(device: &Device) -> Result<()> {
         shard(device, 0..2, true)?.load(&folder)?;
     }
 
-    let (set, damaged) = (
-        ShareSet::new(folder.path(), 9, 1),
-        folder.path().join("share-0.0000000000000009.safetensors"),
-    );
+    let set = ShareSet::new(folder.path(), 9, 1);
+    let damaged = folder.path().join("share-0.0000000000000009.safetensors");
     shard(device, 0..2, true)?.save_share(&set, 0, NONE)?;
     let mut bytes = std::fs::read(&damaged)?;
     bytes.last_mut().into_iter().for_each(|byte| *byte ^= 1);
@@ -174,7 +175,8 @@ fn an_empty_shard_with_no_arrays_has_no_say_in_the_count(device: &Device) -> Res
         optimizer.set_step_count("w", count)?;
         Ok(optimizer)
     };
-    let (folder, mut whole) = (tempfile::tempdir()?, shard(10, 0)?);
+    let folder = tempfile::tempdir()?;
+    let mut whole = shard(10, 0)?;
     let set = ShareSet::new(folder.path(), 0, 2);
     shard(0, 9)?.save_share(&set, 0, NONE)?;
     shard(10, 1)?.save_share(&set, 1, NONE)?;
@@ -185,7 +187,8 @@ fn an_empty_shard_with_no_arrays_has_no_say_in_the_count(device: &Device) -> Res
 
 /// Within the capture, neither the new rate's upload nor the fill runs.
 fn settings_and_writes_outlive_a_failed_capture(device: &Device) -> Result<()> {
-    let (client, grad) = (device.client(), Buffer::filled(device, 4, 1.0f32)?);
+    let client = device.client();
+    let grad = Buffer::filled(device, 4, 1.0f32)?;
     let mut optimizer = Optimizer::new(device, cubestep::Sgd::new().lr(1.0), Options::new())?;
     optimizer.add([Parameter::zeros("w", 4)])?;
     let captures = client.graph_prepare().is_ok() && client.is_capturing();
@@ -206,8 +209,26 @@ fn settings_and_writes_outlive_a_failed_capture(device: &Device) -> Result<()> {
     equal("the weights", optimizer.read("w", "weights", ..)?, vec![-1.25; 4])
 }
 
+fn a_run_outlives_a_failed_capture_that_it_had_no_part_in(device: &Device) -> Result<()> {
+    let client = device.client();
+    let grad = Buffer::filled(device, 4, 1.0f32)?;
+    let mut optimizer = Optimizer::new(device, cubestep::Sgd::new().lr(1.0), Options::new())?;
+    optimizer.add([Parameter::zeros("w", 4)])?;
+    optimizer.step([&grad])?;
+    if client.graph_prepare().is_ok() && client.is_capturing() {
+        client.start_capture()?;
+        let _refused = cubestep::cubecl::future::block_on(client.sync());
+        let has_failed = client.stop_capture().is_err();
+        // Only on wgpu does a capture outlive a wait.
+        expect(has_failed || client.name().starts_with("wgpu"), || "the capture succeeded".into())?;
+    }
+    optimizer.step([&grad])?;
+    equal("the weights", optimizer.read("w", "weights", ..)?, vec![-2.0; 4])
+}
+
 fn a_callers_capture_can_allocate_large_buffers(device: &Device) -> Result<()> {
-    let (client, out) = (device.client(), Buffer::zeros(device, 1)?);
+    let client = device.client();
+    let out = Buffer::zeros(device, 1)?;
     let body = || -> Result<_> {
         cubestep::sumsq(&Buffer::filled(device, 1 << 20, 1.0f32)?, &out)?;
         Ok(Buffer::zeros(device, 1).map(drop)?)
@@ -225,7 +246,8 @@ fn a_callers_capture_can_allocate_large_buffers(device: &Device) -> Result<()> {
 
 fn an_open_checkpoint_outlives_a_save(device: &Device) -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let (file, shares) = (folder.path().join("latest"), folder.path().join("shares"));
+    let file = folder.path().join("latest");
+    let shares = folder.path().join("shares");
     let save = |number: u32| -> Result<()> {
         let mut optimizer =
             adamw_on(device, Options::new(), [Parameter::owned("w", &[number as f32; 4])])?;
@@ -248,10 +270,11 @@ fn an_open_checkpoint_outlives_a_save(device: &Device) -> Result<()> {
 }
 
 fn any_loss_scale_saves_and_loads(device: &Device) -> Result<()> {
-    let (file, options) =
-        (tempfile::NamedTempFile::new()?, Options::new().loss_scale(LossScale::Dynamic));
+    let file = tempfile::NamedTempFile::new()?;
+    let options = Options::new().loss_scale(LossScale::Dynamic);
     let mut optimizer = adamw_on(device, options, [Parameter::zeros("w", 4)])?;
-    let (top, first) = (2f32.powi(24), 65_536.0);
+    let top = 2f32.powi(24);
+    let first = 65_536.0;
     for (written, loaded, stepped) in [
         (2.0 * top, 2.0 * top, top),
         (0.0, first, first),
@@ -300,7 +323,8 @@ fn a_missing_setting_takes_its_default(device: &Device) -> Result<()> {
 }
 
 fn a_save_follows_links_and_replaces_only_plain_files(device: &Device) -> Result<()> {
-    let (folder, optimizer) = (tempfile::tempdir()?, adamw_on(device, Options::new(), [])?);
+    let folder = tempfile::tempdir()?;
+    let optimizer = adamw_on(device, Options::new(), [])?;
     let at = |name: &str| folder.path().join(name);
     fs::create_dir(at("volume"))?;
     refused(optimizer.save(at("volume"), NONE), "it is not a plain file")?;
@@ -325,9 +349,10 @@ fn a_save_follows_links_and_replaces_only_plain_files(device: &Device) -> Result
 
 fn state_outlives_a_failed_capture(device: &Device) -> Result<()> {
     let options = Options::new().max_grad_norm(1.0);
-    let (mut model, mut plain) =
-        (Model::new(device, options, &LENGTHS)?, Model::new(device, options, &LENGTHS)?);
-    let (client, other) = (device.client(), Buffer::zeros(device, 1)?);
+    let mut model = Model::new(device, options, &LENGTHS)?;
+    let mut plain = Model::new(device, options, &LENGTHS)?;
+    let client = device.client();
+    let other = Buffer::zeros(device, 1)?;
     let grads = model.upload(&model.grads(0))?;
     model.optimizer.step(&grads)?;
 
@@ -356,7 +381,8 @@ fn state_outlives_a_failed_capture(device: &Device) -> Result<()> {
 
 fn recording_beside_a_reading_thread_succeeds(device: &Device) -> Result<()> {
     let mut model = Model::new(device, Options::new().max_grad_norm(1.0), &LENGTHS)?;
-    let (grads, ones) = (model.upload(&model.grads(0))?, Buffer::filled(device, 1 << 16, 1.0f32)?);
+    let grads = model.upload(&model.grads(0))?;
+    let ones = Buffer::filled(device, 1 << 16, 1.0f32)?;
     std::thread::scope(|scope| {
         let reader = scope
             .spawn(|| (0..300).try_for_each(|_| same_bits("a read", &ones.read()?[..1], &[1.0])));
@@ -382,7 +408,8 @@ fn zero_renews_a_failed_slab(device: &Device) -> Result<()> {
 }
 
 fn a_matrix_loads_transposed_on_request(device: &Device) -> Result<()> {
-    let (rows, columns) = (3, TILE / 2 + 1);
+    let rows = 3;
+    let columns = TILE / 2 + 1;
     let values: Vec<_> = (0..rows * columns).map(|index| index as f32).collect();
     let both = |shape: [usize; 2]| {
         [

@@ -91,7 +91,9 @@ impl Scene {
         mut adopt: impl FnMut((&[f32], usize)) -> Result<Option<[Buffer; 2]>>,
     ) -> Result<Self> {
         let width = shapes.iter().map(|shape| shape.1).sum();
-        let (start, mut first, mut sources) = (random_table(0, rows, width), 0, Vec::new());
+        let start = random_table(0, rows, width);
+        let mut first = 0;
+        let mut sources = Vec::new();
         for &(_, columns, layout) in shapes {
             let adopted =
                 adopt((&lay_out(&start, first, columns, layout, Some(f32::NAN)), rows * columns))?;

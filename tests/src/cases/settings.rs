@@ -90,10 +90,8 @@ fn settings_that_mean_nothing_are_refused(device: &Device) -> Result<()> {
     let mut optimizer =
         Optimizer::new(device, Sgd::new().momentum(0.9).dampening(1.0), Options::new())?;
     for dampening in [-0.5, 1.5] {
-        let (rule, message) = (
-            Sgd::new().momentum(0.9).dampening(dampening),
-            format!("dampening is {dampening}, but must be in [0, 1]"),
-        );
+        let rule = Sgd::new().momentum(0.9).dampening(dampening);
+        let message = format!("dampening is {dampening}, but must be in [0, 1]");
         refused(Optimizer::new(device, rule, Options::new()), &message)?;
         refused(optimizer.add_group("other", rule), &message)?;
         refused(optimizer.set_group(Optimizer::DEFAULT_GROUP, rule), &message)?;
@@ -156,7 +154,8 @@ fn a_dynamic_scale_follows_its_own_settings(device: &Device) -> Result<()> {
 
 fn the_clipping_norm_changes_between_replays(device: &Device) -> Result<()> {
     let mut model = Model::new(device, Options::new(), &[5000])?;
-    let (grads, buffers) = (model.grads(0), model.upload(&model.grads(0))?);
+    let grads = model.grads(0);
+    let buffers = model.upload(&model.grads(0))?;
     let unclipped = model.optimizer.record(&buffers)?;
     model.optimizer.set_max_grad_norm(3.0)?;
     refused(model.optimizer.replay(&unclipped), "record again")?;

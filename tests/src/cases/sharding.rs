@@ -22,8 +22,8 @@ pub const CASES: &[Case] = list![
 
 fn measure_then_apply_is_a_step(device: &Device) -> Result<()> {
     let options = Options::new().max_grad_norm(1.0).loss_scale(LossScale::Dynamic);
-    let (mut whole, mut halves) =
-        (Model::new(device, options, &LENGTHS)?, Model::new(device, options, &LENGTHS)?);
+    let mut whole = Model::new(device, options, &LENGTHS)?;
+    let mut halves = Model::new(device, options, &LENGTHS)?;
     for (seed, last) in [(0, 1e7), (1, f32::NAN), (2, f32::INFINITY), (3, 1.0)] {
         let grads = spoiled(whole.grads(seed), 1, last);
         whole.send(&grads)?;
@@ -38,8 +38,10 @@ fn measure_then_apply_is_a_step(device: &Device) -> Result<()> {
 }
 
 fn shards_clip_and_skip_together(device: &Device) -> Result<()> {
-    let (total, options) = (3 * TILE + 77, Options::new().max_grad_norm(1.0));
-    let (mut model, weights) = (Model::new(device, options, &[total])?, uniform(0, total));
+    let total = 3 * TILE + 77;
+    let options = Options::new().max_grad_norm(1.0);
+    let mut model = Model::new(device, options, &[total])?;
+    let weights = uniform(0, total);
     let mut shards = Vec::new();
     for range in [0..TILE, TILE..TILE, TILE..total] {
         let mut optimizer = Optimizer::new(device, default_settings(), options)?;
@@ -94,7 +96,8 @@ fn a_measurement_of_any_size_is_applied(device: &Device) -> Result<()> {
 fn state_is_read_and_written_by_range(device: &Device) -> Result<()> {
     let mut optimizer = Optimizer::new(&smallest(device)?, default_settings(), Options::new())?;
     optimizer.add([Parameter::zeros("w", 10 * TILE).range_of(TILE, 20 * TILE)])?;
-    let (values, start) = (uniform(1, 30_000), TILE + 3);
+    let values = uniform(1, 30_000);
+    let start = TILE + 3;
     for array in ["weights", "exp_avg", "exp_avg_sq"] {
         same_bits(array, &optimizer.read("w", array, ..)?, &[0.0; 10 * TILE])?;
         optimizer.write("w", array, start, &values)?;
@@ -108,14 +111,17 @@ fn state_is_read_and_written_by_range(device: &Device) -> Result<()> {
 }
 
 fn shares_load_into_other_shards_once_committed(device: &Device) -> Result<()> {
-    let (folder, total, metadata) = (tempfile::tempdir()?, 3 * TILE + 77, Default::default());
+    let folder = tempfile::tempdir()?;
+    let total = 3 * TILE + 77;
+    let metadata = Default::default();
     let shard = |range: std::ops::Range<usize>, seed| -> Result<_> {
         let mut optimizer = Optimizer::new(device, default_settings(), Options::new())?;
         optimizer.add([Parameter::owned("w", &uniform(seed, total)[range.clone()])
             .range_of(range.start, total)])?;
         Ok(optimizer)
     };
-    let (set, mut middle) = (ShareSet::new(folder.path(), 0xab, 2), shard(TILE..3 * TILE, 1)?);
+    let set = ShareSet::new(folder.path(), 0xab, 2);
+    let mut middle = shard(TILE..3 * TILE, 1)?;
     shard(0..2 * TILE, 0)?.save_share(&set, 0, &metadata)?;
     refused(set.commit(), "share-1.00000000000000ab.safetensors\": No such file")?;
     refused(middle.load(&folder), "index.json\": No such file")?;

@@ -37,7 +37,8 @@ fn blocks_are_within_1e_5_and_repeat_their_bits(device: &Device) -> Result<()> {
             cubestep::sumsq(&x, &out.view)?;
             out.read()
         };
-        let (first, want) = (run()?, block_sums(&values, blocks));
+        let first = run()?;
+        let want = block_sums(&values, blocks);
         relatively_close("the blocks", &first, &want, 1e-5)?;
         same_bits("the second run", &run()?, &first)?;
 

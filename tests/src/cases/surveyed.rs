@@ -29,7 +29,8 @@ fn norm(x: &[f64]) -> f64 {
 }
 
 fn lambs_norms_cover_every_part_of_a_tensor(device: &Device) -> Result<()> {
-    let (device, lamb) = (smallest(device)?, Lamb::new().lr(0.1).weight_decay(0.2));
+    let device = smallest(device)?;
+    let lamb = Lamb::new().lr(0.1).weight_decay(0.2);
     // The parts of the large tensor differ in size, so each would get another ratio alone.
     let mut starts = [uniform(1, 7), uniform(2, 9 * TILE + 5), Vec::new(), vec![0.0; 3]];
     starts[1][..4 * TILE].iter_mut().for_each(|weight| *weight *= 0.1);
@@ -46,7 +47,8 @@ fn lambs_norms_cover_every_part_of_a_tensor(device: &Device) -> Result<()> {
     optimizer.step(slab.views())?;
 
     for (index, (start, grad)) in starts.iter().zip(&grads).enumerate() {
-        let (start, grad) = (widen(start), widen(grad));
+        let start = widen(start);
+        let grad = widen(grad);
         let update: Vec<_> =
             start.iter().zip(grad).map(|(w, g)| g / (g.abs() + lamb.eps) + 0.2 * w).collect();
         let trust = if norm(&start) > 0.0 { norm(&start) / norm(&update) } else { 1.0 };
@@ -114,12 +116,14 @@ fn adafactor_matches_with(device: &Device, shapes: &[&[usize]], has_average: boo
         optimizer.step(slab.views())?;
     }
     for (index, shape) in shapes.iter().enumerate().filter(|(index, _)| lens[*index] > 0) {
-        let (rows, columns, root) =
-            (shape[shape.len() - 2], shape[shape.len() - 1], (lens[index] as f64).sqrt());
-        let (mut weights, mut lines) =
-            (widen(&starts[index]), mean_squares(&grad(1, index), rows, columns));
+        let rows = shape[shape.len() - 2];
+        let columns = shape[shape.len() - 1];
+        let root = (lens[index] as f64).sqrt();
+        let mut weights = widen(&starts[index]);
+        let mut lines = mean_squares(&grad(1, index), rows, columns);
         for step in 1..=2 {
-            let (grad, take) = (grad(step, index), (step as f64).powf(-0.8));
+            let grad = grad(step, index);
+            let take = (step as f64).powf(-0.8);
             for (old, new) in
                 lines.iter_mut().flatten().zip(mean_squares(&grad, rows, columns).concat())
             {
@@ -189,7 +193,8 @@ fn adafactors_rows_and_columns_trade_places_in_a_transposed_load(device: &Device
         let mut optimizer = Optimizer::new(device, Adafactor::new(), Options::new())?;
         optimizer.add([Parameter::zeros("w", 6).shape(&shape)]).map(|()| optimizer)
     };
-    let (mut saved, mut loaded) = (of_shape([2, 3])?, of_shape([3, 2])?);
+    let mut saved = of_shape([2, 3])?;
+    let mut loaded = of_shape([3, 2])?;
     saved.write("w", "row_var", 0, &[1.0, 2.0])?;
     saved.write("w", "col_var", 0, &[3.0, 4.0, 5.0])?;
     let bytes = saved.to_bytes(&SaveOptions::new())?;

@@ -51,7 +51,8 @@ impl Want {
 
     fn step(&mut self, grad: &[f32], visible: &[u32]) {
         self.steps += 1;
-        let (grad, bias) = (widen(grad), [0.9f64, 0.999].map(|beta| 1.0 - beta.powi(self.steps)));
+        let grad = widen(grad);
+        let bias = [0.9f64, 0.999].map(|beta| 1.0 - beta.powi(self.steps));
         let rows = self.elements.chunks_mut(self.width).zip(grad.chunks(self.width)).zip(visible);
         for ((row, grad), _) in rows.filter(|(_, seen)| **seen != 0) {
             let mean = grad.iter().map(|g| g * g).sum::<f64>() / self.width as f64;
@@ -133,18 +134,17 @@ fn a_row_may_share_one_second_moment(device: &Device) -> Result<()> {
     for (device, layout) in
         [(device.clone(), Layout::RowMajor), (smallest(device)?, Layout::ColumnMajor)]
     {
-        let (weights, settings) = (uniform(0, ROWS * WIDTH), Settings::plain(LR));
+        let weights = uniform(0, ROWS * WIDTH);
+        let settings = Settings::plain(LR);
         let new = |rows, weights: &[f32]| {
             let attribute = Attribute::owned("sh", WIDTH, layout, weights).second_moment_per_row();
             PackedAdam::new(&device, &settings, rows, [attribute])
         };
-        let (mut adam, mut want) =
-            (new(ROWS, &laid_out(&weights, ROWS, layout))?, Want::new(WIDTH, true, &weights));
+        let mut adam = new(ROWS, &laid_out(&weights, ROWS, layout))?;
+        let mut want = Want::new(WIDTH, true, &weights);
         for step in 1..5 {
-            let (grad, seen) = (
-                uniform(step, ROWS * WIDTH),
-                if step == 1 { vec![1; ROWS] } else { mask(step, ROWS) },
-            );
+            let grad = uniform(step, ROWS * WIDTH);
+            let seen = if step == 1 { vec![1; ROWS] } else { mask(step, ROWS) };
             let visible = (step > 1).then(|| Buffer::from_slice(&device, &seen)).transpose()?;
             adam.step(
                 [&Buffer::from_slice(&device, &laid_out(&grad, ROWS, layout))?],
@@ -179,7 +179,8 @@ fn a_lent_scene_matches_plain_adam_through_gaps_resets_growth_and_a_load(
     let mut wants =
         [0, 1, 2].map(|index| Want::new(weights[index].len() / 700, index == 1, &weights[index]));
     for step in 1..=6u64 {
-        let (rows, mut pairs) = (adam.rows(), Vec::new());
+        let rows = adam.rows();
+        let mut pairs = Vec::new();
         for (index, want) in wants.iter_mut().enumerate() {
             // Each attribute misses one step, and the weights are in new buffers each time.
             let grad = (step != 2 + index as u64)
@@ -204,8 +205,8 @@ fn a_lent_scene_matches_plain_adam_through_gaps_resets_growth_and_a_load(
         } else if step == 3 {
             let (kept, parents): (Vec<u32>, Vec<u32>) =
                 ((100..700).rev().collect(), (0..300).collect());
-            let (keep, spawn) =
-                (Buffer::from_slice(device, &kept)?, Buffer::from_slice(device, &parents)?);
+            let keep = Buffer::from_slice(device, &kept)?;
+            let spawn = Buffer::from_slice(device, &parents)?;
             adam.densify(&[Rows::Keep(&keep), Rows::Spawn(&spawn)])?;
             for (want, weights) in wants.iter_mut().zip(&mut weights) {
                 let width = want.width;
@@ -336,8 +337,9 @@ fn an_attribute_that_the_file_lacks_keeps_its_step_count(device: &Device) -> Res
             names.iter().map(|name| Attribute::owned(name, 1, Layout::RowMajor, &[0.0]));
         PackedAdam::new(device, &Settings::plain(LR), 1, attributes)
     };
-    let (mut old, mut new, grad) =
-        (scene(&["a"])?, scene(&["a", "b"])?, Buffer::filled(device, 1, 1.0f32)?);
+    let mut old = scene(&["a"])?;
+    let mut new = scene(&["a", "b"])?;
+    let grad = Buffer::filled(device, 1, 1.0f32)?;
     (0..9).try_for_each(|_| old.step([&grad], None))?;
     let bytes = old.to_bytes(&SaveOptions::new())?;
     new.restore(&mut Checkpoint::from_bytes(&bytes)?, &LoadOptions::new().allow_missing())?;
@@ -405,10 +407,11 @@ fn misuse_of_lent_weights_and_row_moments_is_refused(device: &Device) -> Result<
     let new = |attributes: &[Attribute]| {
         PackedAdam::new(device, &Settings::plain(LR), 2, attributes.to_vec())
     };
-    let (lent, owned) =
-        (Attribute::lent("a", 2), Attribute::owned("b", 2, Layout::RowMajor, &[0.0; 4]));
+    let lent = Attribute::lent("a", 2);
+    let owned = Attribute::owned("b", 2, Layout::RowMajor, &[0.0; 4]);
     refused(new(&[lent.clone(), owned.clone()]), "only one of the two is lent")?;
-    let (weights, grad) = (Buffer::filled(device, 4, 1.0f32)?, Buffer::filled(device, 4, 1.0f32)?);
+    let weights = Buffer::filled(device, 4, 1.0f32)?;
+    let grad = Buffer::filled(device, 4, 1.0f32)?;
     refused(new(&[owned])?.step_lent([Some((&weights, &grad))], None), "is not lent")?;
 
     let mut adam = new(&[lent.clone(), Attribute::lent("b", 2).second_moment_per_row()])?;

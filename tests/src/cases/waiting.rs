@@ -43,7 +43,8 @@ fn scene(device: &Device) -> Result<PackedAdam> {
 /// Steps, writes and densifications of every kind that needs more than a plain copy.
 pub(crate) fn work_that_never_waits(device: &Device) -> Result<()> {
     Buffer::from_f32(device, DType::F16, &[1.0; 7])?.slice(1..5)?.write_f32(&[2.0; 4])?;
-    let (mut optimizer, grad) = (in_8_bits(device, 5001)?, Buffer::zeros(device, 5001)?);
+    let mut optimizer = in_8_bits(device, 5001)?;
+    let grad = Buffer::zeros(device, 5001)?;
     optimizer.step([&grad])?;
     let recording = optimizer.record([&grad])?;
     optimizer.replay(&recording)?;
@@ -53,7 +54,8 @@ pub(crate) fn work_that_never_waits(device: &Device) -> Result<()> {
     optimizer.set_step_count("w", 3)?;
     optimizer.reset_state("w")?;
 
-    let (mut scene, rows) = (scene(device)?, Buffer::from_slice(device, &[1u32, 0])?);
+    let mut scene = scene(device)?;
+    let rows = Buffer::from_slice(device, &[1u32, 0])?;
     scene.step([&grad.slice(..4)?], Some(&rows))?;
     scene.write("a", "exp_avg", &[0.0; 4])?;
     scene.reset_moments_where(.., &rows)?;
@@ -63,12 +65,15 @@ pub(crate) fn work_that_never_waits(device: &Device) -> Result<()> {
 
 fn a_run_resumes_from_bytes_through_the_async_forms(device: &Device) -> Result<()> {
     const LEN: usize = 5001;
-    let (mut first, mut second) = (in_8_bits(device, LEN)?, in_8_bits(device, LEN)?);
-    let (mut first_scene, mut second_scene) = (scene(device)?, scene(device)?);
+    let mut first = in_8_bits(device, LEN)?;
+    let mut second = in_8_bits(device, LEN)?;
+    let mut first_scene = scene(device)?;
+    let mut second_scene = scene(device)?;
     let grad = Buffer::from_slice(device, &uniform(1, LEN))?;
     let (report, weights) = finish(async {
         first.step([&grad])?;
-        let (summary, report) = (first.summary()?, first.report_async().await?);
+        let summary = first.summary()?;
+        let report = first.report_async().await?;
         equal("the norm", summary.wait_async().await?.norm, report.norm)?;
         let bytes = first.to_bytes_async(&SaveOptions::new().compact()).await?;
         second.restore_async(&mut Checkpoint::from_bytes(&bytes)?, &LoadOptions::new()).await?;
@@ -102,7 +107,8 @@ fn a_run_resumes_from_bytes_through_the_async_forms(device: &Device) -> Result<(
 fn a_read_that_is_dropped_spoils_no_later_read(device: &Device) -> Result<()> {
     let optimizer = in_8_bits(device, 1)?;
     for seed in 0..8 {
-        let (dropped, values) = (Buffer::filled(device, 3000, 7.0f32)?, uniform(seed, 3000));
+        let dropped = Buffer::filled(device, 3000, 7.0f32)?;
+        let values = uniform(seed, 3000);
         let _begun = Box::pin(dropped.read_async::<f32>())
             .as_mut()
             .poll(&mut Context::from_waker(Waker::noop()));
@@ -115,12 +121,14 @@ fn a_read_that_is_dropped_spoils_no_later_read(device: &Device) -> Result<()> {
 /// The device codes a partial write, and the host codes a whole one.
 fn a_write_to_part_of_a_block_gives_the_bits_of_a_whole_write(device: &Device) -> Result<()> {
     const LEN: usize = TILE + 1300;
-    let (mut partial, mut whole) = (in_8_bits(device, LEN)?, in_8_bits(device, LEN)?);
+    let mut partial = in_8_bits(device, LEN)?;
+    let mut whole = in_8_bits(device, LEN)?;
     let mut rng = fastrand::Rng::with_seed(1);
     for round in 0..24 {
         let (array, is_signed) =
             if round % 2 == 0 { ("exp_avg", true) } else { ("exp_avg_sq", false) };
-        let (binades, start) = ([2, 20, 100][round % 3], rng.usize(1..LEN));
+        let binades = [2, 20, 100][round % 3];
+        let start = rng.usize(1..LEN);
         let number = |_| {
             // Powers of two are exact on the coarse grid.
             let fraction = if round % 8 < 2 { 1.0 } else { 1.0 + rng.f32() };

@@ -1,6 +1,5 @@
 //! Drives the cases through one target's compiler.
 
-use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::mpsc;
@@ -9,10 +8,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use cubecl::CubeKernel;
 use include_dir::{Dir, include_dir};
 
-use super::ON_PURPOSE;
 use super::idle::Idle;
-use super::server::open;
 use super::targets::Target;
+use super::{ON_PURPOSE, open};
 use crate::cases;
 use crate::compare::COMPILE_ONLY;
 
@@ -40,22 +38,19 @@ fn function_of(kernel: &dyn CubeKernel) -> &'static str {
 
 pub fn compile_all(target: Target) -> Result<()> {
     let (report, reports) = mpsc::channel();
-    let mut seen = HashMap::new();
-    let on_launch = move |kernel: &dyn CubeKernel| {
-        *seen.entry(kernel.id()).or_insert_with(|| {
-            let function = function_of(kernel);
-            let compile = || {
-                (target.compile)(function, &kernel.id().to_string(), cubecl::define_kernel(kernel)?)
-            };
-            let outcome = catch_unwind(AssertUnwindSafe(compile));
-            let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("the compiler panicked")));
-            let compiles = outcome.is_ok();
-            // The receiver is gone only once the test has ended.
-            let _ = report.send((function, outcome.with_context(|| kernel.id().to_string())));
-            compiles
-        })
+    let on_compile = move |kernel: &dyn CubeKernel| {
+        let function = function_of(kernel);
+        let identity = kernel.id().to_string();
+        let compile = || (target.compile)(function, &identity, cubecl::define_kernel(kernel)?);
+        let outcome = catch_unwind(AssertUnwindSafe(compile));
+        let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("the compiler panicked")));
+        let for_device = outcome.as_ref().copied().map_err(|error| format!("{error:#}").into());
+        // The receiver is gone only once the test has ended.
+        let _ = report.send((function, outcome.context(identity)));
+        for_device
     };
-    let device = open(target.profile, Idle::watched(on_launch))?;
+    let device =
+        open(target.profile, Idle { on_compile: Box::new(on_compile), ..Idle::default() })?;
 
     let large = cases::large::CASES.iter().filter(|_| target.profile.wide);
     COMPILE_ONLY.store(true, Ordering::Relaxed);

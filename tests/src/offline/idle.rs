@@ -1,74 +1,75 @@
-//! Hardware with no memory. It shows each launch to a callback, and reads zeros.
-
-use std::collections::HashSet;
+//! An engine with no memory, which runs nothing and reads zeros.
 
 use cubecl::CubeKernel;
-use cubecl_server::memory_management::{ManagedMemoryHandle, ManagedMemoryId};
-use cubecl_server::server::{BufferBinding, CubeCount, KernelArguments};
+use cubecl::ir::settings::Dim3;
+use cubecl_server::kernel::BufferIOAttr;
+use cubecl_server::server::MetadataBindingInfo;
 
-use super::server::Hardware;
+use super::server::{Engine, Later, Outcome, Owner};
 
-/// Returns whether the kernel compiles.
-type OnLaunch = Box<dyn FnMut(&dyn CubeKernel) -> bool + Send>;
+type OnCompile = Box<dyn Fn(&dyn CubeKernel) -> Outcome + Send>;
 
 pub struct Idle {
     /// The size above which an allocation fails.
-    capacity: u64,
-    unallocated: HashSet<ManagedMemoryId>,
-    /// Whether a kernel has failed to compile since the last check.
-    unreported: bool,
-    is_readable: bool,
-    on_launch: OnLaunch,
+    pub capacity: u64,
+    pub is_readable: bool,
+    /// Stands in for the compiler.
+    pub on_compile: OnCompile,
+    /// Is told the identity of the kernel of each launch.
+    pub on_launch: Box<dyn Fn(String) + Send>,
 }
 
-impl Idle {
-    pub fn with_capacity(capacity: u64) -> Self {
-        Self { capacity, ..Self::watched(|_| true) }
-    }
-
-    pub fn unreadable() -> Self {
-        Self { is_readable: false, ..Self::watched(|_| true) }
-    }
-
-    pub fn watched(on_launch: impl FnMut(&dyn CubeKernel) -> bool + Send + 'static) -> Self {
-        let on_launch = Box::new(on_launch);
+impl Default for Idle {
+    fn default() -> Self {
         Self {
             capacity: u64::MAX,
-            unallocated: HashSet::new(),
-            unreported: false,
             is_readable: true,
-            on_launch,
+            on_compile: Box::new(|_| Ok(())),
+            on_launch: Box::new(drop),
         }
     }
 }
 
-impl Hardware for Idle {
-    fn allocate(&mut self, memory: ManagedMemoryHandle, size: u64) -> Result<(), String> {
-        if size > self.capacity {
-            self.unallocated.insert(memory.binding().id());
+impl Engine for Idle {
+    /// The kernel's identity.
+    type Kernel = String;
+
+    fn allocate(&self, bytes: usize) -> Outcome<(u64, Owner)> {
+        if bytes as u64 > self.capacity {
             return Err("no memory is left".into());
         }
+        Ok((0, Box::new(())))
+    }
+
+    fn compile(&self, kernel: &dyn CubeKernel) -> Outcome<(String, Vec<BufferIOAttr>)> {
+        (self.on_compile)(kernel)?;
+        Ok((format!("{} {:?}", kernel.name(), kernel.id()), Vec::new()))
+    }
+
+    unsafe fn launch(
+        &self,
+        identity: &String,
+        _: [u32; 3],
+        _: Dim3,
+        _: Vec<u64>,
+        _: &MetadataBindingInfo,
+    ) -> Outcome {
+        (self.on_launch)(identity.clone());
         Ok(())
     }
 
-    fn check(&mut self, buffers: &[BufferBinding]) -> Result<(), String> {
-        if std::mem::take(&mut self.unreported) {
-            return Err(super::ON_PURPOSE.into());
-        }
-        match buffers.iter().any(|buffer| self.unallocated.contains(&buffer.memory.id())) {
-            true => Err("no memory was left".into()),
-            false => Ok(()),
-        }
+    unsafe fn write(&self, _: u64, _: &[u8]) -> Outcome {
+        Ok(())
     }
 
-    fn read(&mut self, buffer: &BufferBinding) -> Result<Vec<u8>, String> {
-        let zeros = self.is_readable.then(|| vec![0; buffer.size_in_used() as usize]);
-        zeros.ok_or_else(|| "this device must not be read".into())
+    unsafe fn read(&self, _: u64, len: usize) -> Outcome<Later<Vec<u8>>> {
+        if !self.is_readable {
+            return Err("this device must not be read".into());
+        }
+        Ok(Box::new(move || Ok(vec![0; len])))
     }
 
-    fn write(&mut self, _: &BufferBinding, _: &[u8]) {}
-
-    unsafe fn launch(&mut self, kernel: &dyn CubeKernel, _: CubeCount, _: KernelArguments) {
-        self.unreported |= !(self.on_launch)(kernel);
+    fn sync(&self) -> Outcome<Later<()>> {
+        Ok(Box::new(|| Ok(())))
     }
 }

@@ -24,6 +24,8 @@ pub struct Profile {
     pub has_matrix_cores: bool,
     /// Whether it is an H100.
     pub is_hopper: bool,
+    /// The architecture, if it is one of AMD's cards.
+    pub amd_card: Option<&'static str>,
 }
 
 impl Default for Profile {
@@ -38,13 +40,14 @@ impl Default for Profile {
             has_card: true,
             has_matrix_cores: false,
             is_hopper: false,
+            amd_card: None,
         }
     }
 }
 
 impl Profile {
     /// Of the 31 buffers of a Metal function, wgpu and CubeCL keep three.
-    #[cfg(feature = "offline")]
+    #[cfg(feature = "metal-on-cpu")]
     pub fn metal() -> Self {
         Self { runtime: "wgpu<msl>", max_bindings: 28, ..Self::default() }
     }
@@ -74,7 +77,11 @@ impl Profile {
         };
         let identity = DeviceIdentity {
             name: self.name.into(),
-            fingerprint: if self.is_hopper { "ptx_sm90" } else { self.runtime }.into(),
+            fingerprint: match self.amd_card {
+                Some(card) => format!("hip-kernel_{card}"),
+                None if self.is_hopper => "ptx_sm90".into(),
+                None => self.runtime.into(),
+            },
             physical: self.has_card.then(Default::default),
         };
         let memory = MemoryDeviceProperties::new(1 << 35, 256);

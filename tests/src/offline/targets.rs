@@ -46,10 +46,21 @@ pub fn all() -> Vec<Target> {
         target("gfx90a", llvm("hip", 64), |_, _, kernel| amd("gfx90a", kernel)),
         target("gfx942", llvm("hip", 64), |_, _, kernel| amd("gfx942", kernel)),
         target("gfx1100", llvm("hip", 32), |_, _, kernel| amd("gfx1100", kernel)),
+        target("gfx1201", llvm("hip", 32), |_, _, kernel| amd("gfx1201", kernel)),
         target("metal", Profile::metal(), |_, _, kernel| Source::of(kernel).map(drop)),
         target("spirv", wgpu("wgpu<spirv>", 1024, true, Some(32)), spirv),
         target("wgsl", wgpu("wgpu<wgsl>", 28, false, None), wgsl),
     ]
+}
+
+/// Writes `code` to a new file in the folder `CUBESTEP_CODE_DIR`, if that variable is set.
+fn keep(prefix: &str, suffix: &str, code: &[u8]) -> Result<()> {
+    if let Some(folder) = std::env::var_os("CUBESTEP_CODE_DIR") {
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(prefix).suffix(suffix).disable_cleanup(true);
+        builder.tempfile_in(folder)?.write_all(code)?;
+    }
+    Ok(())
 }
 
 fn ptx(function: &str, identity: &str, kernel: KernelDefinition) -> Result<()> {
@@ -65,14 +76,8 @@ fn ptx(function: &str, identity: &str, kernel: KernelDefinition) -> Result<()> {
         bail!("no PTX came out");
     };
     let text = String::from_utf8_lossy(bytemuck::cast_slice(&module.ptx));
-    if let Some(folder) = std::env::var_os("CUBESTEP_PTX_DIR") {
-        let mut file = tempfile::Builder::new()
-            .prefix(function)
-            .suffix(".ptx")
-            .disable_cleanup(true)
-            .tempfile_in(folder)?;
-        write!(file, "/* {identity} */\n{}", text.trim_end_matches('\0'))?;
-    }
+    let noted = format!("/* {identity} */\n{}", text.trim_end_matches('\0'));
+    keep(function, ".ptx", noted.as_bytes())?;
     // Four elements: 128 bits, or 64 of a 16-bit array.
     let narrow = identity.contains("narrow: true");
     let wide = [".v4.f32", ".v4.b32", ".v2.b64", ".v2.b32"];
@@ -89,7 +94,9 @@ fn amd(arch: &str, kernel: KernelDefinition) -> Result<()> {
     let options = PlironOptions { arch: Some(GfxArch::parse(arch)), ..PlironOptions::default() };
     let target = LlvmTarget::AmdGpu;
     match (PlironCompiler { target }).compile(kernel, &options)? {
-        PlironArtifact::AmdGpuCode(module) if module.code_object.starts_with(b"\x7fELF") => Ok(()),
+        PlironArtifact::AmdGpuCode(module) if module.code_object.starts_with(b"\x7fELF") => {
+            keep(arch, ".hsaco", &module.code_object)
+        }
         _ => bail!("no code object came out"),
     }
 }

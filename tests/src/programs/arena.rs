@@ -53,7 +53,9 @@ pub struct Arena {
 impl Arena {
     pub fn new<'a>(device: &Device, items: impl IntoIterator<Item = Item<'a>>) -> Result<Self> {
         let capacity = (device.max_buffer_bytes() / 4) as usize;
-        let (mut images, mut places, mut open) = (Vec::<Image>::new(), Vec::new(), HashMap::new());
+        let mut images = Vec::<Image>::new();
+        let mut places = Vec::new();
+        let mut open = HashMap::new();
         for Item { values, dtype, offset, pool } in items {
             let start = |end: usize| offset.map_or(end, |offset| end.next_multiple_of(16) + offset);
             let fits =

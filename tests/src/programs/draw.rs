@@ -60,7 +60,8 @@ pub fn program(seed: u64, palette: Palette) -> Program {
     }
     let mut drawer = Drawer { rng, palette, families, tensors: Vec::new() };
     let rules: Vec<_> = (0..drawer.families.len()).map(|group| drawer.rule(group)).collect();
-    let (form, mut calls) = (drawer.form(), vec![drawer.add()]);
+    let form = drawer.form();
+    let mut calls = vec![drawer.add()];
 
     let moves = MOVES.iter().flat_map(|&(weight, draw)| std::iter::repeat_n(draw, weight));
     let moves: Vec<_> = moves.collect();
@@ -156,12 +157,14 @@ impl Drawer {
     }
 
     fn add(&mut self) -> Call {
-        let (first, mostly_owned) = (self.tensors.len(), self.chance(0.35));
+        let first = self.tensors.len();
+        let mostly_owned = self.chance(0.35);
         for id in first..=first + self.below(if first == 0 { 4 } else { 2 }) {
             let owned = mostly_owned != self.twisted(Twist::MixedHolders);
             let group = self.below(self.families.len());
             let needs = self.rule(group).needs();
-            let (matrix, len) = (self.matrix(needs), self.length(owned && needs < Needs::Shape));
+            let matrix = self.matrix(needs);
+            let len = self.length(owned && needs < Needs::Shape);
             let tensor = Tensor {
                 id,
                 group,

@@ -82,8 +82,10 @@ pub struct Args {
 
 /// Runs the programs, and returns whether there were some and all passed.
 pub fn run(args: &Args) -> Result<bool> {
-    let (device, start) = (args.backend.open()?, Instant::now());
-    let (mut ran, mut passed) = (0, 0);
+    let device = args.backend.open()?;
+    let start = Instant::now();
+    let mut ran = 0;
+    let mut passed = 0;
     let seconds = || start.elapsed().as_secs_f64();
     for seed in args.seed..args.seed.saturating_add(args.count) {
         if args.seconds.is_some_and(|limit| seconds() > limit) {
@@ -130,7 +132,9 @@ fn kind(error: &Error) -> String {
 
 /// The seed, and the smallest program found that fails as its own did with `error`.
 fn explain(device: &Device, seed: u64, program: Program, error: Error) -> String {
-    let (first, wanted, mut last) = (format!("{error:#}"), kind(&error), error);
+    let first = format!("{error:#}");
+    let wanted = kind(&error);
+    let mut last = error;
     let shrunk = shrink::shrink(program, |simpler| match attempt(device, simpler) {
         Err(error) if kind(&error) == wanted => {
             last = error;

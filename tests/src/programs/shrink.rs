@@ -9,7 +9,8 @@ const BUDGET: usize = 600;
 
 /// The smallest program found that still `fails`.
 pub fn shrink(mut program: Program, mut fails: impl FnMut(&Program) -> bool) -> Program {
-    let (mut next, mut improved) = (0, false);
+    let mut next = 0;
+    let mut improved = false;
     for _ in 0..BUDGET {
         match simpler_programs(&program).into_iter().nth(next) {
             Some(simpler) if fails(&simpler) => (program, improved) = (simpler, true),

@@ -101,7 +101,8 @@ impl Subject {
         for (shard, optimizer) in self.shards.iter_mut().enumerate() {
             let parameters = batch.iter().map(|member| {
                 let Member { tensor, holder, dtype, needs, .. } = member;
-                let (name, range) = (name(tensor.id), member.shard(shard, self.form.shards));
+                let name = name(tensor.id);
+                let range = member.shard(shard, self.form.shards);
                 let mut parameter = match holder {
                     Holder::Owned => Parameter::owned(&name, &values[&tensor.id][range.clone()]),
                     Holder::Adopted => {
@@ -186,7 +187,8 @@ impl Subject {
     }
 
     fn read(&self, member: &Member, callers: Option<Vec<f32>>) -> Result<Held> {
-        let (tensor, name) = (member.tensor, name(member.tensor.id));
+        let tensor = member.tensor;
+        let name = name(member.tensor.id);
         // The count of a shard that has none of the elements does not matter.
         let shards = self.shards.iter().enumerate().filter_map(|(shard, optimizer)| {
             (tensor.len == 0 || !member.shard(shard, self.form.shards).is_empty())

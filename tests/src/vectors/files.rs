@@ -1,4 +1,4 @@
-//! Finds the files of vectors. The browser's runner includes this file too.
+//! Finds the files of vectors. The browser's host includes this file too.
 
 use std::path::PathBuf;
 
@@ -8,7 +8,8 @@ use walkdir::WalkDir;
 /// Calls `run` with the contents of each of `paths`, or of the JSON files beneath it, and prints the failures and the counts.
 /// Returns whether there were some and all passed.
 pub fn run_files(paths: &[PathBuf], mut run: impl FnMut(&[u8]) -> Result<()>) -> bool {
-    let (mut passed, mut failed) = (0, 0);
+    let mut passed = 0;
+    let mut failed = 0;
     for entry in
         paths.iter().flat_map(|path| WalkDir::new(path).follow_links(true).sort_by_file_name())
     {

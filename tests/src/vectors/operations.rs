@@ -31,7 +31,8 @@ impl Vector for Adam {
 
     fn run(&self, device: &Device) -> cubestep::Result<Self::Got> {
         let ([tensor], mut settings) = (&self.tensors, self.groups[0].settings());
-        let (mut values, mut count) = (tensor.values.f32(), tensor.step);
+        let mut values = tensor.values.f32();
+        let mut count = tensor.step;
         let start = |array: &Option<Array>| {
             array.as_ref().map_or_else(|| vec![0.0; values.len()], Array::f32)
         };
@@ -41,7 +42,8 @@ impl Vector for Adam {
             settings.of.lr = step.lr.first().map_or(settings.of.lr, |lr| lr.get());
             let Some(grad) = &step.grads[0] else { continue };
             count += 1;
-            let (step, grad) = (cubestep::Step::number(count), grad.f32());
+            let step = cubestep::Step::number(count);
+            let grad = grad.f32();
             (values, moments) = match settings.decoupled {
                 true => cubestep::adamw_run(device, &settings.of, &step, &values, &grad, &moments)?,
                 false => {

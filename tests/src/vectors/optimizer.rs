@@ -78,7 +78,8 @@ pub(super) fn upload(
     let mut tensors = optimizer.parts().chunk_by(|a, b| a.name() == b.name());
     let mut buffers = Vec::new();
     for grad in grads {
-        let (parts, values) = (tensors.next().unwrap_or_default(), grad.as_ref().map(Array::f32));
+        let parts = tensors.next().unwrap_or_default();
+        let values = grad.as_ref().map(Array::f32);
         let mut rest = values.as_deref();
         for index in 0..parts.len().max(1) {
             let len = if index + 1 < parts.len() { parts[index].range().len() } else { usize::MAX };
@@ -104,7 +105,8 @@ impl Vector for Model {
     }
 
     fn run(&self, device: &Device) -> cubestep::Result<Self::Got> {
-        let (mut optimizer, mut reports) = (self.build(device)?, Vec::new());
+        let mut optimizer = self.build(device)?;
+        let mut reports = Vec::new();
         for step in &self.steps {
             for (group, lr) in step.lr.iter().enumerate() {
                 optimizer.set_lr(&group.to_string(), lr.get())?;

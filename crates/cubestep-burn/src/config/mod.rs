@@ -7,7 +7,7 @@ use cubestep::{AnyRule, Assignment, ModelTensor, OutputAxis, Recipe};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::error::Result;
-use crate::walk::{Parameter, Survey};
+use crate::walk::{Census, Parameter};
 pub use selector::Selector;
 use selector::{of_param_group, of_parameter};
 
@@ -61,10 +61,10 @@ impl OptimizerConfig {
         Self { recipe: self.recipe.group_by(name, rule, selector) }
     }
 
-    /// What each trained parameter of `survey` gets. Each choice must take some parameter, be it a
+    /// What each trained parameter of `census` gets. Each choice must take some parameter, be it a
     /// frozen one.
-    pub(crate) fn resolve(&self, survey: &Survey) -> Result<Vec<Assignment>> {
-        let parameters: Vec<_> = survey.trained.iter().chain(&survey.frozen).collect();
+    pub(crate) fn resolve(&self, census: &Census) -> Result<Vec<Assignment>> {
+        let parameters: Vec<_> = census.trained.iter().chain(&census.frozen).collect();
         let adapted: Vec<_> = parameters.iter().map(|own| own.adapted_weight()).collect();
         let adapted: Vec<_> = adapted.iter().map(|own| own.as_ref().map(tensor_of)).collect();
         let tensors = parameters.iter().zip(&adapted).map(|(parameter, adapted)| {
@@ -73,7 +73,7 @@ impl OptimizerConfig {
             tensor
         });
         let mut assigned = self.recipe.resolve(&tensors.collect::<Vec<_>>())?;
-        assigned.truncate(survey.trained.len());
+        assigned.truncate(census.trained.len());
         Ok(assigned)
     }
 

@@ -20,7 +20,7 @@ use crate::optimizer::{
     AdamState, Joined, MOMENTS, Optimizer, PLACEHOLDER, TIME, piece_name, take_pieces,
 };
 use crate::tensors::locked;
-use crate::walk::Survey;
+use crate::walk::Census;
 
 #[derive(Clone)]
 pub(super) struct Carrier {
@@ -57,12 +57,12 @@ impl Carrier {
         if self.step_placeholder(burns) {
             return Ok(());
         }
-        let (states, mut optimizer) =
-            (std::mem::take(&mut *locked(&self.foreign)), locked(&self.optimizer));
+        let states = std::mem::take(&mut *locked(&self.foreign));
+        let mut optimizer = locked(&self.optimizer);
         if states.iter().any(|state| state.time.is_some()) {
-            let (survey, _) = Survey::of(model)?;
+            let (census, _) = Census::of(model)?;
             let paths: FxHashMap<_, _> =
-                survey.parameters().map(|parameter| (parameter.id, &parameter.path)).collect();
+                census.parameters().map(|parameter| (parameter.id, &parameter.path)).collect();
             let placed = |state: AdamState| {
                 Some(AdamState { path: paths.get(&state.id)?.to_string(), ..state })
             };

@@ -79,7 +79,8 @@ impl Optimizer {
         scheduler: ModuleLrScheduler,
         validates_average: bool,
     ) -> Learner<WithOptimizer<M>> {
-        let (log, optimizer) = (self.log.clone(), Arc::new(Mutex::new(self)));
+        let log = self.log.clone();
+        let optimizer = Arc::new(Mutex::new(self));
         let ((carrier, burns), relay) =
             (Carrier::new(optimizer.clone()), Relay::new(optimizer.clone()));
         let run =
@@ -97,7 +98,8 @@ impl Run {
                 self.0 |= param.is_require_grad() && param.is_distributed();
             }
         }
-        let (mut distributed, thread) = (AnyDistributed(false), std::thread::current().id());
+        let mut distributed = AnyDistributed(false);
+        let thread = std::thread::current().id();
         model.visit(&mut distributed);
         match distributed.0 && *self.replica.get_or_init(|| thread) != thread {
             true => Err(Error::SeveralDevices),
@@ -196,7 +198,9 @@ impl ModuleVisitor for Summed<'_> {
         let grads =
             self.spread.grads.iter_mut().filter_map(|(grads, _)| grads.remove::<D>(param.id));
         let sum = grads.map(|grad| grad.to_device(self.device)).reduce(|sum, grad| sum + grad);
-        sum.into_iter().for_each(|sum| self.sums.register(param.id, sum));
+        if let Some(sum) = sum {
+            self.sums.register(param.id, sum);
+        }
     }
 }
 

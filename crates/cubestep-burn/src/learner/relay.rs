@@ -49,11 +49,11 @@ struct Hook {
 enum Phase {
     Idle,
     Introducing(ParamId),
-    Stepping(Box<Round>),
+    Stepping(Box<HookCall>),
 }
 
 /// One call of the model's hook.
-struct Round {
+struct HookCall {
     /// What the hook was given, with the identities of each parameter's weights and gradient.
     given: Gathered,
     identities: Vec<[u64; 2]>,
@@ -91,7 +91,8 @@ impl Relay {
         mut grads: GradientsParams,
         own: impl FnOnce(M, &mut ModuleOptimizer, ModuleLearningRate, GradientsParams) -> M,
     ) -> Result<M> {
-        let (burns, mut optimizer) = (&mut *locked(&self.burns), locked(&self.hook.optimizer));
+        let burns = &mut *locked(&self.burns);
+        let mut optimizer = locked(&self.hook.optimizer);
         let (model, mut given, others) = walk::offer(model, &mut grads, &optimizer.device);
         given.error.take().map_or(Ok(()), Err)?;
         optimizer.check_no_sums()?;
@@ -111,7 +112,7 @@ impl Relay {
         let is_measured = optimizer.options().skips_nonfinite();
         drop(optimizer);
 
-        *locked(&self.hook.phase) = Phase::Stepping(Box::new(Round {
+        *locked(&self.hook.phase) = Phase::Stepping(Box::new(HookCall {
             identities: given
                 .weights
                 .iter()
@@ -148,7 +149,7 @@ impl Relay {
     }
 }
 
-impl Round {
+impl HookCall {
     fn parameter(&self, index: usize) -> &Parameter {
         self.given
             .parameters
@@ -196,10 +197,8 @@ impl Round {
                 Some(_) => {}
                 None => {
                     let job = optimizer.job(&self.given.parameters, self.rates.clone())?;
-                    let (weights, grads) = (
-                        std::mem::take(&mut self.given.weights),
-                        std::mem::take(&mut self.given.grads),
-                    );
+                    let weights = std::mem::take(&mut self.given.weights);
+                    let grads = std::mem::take(&mut self.given.grads);
                     self.answers = Some(
                         optimizer
                             .step_weights(job, weights, grads, None)

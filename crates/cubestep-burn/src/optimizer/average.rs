@@ -6,7 +6,7 @@ use burn::module::Module;
 use super::Optimizer;
 use crate::error::{Error, Result};
 use crate::tensors::{adopt, between_streams};
-use crate::walk::{self, Survey};
+use crate::walk::{self, Census};
 
 impl Optimizer {
     /// `model.valid()`, with the [averages](crate::OptimizerConfig::average_all) in place of the weights. `model` and
@@ -26,16 +26,19 @@ impl Optimizer {
     /// ```
     pub fn averaged<M: Module>(&self, model: &M) -> Result<M, Error> {
         self.engine.settle()?;
-        let (queue, inner, (survey, _)) = (&self.engine.queue, self.inner(), Survey::of(model)?);
-        let (mut trained, mut others) = (walk::trained(model), walk::untrained(model));
+        let (queue, inner, (census, _)) = (&self.engine.queue, self.inner(), Census::of(model)?);
+        let mut trained = walk::trained(model);
+        let mut others = walk::untrained(model);
         // A frozen clone of a trained parameter, as in a target network, is not tied to it.
         others.retain(|id, _| !trained.contains_key(id));
-        let frozen = survey.frozen.iter().filter(|parameter| others.contains_key(&parameter.id));
-        let parameters: Vec<_> = survey.trained.iter().chain(frozen).collect();
+        let frozen = census.frozen.iter().filter(|parameter| others.contains_key(&parameter.id));
+        let parameters: Vec<_> = census.trained.iter().chain(frozen).collect();
 
-        let (mut weights, mut places) = (Vec::new(), Vec::new());
+        let mut weights = Vec::new();
+        let mut places = Vec::new();
         for (parameter, slot) in parameters.iter().zip(self.roster.find(&parameters)?) {
-            let (id, is_trained) = (parameter.id, trained.contains_key(&parameter.id));
+            let id = parameter.id;
+            let is_trained = trained.contains_key(&parameter.id);
             let own = trained.remove(&id).or_else(|| others.remove(&id));
             let Some((slot, own)) = slot.zip(own) else { continue };
             if own.device() != queue.device {

@@ -38,13 +38,13 @@ pub(crate) struct Engine {
     pub queue: Arc<Queue>,
     /// Empty while tasks may need the optimizer, which is then in `shared`.
     here: OnceLock<cubestep::Optimizer>,
-    shared: Arc<Shared>,
+    shared: Arc<Handover>,
     /// The number of steps that have been queued.
     queued: u64,
 }
 
 #[derive(Default)]
-struct Shared {
+struct Handover {
     optimizer: Mutex<Option<cubestep::Optimizer>>,
     /// The gradients of the step that comes next, with its number.
     grads: Mutex<Option<(u64, Vec<CubeTensor>)>>,
@@ -63,7 +63,7 @@ impl Failure {
     }
 }
 
-impl Shared {
+impl Handover {
     fn fail(&self, error: Error) {
         locked(&self.failure.0).get_or_insert_with(|| {
             eprintln!("cubestep: the optimizer's step was not taken: {error}");
@@ -140,7 +140,7 @@ impl Engine {
         self.take_failure()
     }
 
-    fn lend(&mut self) -> Arc<Shared> {
+    fn lend(&mut self) -> Arc<Handover> {
         if let Some(optimizer) = self.here.take() {
             *locked(&self.shared.optimizer) = Some(optimizer);
         }
@@ -157,7 +157,8 @@ impl Engine {
     /// Queues the first half of a step, and returns its number. The gradients have a task of their own, so that the
     /// weights stay whole if a gradient has failed.
     fn hand_over(&self, grads: Vec<Primitive>) -> u64 {
-        let (shared, number) = (self.shared.clone(), self.queued);
+        let shared = self.shared.clone();
+        let number = self.queued;
         self.queue.consume(grads, move |grads| *locked(&shared.grads) = Some((number, grads)));
         number
     }
@@ -171,7 +172,9 @@ impl Engine {
         grads: Vec<Primitive>,
         refused: Option<std::sync::mpsc::Sender<Result>>,
     ) -> Vec<Primitive> {
-        let (number, shared, queue) = (self.hand_over(grads), self.lend(), self.queue.clone());
+        let number = self.hand_over(grads);
+        let shared = self.lend();
+        let queue = self.queue.clone();
         self.queued += 1;
         let weights = self.queue.replace(weights, move |mut weights| {
             let outcome = shared.run(number, |optimizer, grads| {
@@ -202,7 +205,8 @@ impl Engine {
         let (_, grads) = grads.ok_or_else(Error::failed_input)?;
         self.get_mut().set_lrs(&job.tensors, &std::mem::take(&mut job.rates))?;
 
-        let (shared, queue) = (self.lend(), self.queue.clone());
+        let shared = self.lend();
+        let queue = self.queue.clone();
         *locked(&shared.grads) = Some((number, grads));
         self.queued += 1;
         self.queue.consume(Vec::new(), move |_| {
@@ -247,7 +251,9 @@ fn step_values(
     })?;
     // Not before: a copy may have failed, and then the model keeps what it had.
     for (weights, copy) in weights.iter_mut().zip(copies) {
-        copy.into_iter().for_each(|copy| *weights = copy);
+        if let Some(copy) = copy {
+            *weights = copy;
+        }
     }
     Ok(())
 }
@@ -271,7 +277,8 @@ fn step_buffers(
     if optimizer.has_sums() {
         optimizer.discard_accumulated()?;
     }
-    let (device, mut pairs) = (&queue.pinned, vec![None; optimizer.parts().len()]);
+    let device = &queue.pinned;
+    let mut pairs = vec![None; optimizer.parts().len()];
     for ((&tensor, weights), grad) in job.tensors.iter().zip(weights).zip(grads) {
         pairs[tensor] = Some((
             weights,

@@ -22,7 +22,7 @@ use rustc_hash::FxHashSet;
 use crate::config::OptimizerConfig;
 use crate::error::{Error, Result};
 use crate::tensors::Queue;
-use crate::walk::Survey;
+use crate::walk::Census;
 pub use batch::Batch;
 use engine::Engine;
 #[cfg(feature = "train")]
@@ -56,7 +56,7 @@ pub struct Optimizer {
     /// A copy of the options, which can be read without waiting for the fusion thread.
     options: Options,
     /// The model as `init` saw it. Its trained parameters have the first slots.
-    survey: Survey,
+    census: Census,
     roster: Roster,
     /// The parameters whose gradients have been accumulated since the last step.
     summed: FxHashSet<ParamId>,
@@ -74,22 +74,22 @@ impl OptimizerConfig {
     ///
     /// Call it on the thread that trains. Steps from another are right, but wait for the device.
     pub fn init(self, model: &impl Module) -> Result<Optimizer, Error> {
-        let (survey, (burn_device, device)) = Survey::of(model)?;
-        let assignments = self.resolve(&survey)?;
+        let (census, (burn_device, device)) = Census::of(model)?;
+        let assignments = self.resolve(&census)?;
         let own_device = Device::from_client(device.client())?;
         let mut inner = cubestep::Optimizer::with_recipe(&own_device, &self.recipe)?;
         let mut roster = Roster::default();
-        roster.add(&mut inner, &survey.trained.iter().zip(assignments).collect::<Vec<_>>())?;
+        roster.add(&mut inner, &census.trained.iter().zip(assignments).collect::<Vec<_>>())?;
         let queue = Queue::new(device, inner.loss_scale());
         let engine = Engine::new(inner, queue);
         Ok(Optimizer {
-            scale: Scale::new(engine.queue.clone(), engine.get(), &survey.trained),
+            scale: Scale::new(engine.queue.clone(), engine.get(), &census.trained),
             engine,
             device: burn_device,
             options: self.recipe.get_options(),
             summed: FxHashSet::default(),
             config: self,
-            survey,
+            census,
             roster,
             #[cfg(feature = "train")]
             log: Default::default(),

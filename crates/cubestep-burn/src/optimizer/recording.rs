@@ -170,8 +170,8 @@ impl Optimizer {
         let inputs = queue.fix(self.tensors_of(&example)?)?;
         self.engine.settle()?;
         let batch = example.with(&mut inputs.iter().map(|input| input.tensor.clone()));
-        let (mut pass, before) =
-            (Pass { loss: Box::new(loss), statistics: Vec::new() }, untrained(model));
+        let mut pass = Pass { loss: Box::new(loss), statistics: Vec::new() };
+        let before = untrained(model);
 
         self.engine.get_mut().begin_warm_up();
         let captured =
@@ -208,7 +208,8 @@ impl Optimizer {
 
     /// The tensors of a batch, if this thread may use them in a graph.
     fn tensors_of(&self, batch: &impl Batch) -> Result<Vec<Primitive>> {
-        let (queue, mut tensors) = (&self.engine.queue, Vec::new());
+        let queue = &self.engine.queue;
+        let mut tensors = Vec::new();
         if StreamId::current() != queue.stream {
             return Err(Error::Capture("this is not the thread that made the optimizer".into()));
         }
@@ -250,9 +251,8 @@ impl Optimizer {
         let mut run = || pass.run(self, None, model, batch.clone());
         run()?;
 
-        let (device, failed) = (&queue.device, |error: burn::backend::ExecutionError| {
-            Error::Capture(error.to_string())
-        });
+        let device = &queue.device;
+        let failed = |error: burn::backend::ExecutionError| Error::Capture(error.to_string());
         if Cube::graph_prepare(device).is_err() || !queue.pinned.client().is_capturing() {
             return Ok(None);
         }
@@ -282,7 +282,8 @@ impl Optimizer {
         batch: B,
     ) -> Result<Tensor<1>, Error> {
         let (Recording { graph, pass, inputs, identities, .. }, lr) = (recording, lr.into());
-        let (given, queue) = (self.tensors_of(&batch)?, self.engine.queue.clone());
+        let given = self.tensors_of(&batch)?;
+        let queue = self.engine.queue.clone();
         if !pass.statistics.is_empty() {
             // A forward pass since the last replay has left statistics that only this brings to light.
             drop(model.valid());

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::walk::Parameter;
 
 /// The state of one parameter. Its index is that of its tensor in cubestep's optimizer.
-pub(crate) struct Slot {
+pub(crate) struct RosterEntry {
     /// The parameter's path. If a newer parameter has taken that path, it is `path#index`.
     pub name: String,
     pub parameter: Parameter,
@@ -28,7 +28,7 @@ pub(crate) struct Slot {
 
 #[derive(Default)]
 pub(crate) struct Roster {
-    pub slots: Vec<Slot>,
+    pub slots: Vec<RosterEntry>,
     by_id: FxHashMap<ParamId, usize>,
     by_saved_id: FxHashMap<ParamId, usize>,
     by_name: FxHashMap<String, usize>,
@@ -70,10 +70,11 @@ impl Roster {
                 .assigned(assignment)
         }))?;
         for &(parameter, ref assignment) in new {
-            let (name, parameter) = (parameter.path.clone(), parameter.clone());
+            let name = parameter.path.clone();
+            let parameter = parameter.clone();
             self.by_id.insert(parameter.id, self.slots.len());
             self.by_name.insert(name.clone(), self.slots.len());
-            self.slots.push(Slot {
+            self.slots.push(RosterEntry {
                 name,
                 parameter,
                 group: assignment.group.clone(),
@@ -117,7 +118,8 @@ impl Roster {
                 None => new.push((parameter, assign(parameter)?)),
             }
         }
-        let (first, mut displaced) = (self.slots.len(), Vec::new());
+        let first = self.slots.len();
+        let mut displaced = Vec::new();
         let added = new.iter().try_for_each(|(Parameter { path, .. }, _)| {
             let Some(slot) = self.named(path) else { return Ok(()) };
             self.rename(optimizer, slot, self.spare_name(path, slot))
@@ -134,10 +136,10 @@ impl Roster {
     }
 
     /// The slot that each of a model's `parameters` has, or that it would claim in a step.
-    pub fn find(&self, parameters: &[&Parameter]) -> Result<Vec<Option<&Slot>>> {
+    pub fn find(&self, parameters: &[&Parameter]) -> Result<Vec<Option<&RosterEntry>>> {
         let is_saved = |parameter: &&Parameter| self.by_saved_id.contains_key(&parameter.id);
-        let (keeps_ids, shared) =
-            (self.keeps_ids || parameters.iter().any(is_saved), self.shared_paths());
+        let keeps_ids = self.keeps_ids || parameters.iter().any(is_saved);
+        let shared = self.shared_paths();
         let slots = parameters.iter().map(|parameter| match self.claimed_by(parameter.id) {
             Some(slot) => Ok(Some(slot)),
             None => self.free_slot(parameter, keeps_ids, &shared),
@@ -153,12 +155,12 @@ impl Roster {
         shared: &FxHashSet<String>,
     ) -> Result<Option<usize>> {
         let is_free = |&slot: &usize| {
-            let Slot { is_claimed, saved_id, .. } = self.slots[slot];
+            let RosterEntry { is_claimed, saved_id, .. } = self.slots[slot];
             !is_claimed && (!keeps_ids || saved_id.is_none_or(|saved| saved == parameter.id))
         };
         // State that was loaded is never given up for its shape or type: the step refuses those instead.
         let fits = |&slot: &usize| {
-            let Slot { parameter: old, is_loaded, .. } = &self.slots[slot];
+            let RosterEntry { parameter: old, is_loaded, .. } = &self.slots[slot];
             *is_loaded || (&old.shape, old.dtype) == (&parameter.shape, parameter.dtype)
         };
         let known = [&self.by_saved_id, &self.by_id].map(|slots| slots.get(&parameter.id).copied());
@@ -180,7 +182,7 @@ impl Roster {
     fn shared_paths(&self) -> FxHashSet<String> {
         let displaced =
             self.slots.iter().filter(|slot| slot.saved_id.is_some() && slot.name.contains('#'));
-        let has_twin = |slot: &&Slot| {
+        let has_twin = |slot: &&RosterEntry| {
             self.named(path_in(&slot.name))
                 .is_some_and(|twin| self.slots[twin].parameter.shape == slot.parameter.shape)
         };
@@ -231,7 +233,7 @@ impl Roster {
     pub fn ids(&self) -> impl Iterator<Item = (&str, ParamId)> {
         let has_lost_ids = !self.keeps_ids && self.slots.iter().any(|slot| slot.is_claimed);
         self.slots.iter().filter_map(
-            move |Slot { name, parameter, is_claimed, saved_id, .. }| {
+            move |RosterEntry { name, parameter, is_claimed, saved_id, .. }| {
                 let loaded = saved_id.map(|saved| if has_lost_ids { parameter.id } else { saved });
                 Some((&**name, if *is_claimed { parameter.id } else { loaded? }))
             },

@@ -13,7 +13,7 @@ use super::Optimizer;
 use super::engine::{Job, JobKind};
 use crate::error::{Error, Result, or_stop};
 use crate::tensors::{Bridge, Primitive, adopt};
-use crate::walk::{self, Gathered, Parameter, Survey};
+use crate::walk::{self, Census, Gathered, Parameter};
 
 /// The learning rate of each of `parameters`.
 pub(crate) fn rates(lr: &ModuleLearningRate, parameters: &[Parameter]) -> Vec<f64> {
@@ -137,8 +137,8 @@ impl Optimizer {
     /// Gives state to each parameter of `model` that requires a gradient and has no state yet, with what
     /// the recipe chooses for it. A step does that by itself for each parameter that has a gradient.
     pub fn add(&mut self, model: &impl Module) -> Result<(), Error> {
-        let (survey, (_, device)) = Survey::of(model)?;
-        let trained: Vec<_> = survey.trained.iter().collect();
+        let (census, (_, device)) = Census::of(model)?;
+        let trained: Vec<_> = census.trained.iter().collect();
         let slots = self.roster.find(&trained)?;
         let new = trained.iter().zip(slots).filter(|(_, slot)| slot.is_none());
         let new: Vec<_> = new.map(|(&parameter, _)| parameter.clone()).collect();
@@ -183,7 +183,7 @@ impl Optimizer {
 
     fn claim(&mut self, parameters: &[Parameter]) -> Result<Vec<usize>> {
         // Loading a model gives it other ids. So a parameter that thaws has the group that `init` saw it in.
-        let frozen = self.survey.frozen.iter().map(|parameter| (&parameter.path, parameter));
+        let frozen = self.census.frozen.iter().map(|parameter| (&parameter.path, parameter));
         let frozen: FxHashMap<_, _> = frozen.collect();
         let assign = |parameter: &Parameter| {
             let seen = frozen.get(&parameter.path).filter(|seen| seen.shape == parameter.shape);
@@ -270,7 +270,8 @@ impl Optimizer {
         weights: Vec<Primitive>,
         parted: &FxHashSet<ParamId>,
     ) -> Result {
-        let (slots, queue) = (&mut self.roster.slots, &self.engine.queue);
+        let slots = &mut self.roster.slots;
+        let queue = &self.engine.queue;
         let is_loose = |(slot, weights): &(usize, Primitive)| {
             let is_known =
                 slots[*slot].fixed.as_ref().is_some_and(|fixed| fixed.0 == Cube::identity(weights));

@@ -22,7 +22,7 @@ use crate::config::OptimizerConfig;
 use crate::error::{Error, Result};
 use crate::optimizer::{LossScaler, Scale};
 use crate::tensors::{Bridge, Fixed, Queue, adopt, between_streams, fit};
-use crate::walk::{self, Gathered, Parameter, Survey};
+use crate::walk::{self, Census, Gathered, Parameter};
 use broadcast::{all_succeed, with_untrained_of_first};
 pub use inner::ShardedInner;
 use untrained::{Contents, Statistic, map_untrained};
@@ -88,27 +88,27 @@ impl OptimizerConfig {
     ) -> Result<ShardedOptimizer, Error> {
         let config = sharding(Config::from(self.recipe.clone()));
         let prepare = || -> Result<_> {
-            let (survey, (burn_device, device)) = Survey::of(model)?;
-            let assignments = self.resolve(&survey)?;
+            let (census, (burn_device, device)) = Census::of(model)?;
+            let assignments = self.resolve(&census)?;
             let own_device = Device::from_client(device.client())?;
             let empty = cubestep::Optimizer::with_recipe(&own_device, &self.recipe)?;
             let queue = Queue::new(device, empty.loss_scale());
             let (copies, tensors) =
-                fixed_tensors(model, &survey.trained, assignments, &empty, &queue)?;
-            Ok((tensors, survey, burn_device, queue, copies))
+                fixed_tensors(model, &census.trained, assignments, &empty, &queue)?;
+            Ok((tensors, census, burn_device, queue, copies))
         };
-        let (tensors, survey, burn_device, queue, copies) = prepare()
+        let (tensors, census, burn_device, queue, copies) = prepare()
             .inspect_err(|error| config.clone().refuse_init(communicator, error.to_string()))?;
         let optimizer = config.init(communicator, &queue.pinned, tensors)?;
         let shared = with_untrained_of_first(model, communicator)?;
         let untrained = all_succeed(communicator, Contents::of(&shared, |_| false))?;
         let queue = Arc::new(queue);
-        let named = survey.trained.iter().map(|parameter| (&*parameter.path, parameter));
+        let named = census.trained.iter().map(|parameter| (&*parameter.path, parameter));
         let inner = ShardedInner {
-            scale: Scale::new(queue.clone(), optimizer.local(), &survey.trained),
+            scale: Scale::new(queue.clone(), optimizer.local(), &census.trained),
             optimizer,
             queue,
-            layout: survey.torch_layout(named),
+            layout: census.torch_layout(named),
             untrained,
             has_changed: false,
         };
@@ -121,7 +121,7 @@ impl OptimizerConfig {
             untrained: untrained_identities(&shared),
             has_stepped: false,
         };
-        *model = sharded.take_on(shared, &survey.trained, copies);
+        *model = sharded.take_on(shared, &census.trained, copies);
         Ok(sharded)
     }
 }
@@ -168,24 +168,24 @@ impl ShardedOptimizer {
     /// have yet, from its values on rank 0. All ranks must call it.
     pub fn add<M: Module>(&mut self, model: &mut M) -> Result<(), Error> {
         let prepare = || -> Result<_> {
-            let (survey, _) = Survey::of(model)?;
+            let (census, _) = Census::of(model)?;
             let is_new = |parameter: &&Parameter| !self.parameters.contains_key(&parameter.id);
-            let new: Vec<_> = survey.trained.iter().filter(is_new).cloned().collect();
+            let new: Vec<_> = census.trained.iter().filter(is_new).cloned().collect();
             let assignments = new.iter().map(|parameter| self.config.assign(parameter, None));
             let assignments = assignments.collect::<Result<_>>()?;
             let fixed =
                 fixed_tensors(model, &new, assignments, self.inner.local(), &self.inner.queue)?;
             self.inner.queue.barrier()?;
-            Ok((survey, new, fixed))
+            Ok((census, new, fixed))
         };
         let prepared = prepare();
-        let (survey, new, (copies, tensors)) = self.inner.on_all_ranks(prepared)?;
+        let (census, new, (copies, tensors)) = self.inner.on_all_ranks(prepared)?;
         self.inner.add(tensors)?;
 
         let held: FxHashSet<_> =
             self.inner.local().parts().iter().map(|part| part.name()).collect();
-        let named = survey.parameters().map(|parameter| (&*parameter.path, parameter));
-        let layout = survey.torch_layout(named.filter(|(name, _)| held.contains(name)));
+        let named = census.parameters().map(|parameter| (&*parameter.path, parameter));
+        let layout = census.torch_layout(named.filter(|(name, _)| held.contains(name)));
         self.inner.layout = layout;
         for parameter in &new {
             self.untrained.remove(&parameter.id);
@@ -231,8 +231,10 @@ impl ShardedOptimizer {
                 _ => Err(Error::Replaced(parameter.path.clone())),
             }
         });
-        let (indices, queue) = (indices.collect::<Result<Vec<_>>>()?, &self.inner.queue);
-        let (grads, mut buffers) = (queue.buffers(grads)?, vec![None; self.parameters.len()]);
+        let indices = indices.collect::<Result<Vec<_>>>()?;
+        let queue = &self.inner.queue;
+        let grads = queue.buffers(grads)?;
+        let mut buffers = vec![None; self.parameters.len()];
         queue.barrier()?;
         between_streams(queue, grads.iter(), || {
             for (index, grad) in indices.into_iter().zip(&grads) {
@@ -314,9 +316,9 @@ impl ShardedOptimizer {
     /// The untrained tensors of `model`, which must have the weights that this optimizer updates.
     /// Afterwards, Burn has no work queued on those weights.
     fn untrained_of(&self, model: &impl Module) -> Result<Contents> {
-        let (survey, _) = Survey::of(model)?;
+        let (census, _) = Census::of(model)?;
         let weights = walk::trained(model);
-        for parameter in &survey.trained {
+        for parameter in &census.trained {
             let held = self.parameters.get(&parameter.id).map(|&(_, identity)| identity);
             if held != weights.get(&parameter.id).map(Cube::identity) {
                 return Err(Error::Replaced(parameter.path.clone()));

@@ -32,7 +32,8 @@ pub(crate) fn copy(device: &Device, tensor: &CubeTensor) -> CubeTensor {
 
 fn copy_to(device: &Device, tensor: &CubeTensor, handle: Handle) -> CubeTensor {
     let tensor = untile(tensor.clone());
-    let (client, shape) = (tensor.client.clone(), tensor.meta.shape().clone());
+    let client = tensor.client.clone();
+    let shape = tensor.meta.shape().clone();
     let copy =
         CubeTensor::new_contiguous(client, tensor.device.clone(), shape, handle, tensor.dtype);
     copy_into(device, tensor, &copy);
@@ -47,7 +48,8 @@ pub(crate) fn packed_copies(device: &Device, tensors: &[CubeTensor]) -> Result<V
         ((tensor.meta.shape().num_elements() * tensor.dtype.size()) as u64).max(WORD)
     };
     let room = |tensor: &CubeTensor| bytes(tensor).next_multiple_of(alignment);
-    let (mut copies, mut rest) = (Vec::new(), tensors);
+    let mut copies = Vec::new();
+    let mut rest = tensors;
     while !rest.is_empty() {
         let mut size = 0;
         // An allocation has one type, since a launch binds it as one.
@@ -60,7 +62,8 @@ pub(crate) fn packed_copies(device: &Device, tensors: &[CubeTensor]) -> Result<V
         };
         let own;
         (own, rest) = rest.split_at(rest.iter().take_while(fits).count());
-        let (allocation, mut start) = (Buffer::zeros(device, (size / WORD) as usize)?, 0);
+        let allocation = Buffer::zeros(device, (size / WORD) as usize)?;
+        let mut start = 0;
         for tensor in own {
             let whole = allocation.handle().0.clone();
             let after = whole.size() - start - bytes(tensor).next_multiple_of(WORD);
@@ -74,7 +77,8 @@ pub(crate) fn packed_copies(device: &Device, tensors: &[CubeTensor]) -> Result<V
 /// Overwrites `target` with `source`, which has its shape and type, on `device`'s stream.
 pub(crate) fn copy_into(device: &Device, source: CubeTensor, target: &CubeTensor) {
     if !is_empty(target) {
-        let (source, dtype) = (untile(source).binding(), dtype_to_elem_type(target.dtype));
+        let source = untile(source).binding();
+        let dtype = dtype_to_elem_type(target.dtype);
         tensor::copy_into(device.client(), source, target.clone().binding(), dtype);
     }
 }

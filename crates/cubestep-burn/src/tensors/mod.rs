@@ -5,13 +5,9 @@ mod buffers;
 mod dispatch;
 mod queue;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+pub(crate) use cubestep::adapter::locked;
 
 pub(crate) use bridge::{Bridge, Primitive};
 pub(crate) use buffers::{adopt, copy, copy_into, dtype_of, fit, other_streams, packed_copies};
 pub(crate) use dispatch::{primitive_of, tensor_of};
 pub(crate) use queue::{Fixed, Queue, between_streams, writable_copy};
-
-pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -54,7 +54,8 @@ impl Queue {
         outputs: Vec<(Shape, DType)>,
         task: impl FnOnce(Vec<CubeTensor>) -> Vec<CubeTensor> + Send + 'static,
     ) -> Vec<Primitive> {
-        let (mut order, stream) = (locked(&self.order), StreamId::current());
+        let mut order = locked(&self.order);
+        let stream = StreamId::current();
         // A task that a failure leaves undone is found when its result is needed.
         drop(self.take_turn(&mut order));
         Cube::submit(

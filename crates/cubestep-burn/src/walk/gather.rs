@@ -119,7 +119,9 @@ impl ModuleMapper for Take<'_> {
     follow_trail!();
 
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let (id, tracking, position) = (param.id, Tracking::of(&param), self.position);
+        let id = param.id;
+        let tracking = Tracking::of(&param);
+        let position = self.position;
         self.position += 1;
         // A frozen clone of a trained parameter, as in a target network, is not tied to it.
         if !tracking.require_grad && self.trained.contains(&id) {

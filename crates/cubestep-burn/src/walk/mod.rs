@@ -1,8 +1,8 @@
 //! Walks over a module: to list its parameters, to gather their tensors, and to put new tensors in.
 
+mod census;
 mod gather;
 mod replace;
-mod survey;
 
 use burn::backend::{Shape, TensorMetadata};
 use burn::module::ParamId;
@@ -11,6 +11,7 @@ use cubestep::{Muon, OutputAxis};
 
 use crate::error::{Error, Result};
 use crate::tensors::{Primitive, dtype_of, primitive_of};
+pub(crate) use census::{Census, Identities, Place, TorchLayout, trained, untrained};
 #[cfg(feature = "train")]
 pub(crate) use gather::offer;
 pub(crate) use gather::{
@@ -19,7 +20,6 @@ pub(crate) use gather::{
 #[cfg(feature = "train")]
 pub(crate) use replace::retie;
 pub(crate) use replace::{Tracking, replace};
-pub(crate) use survey::{Identities, Place, Survey, TorchLayout, trained, untrained};
 
 /// One of a model's parameters, as a group's filter sees it.
 #[derive(Clone, Debug)]
@@ -32,7 +32,7 @@ pub struct Parameter {
     /// convolution that is not transposed.
     pub(crate) output_axis: Option<OutputAxis>,
     pub(crate) is_transposed_filter: bool,
-    /// For a LoRA adapter that a survey found, the id of the weight that it adapts.
+    /// For a LoRA adapter that a census found, the id of the weight that it adapts.
     pub(crate) adapted_id: Option<ParamId>,
 }
 
@@ -164,7 +164,8 @@ impl Trail {
         tensor: Tensor<D>,
     ) -> Result<(Parameter, Primitive)> {
         let (weights, dtype) = primitive(tensor, &self.text)?;
-        let (path, shape) = (self.text.clone(), weights.shape());
+        let path = self.text.clone();
+        let shape = weights.shape();
         let output_axis = self.output_axis();
         let is_transposed_filter = matches!(self.fields.last(), Some((_, Field::TransposedFilter)));
         Ok((

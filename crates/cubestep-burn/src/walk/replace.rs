@@ -21,8 +21,8 @@ pub(crate) struct Tracking {
 
 impl Tracking {
     pub fn of<const D: usize>(tensor: &Tensor<D>) -> Self {
-        let (require_grad, checkpointing) =
-            (tensor.is_require_grad(), tensor.gradient_checkpointing_strategy());
+        let require_grad = tensor.is_require_grad();
+        let checkpointing = tensor.gradient_checkpointing_strategy();
         // Without autodiff, `is_distributed` panics.
         Self { require_grad, distributed: require_grad && tensor.is_distributed(), checkpointing }
     }
@@ -88,7 +88,8 @@ pub(crate) fn replace<M: Module>(
 
     impl ModuleVisitor for Finder {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            let (position, tracking) = (self.position, Tracking::of(param));
+            let position = self.position;
+            let tracking = Tracking::of(param);
             self.position += 1;
             if let Some(&index) =
                 self.indices.get(&param.id).filter(|_| tracking.require_grad == self.is_trained)

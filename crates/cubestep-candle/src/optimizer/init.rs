@@ -25,7 +25,7 @@ pub(super) fn entries(vars: &VarMap) -> HashMap<String, Var> {
 
 /// A `VarMap` has another order in each process, and the order decides the last bits of the norm.
 fn sorted(vars: impl IntoIterator<Item = (String, Var)>) -> Vec<(String, Var)> {
-    let mut vars: Vec<_> = vars.into_iter().take(4 * cubestep::MAX_TENSORS).collect();
+    let mut vars: Vec<_> = vars.into_iter().take(4 * cubestep::adapter::MAX_TENSORS).collect();
     vars.sort_by(|(a, _), (b, _)| a.cmp(b));
     vars
 }

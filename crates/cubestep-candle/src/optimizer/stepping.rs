@@ -20,7 +20,8 @@ impl Optimizer {
             return Ok(loss.clone());
         }
         let scale = Tensor::zeros((), DType::F32, &self.device)?;
-        let (number, one) = (self.inner.loss_scale(), &self.one);
+        let number = self.inner.loss_scale();
+        let one = &self.one;
         // SAFETY: the division keeps no buffer.
         unsafe {
             self.memory.0.lend(&[&scale], &[], |out, _| Ok(cubestep::divide(number, one, &out[0])?))

@@ -4,17 +4,16 @@ use std::alloc::{self, Layout};
 use std::ptr::{self, NonNull};
 
 use cubecl::Compiler;
+use cubecl::CubeKernel;
 use cubecl::ir::settings::Dim3;
 use cubecl::ir::{DeviceProperties, HardwareProperties, MemoryDeviceProperties};
-use cubecl::prelude::KernelDefinition;
 use cubecl_llvm::{PlironCompiler, PlironData, PlironEngine, PlironOptions};
 use cubecl_server::kernel::BufferIOAttr;
 use cubecl_server::server::MetadataBindingInfo;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use crate::error::Outcome;
-use crate::regions::Owner;
-use crate::server::{self, Engine, Later};
+use crate::device::{self, ForeignEngine};
+use crate::server::{Engine, Later, Outcome, Owner};
 
 pub(super) fn properties() -> DeviceProperties {
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
@@ -42,7 +41,7 @@ pub(super) fn properties() -> DeviceProperties {
     };
     // With so low an alignment, cubestep's kernels load runs of words, of which LLVM makes unaligned vectors.
     let memory = MemoryDeviceProperties::new(bytes, Threads::ALIGNMENT).with_max_memory(bytes);
-    server::properties(format!("{cores} cores"), memory, hardware)
+    device::properties(format!("{cores} cores"), memory, hardware)
 }
 
 /// 512 with AVX-512, which is all that cubestep asks of the registers.
@@ -86,10 +85,12 @@ fn pointer<T>(address: u64) -> *mut T {
 
 pub(super) struct Threads;
 
-impl Engine for Threads {
+impl ForeignEngine for Threads {
     const NAME: &'static str = "foreign-cpu";
     const ALIGNMENT: u64 = 4;
+}
 
+impl Engine for Threads {
     type Kernel = PlironEngine;
 
     fn allocate(&self, bytes: usize) -> Outcome<(u64, Owner)> {
@@ -97,7 +98,8 @@ impl Engine for Threads {
         Ok((block.address(), Box::new(block)))
     }
 
-    fn compile(&self, kernel: KernelDefinition) -> Outcome<(PlironEngine, Vec<BufferIOAttr>)> {
+    fn compile(&self, kernel: &dyn CubeKernel) -> Outcome<(PlironEngine, Vec<BufferIOAttr>)> {
+        let kernel = cubecl::define_kernel(kernel)?;
         let options = PlironOptions {
             cpu_buffer_alignment: Some(Self::ALIGNMENT as u32),
             ..PlironOptions::default()

@@ -4,11 +4,11 @@ mod engine;
 
 use std::sync::Mutex;
 
+use cubestep::adapter::locked;
 use cubestep::{Buffer, Device, Element};
 
+use crate::device::Foreign;
 use crate::error::Result;
-use crate::regions::locked;
-use crate::server::Foreign;
 use engine::Threads;
 
 /// The host's cores, on memory of your own.

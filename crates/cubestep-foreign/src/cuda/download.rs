@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
+use cubestep::adapter::locked;
 use cudarc::driver::{CudaEvent, CudaStream, PinnedHostSlice, result};
 
-use crate::error::Outcome;
-use crate::regions::locked;
+use crate::server::Outcome;
 
 /// The bytes of the largest such copy.
 pub(super) const SMALL: usize = 1 << 16;
@@ -32,7 +32,8 @@ impl Download {
         address: u64,
         len: usize,
     ) -> Outcome<Self> {
-        let (context, block) = (stream.context(), locked(&spare.0).pop());
+        let context = stream.context();
+        let block = locked(&spare.0).pop();
         // SAFETY: only bytes that a copy has written are read.
         let block =
             block.map_or_else(|| unsafe { context.alloc_pinned_with_flags(SMALL, 0) }, Ok)?;

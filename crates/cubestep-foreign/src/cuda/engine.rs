@@ -4,8 +4,8 @@ use std::ffi::{CString, c_void};
 use std::sync::Arc;
 
 use cubecl::Compiler;
+use cubecl::CubeKernel;
 use cubecl::ir::settings::Dim3;
-use cubecl::prelude::KernelDefinition;
 use cubecl_llvm::{LlvmTarget, PlironArtifact, PlironCompiler, PlironOptions};
 use cubecl_server::kernel::BufferIOAttr;
 use cubecl_server::server::MetadataBindingInfo;
@@ -14,9 +14,8 @@ use cudarc::driver::sys::{CUfunction, CUstreamCaptureStatus};
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, result};
 
 use super::download::{Download, SMALL, Spare};
-use crate::error::Outcome;
-use crate::regions::Owner;
-use crate::server::{Engine, Later};
+use crate::device::ForeignEngine;
+use crate::server::{Engine, Later, Outcome, Owner};
 
 /// Memory of our stream, which any thread can drop.
 pub(super) struct Owned(pub CudaSlice<u8>);
@@ -53,10 +52,12 @@ impl Stream {
     }
 }
 
-impl Engine for Stream {
+impl ForeignEngine for Stream {
     const NAME: &'static str = "foreign-cuda";
     const ALIGNMENT: u64 = 16;
+}
 
+impl Engine for Stream {
     type Kernel = Kernel;
 
     /// A graph would freeze the settings, and point to tables that a later step overwrites.
@@ -75,14 +76,15 @@ impl Engine for Stream {
         Ok((address, Box::new(memory)))
     }
 
-    fn compile(&self, kernel: KernelDefinition) -> Outcome<(Kernel, Vec<BufferIOAttr>)> {
+    fn compile(&self, kernel: &dyn CubeKernel) -> Outcome<(Kernel, Vec<BufferIOAttr>)> {
+        let kernel = cubecl::define_kernel(kernel)?;
         let compiled =
             PlironCompiler { target: LlvmTarget::Nvptx }.compile(kernel, &self.options)?;
         let PlironArtifact::NvptxCode(module) = compiled else {
             return Err("no PTX came out".into());
         };
-        let (name, shared_bytes) =
-            (CString::new(module.entrypoint)?, module.shared_memory_size.try_into()?);
+        let name = CString::new(module.entrypoint)?;
+        let shared_bytes = module.shared_memory_size.try_into()?;
         self.bind()?;
         // SAFETY: the PTX ends with a zero, and each handle comes from the call before it.
         let function = unsafe {
@@ -117,7 +119,8 @@ impl Engine for Stream {
         let buffers =
             addresses.iter_mut().map(|address| std::ptr::from_mut(address).cast::<c_void>());
         let mut arguments: Vec<_> = buffers.chain([info.data.as_ptr().cast_mut().cast()]).collect();
-        let (units, stream) = ((units.x, units.y, units.z), self.stream.cu_stream());
+        let units = (units.x, units.y, units.z);
+        let stream = self.stream.cu_stream();
         // SAFETY: the arguments are those that the compiler gave the kernel, and the caller has promised the rest.
         Ok(unsafe {
             result::launch_kernel(

@@ -6,13 +6,13 @@ mod properties;
 
 use std::sync::{Arc, Mutex};
 
+use cubestep::adapter::locked;
 use cubestep::{Buffer, DType, Device, Element, ErrorKind};
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 
+use crate::device::Foreign;
 use crate::error::Result;
-use crate::regions::locked;
-use crate::server::Foreign;
 use engine::{Owned, Stream};
 
 /// An NVIDIA GPU, whose work goes on a stream of yours.
@@ -53,10 +53,11 @@ impl CudaDevice {
     /// That thread does the launching, so it refuses CUDA's *per-thread* stream, which is another stream on each thread.
     /// Make a second stream for the device, and `join` the two before and after each call.
     pub fn new(stream: &Arc<CudaStream>) -> Result<Self> {
-        let (context, stream) = (stream.context(), stream.clone());
+        let context = stream.context();
+        let stream = stream.clone();
         if stream.cu_stream() == context.per_thread_stream().cu_stream() {
-            let (found, expected) =
-                ("CUDA's per-thread stream".into(), "a stream that all threads share".into());
+            let found = "CUDA's per-thread stream".into();
+            let expected = "a stream that all threads share".into();
             return Err(ErrorKind::Mismatch { name: "the stream".into(), found, expected }.into());
         }
         let mut opened = locked(&OPENED);

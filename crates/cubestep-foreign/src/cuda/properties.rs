@@ -11,8 +11,8 @@ use cubestep::ErrorKind;
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::{CudaContext, sys};
 
+use crate::device::properties;
 use crate::error::Result;
-use crate::server::properties;
 
 /// The GPU's properties, and how to compile for it.
 pub(super) fn of(context: &CudaContext) -> Result<(DeviceProperties, PlironOptions)> {
@@ -49,7 +49,8 @@ pub(super) fn of(context: &CudaContext) -> Result<(DeviceProperties, PlironOptio
         cube_mma_reserved_shared_memory: 0,
     };
     // The largest buffer is that of CubeCL's own CUDA device, so both devices cut a tensor alike.
-    let (name, bytes) = (context.name()?, context.total_mem()? as u64);
+    let name = context.name()?;
+    let bytes = context.total_mem()? as u64;
     let has_matrix_cores = !name.contains("GTX");
     let mut properties = properties(
         name,

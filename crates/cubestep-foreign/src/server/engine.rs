@@ -1,23 +1,21 @@
-//! What differs between CUDA and the host.
+//! What differs between one kind of device and another.
 
+use cubecl::CubeKernel;
 use cubecl::ir::settings::Dim3;
-use cubecl::prelude::KernelDefinition;
 use cubecl_server::kernel::BufferIOAttr;
 use cubecl_server::server::MetadataBindingInfo;
 
-use crate::error::Outcome;
-use crate::regions::Owner;
+/// The result of a server's work. CubeCL takes only its text.
+pub(crate) type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// What keeps some memory. Dropping it frees the memory after the work that has been queued.
+pub(crate) type Owner = Box<dyn Send>;
 
 /// Waits for some work that has been queued, on any thread, and returns its result.
 pub(crate) type Later<T> = Box<dyn FnOnce() -> Outcome<T> + Send>;
 
 /// Does a server's work, in the order in which it is asked for.
 pub(crate) trait Engine: Send + 'static {
-    /// The runtime's name, as a device prints it.
-    const NAME: &'static str;
-    /// What a kernel takes the address of each buffer to be a multiple of.
-    const ALIGNMENT: u64;
-
     type Kernel: Send;
 
     /// Fails if no work may be queued now.
@@ -27,8 +25,9 @@ pub(crate) trait Engine: Send + 'static {
 
     fn allocate(&self, bytes: usize) -> Outcome<(u64, Owner)>;
 
-    /// The kernel, and what it does with each of its buffers.
-    fn compile(&self, kernel: KernelDefinition) -> Outcome<(Self::Kernel, Vec<BufferIOAttr>)>;
+    /// The kernel, and what it does with each of its buffers. With an empty list, what the launch
+    /// declares counts.
+    fn compile(&self, kernel: &dyn CubeKernel) -> Outcome<(Self::Kernel, Vec<BufferIOAttr>)>;
 
     /// # Safety
     ///

@@ -2,17 +2,20 @@
 //! should have written.
 
 use std::collections::hash_map::Entry;
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cubecl::CubeKernel;
 use cubecl::bytes::Bytes;
+use cubecl::client::Client;
 use cubecl::future::DynFut;
-use cubecl::ir::DeviceProperties;
+use cubecl::ir::{DeviceProperties, TargetProperties};
 use cubecl::profile::ProfileDuration;
-use cubecl_common::device::{DeviceId, DeviceService, ServerUtilitiesHandle};
+use cubecl_common::device::{DeviceId, DeviceService, ServerUtilitiesHandle, ServiceId};
 use cubecl_environment::backtrace::BackTrace;
 use cubecl_environment::stream::StreamId;
 use cubecl_runtime::id::KernelId;
+use cubecl_server::allocator::ContiguousMemoryLayoutPolicy;
 use cubecl_server::dry_run::LaunchMode;
 use cubecl_server::kernel::BufferIOAttr;
 use cubecl_server::logging::ServerLogger;
@@ -23,15 +26,47 @@ use cubecl_server::memory_management::{
 use cubecl_server::server::*;
 use cubecl_server::storage::{BytesResource, BytesStorage, ManagedResource};
 use cubecl_server::validation::{validate_cube_dim, validate_units};
+use cubestep::adapter::locked;
 use rustc_hash::FxHashMap;
 
-use super::engine::{Engine, Later};
-use crate::error::Outcome;
-use crate::regions::{Region, Regions, locked};
+use super::engine::{Engine, Later, Outcome};
+use super::regions::{HandleMemory, Regions};
 
 type Compiled<E> = (<E as Engine>::Kernel, Vec<BufferIOAttr>);
 
-pub(super) struct Serving<E: Engine> {
+/// Starts a server on `engine`, and returns its client and its memory. Like each of CubeCL's servers,
+/// it lasts as long as the process.
+///
+/// `device_type` must be one that no runtime has, so that each server gets a thread of its own.
+pub(crate) fn serve<E: Engine>(
+    engine: E,
+    device_type: u16,
+    runtime_name: &'static str,
+    properties: DeviceProperties,
+) -> (Client, &'static Mutex<Regions>) {
+    static NEXT_NUMBER: AtomicU16 = AtomicU16::new(0);
+    let id = DeviceId::new(device_type, NEXT_NUMBER.fetch_add(1, Ordering::Relaxed));
+    let (utilities, _) = ServerUtilities::init(
+        ServiceId::of::<Serving<E>>(id),
+        runtime_name,
+        properties.clone(),
+        TargetProperties::default(),
+        Arc::new(ServerLogger::default()),
+        ContiguousMemoryLayoutPolicy::new(256),
+    );
+    let regions: &'static Mutex<Regions> = Box::leak(Box::default());
+    let server = Serving {
+        engine,
+        regions,
+        kernels: FxHashMap::default(),
+        is_pooled: true,
+        properties,
+        utilities: Arc::new(utilities),
+    };
+    (Client::init(id, server), regions)
+}
+
+struct Serving<E: Engine> {
     engine: E,
     regions: &'static Mutex<Regions>,
     kernels: FxHashMap<KernelId, Compiled<E>>,
@@ -64,22 +99,6 @@ fn dense_len(
 }
 
 impl<E: Engine> Serving<E> {
-    pub fn new(
-        engine: E,
-        regions: &'static Mutex<Regions>,
-        properties: DeviceProperties,
-        utilities: ServerUtilities,
-    ) -> Self {
-        Self {
-            engine,
-            regions,
-            kernels: FxHashMap::default(),
-            is_pooled: true,
-            properties,
-            utilities: Arc::new(utilities),
-        }
-    }
-
     fn check_all<'a>(&self, mut buffers: impl Iterator<Item = &'a BufferBinding>) -> Outcome {
         let regions = locked(self.regions);
         buffers.try_for_each(|buffer| regions.check(buffer))
@@ -108,7 +127,7 @@ impl<E: Engine> Serving<E> {
     fn compile(&mut self, id: &KernelId, kernel: &dyn CubeKernel) -> Outcome {
         if let Entry::Vacant(place) = self.kernels.entry(id.clone()) {
             validate_cube_dim(&self.properties, id).and(validate_units(&self.properties, id))?;
-            let compile = || self.engine.compile(cubecl::define_kernel(kernel)?);
+            let compile = || self.engine.compile(kernel);
             // CubeCL would only log a panic, and the launch would seem to have run.
             let compiled = std::panic::catch_unwind(std::panic::AssertUnwindSafe(compile));
             place.insert(compiled.map_err(|_| "the compiler panicked")??);
@@ -166,8 +185,12 @@ impl<E: Engine> Server for Serving<E> {
             self.engine.allocate(size.max(1) as usize).map_err(|error| error.to_string());
         let outcome = allocated.as_ref().map(drop).map_err(failure);
         let is_pooled = self.is_pooled;
-        let region =
-            |(address, owner)| Region { address, bytes: 0..size, owner: Some(owner), is_pooled };
+        let region = |(address, owner)| HandleMemory {
+            address,
+            bytes: 0..size,
+            owner: Some(owner),
+            is_pooled,
+        };
         regions.insert(memory, allocated.map(region));
         outcome
     }
@@ -284,7 +307,7 @@ impl<E: Engine> ServerStorage for Serving<E> {
 
 impl<E: Engine> DeviceService for Serving<E> {
     fn init(_: DeviceId) -> Self {
-        unreachable!("`Foreign::open` registers each server")
+        unreachable!("`serve` registers each server")
     }
 
     fn utilities(&self) -> ServerUtilitiesHandle {
@@ -294,6 +317,6 @@ impl<E: Engine> DeviceService for Serving<E> {
 
 impl<E: Engine> std::fmt::Debug for Serving<E> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(E::NAME)
+        f.write_str(std::any::type_name::<E>())
     }
 }

@@ -23,7 +23,8 @@ pub(crate) struct Host {
 
 impl Host {
     fn windows(&self, ranks: &Ranks) -> impl Iterator<Item = Range<usize>> {
-        let (longest, size) = (self.shares.longest(), (self.bucket_len / ranks.count()).max(1));
+        let longest = self.shares.longest();
+        let size = (self.bucket_len / ranks.count()).max(1);
         (0..longest).step_by(size).map(move |start| start..longest.min(start + size))
     }
 
@@ -75,8 +76,8 @@ impl Exchange for Host {
         let mut outcome = Ok(());
         for weights in &self.weights {
             for start in (0..weights.len()).step_by(self.bucket_len) {
-                let (piece, mut bytes) =
-                    (weights.slice(start..weights.len().min(start + self.bucket_len))?, Vec::new());
+                let piece = weights.slice(start..weights.len().min(start + self.bucket_len))?;
+                let mut bytes = Vec::new();
                 // Stop before the broadcast, or a failure of rank 0 would send zeros that replace weights.
                 ranks.all_succeed(outcome.and_then(|()| {
                     if ranks.own() == 0 { append(&mut bytes, &piece) } else { Ok(()) }
@@ -94,7 +95,8 @@ impl Exchange for Host {
     }
 
     fn reduce(&mut self, ranks: &Ranks, grads: &Grads) -> Result {
-        let (count, mut outcome) = (ranks.count(), Ok(()));
+        let count = ranks.count();
+        let mut outcome = Ok(());
         for window in self.windows(ranks) {
             let mut blocks = vec![0.0; count * window.len()];
             for (rank, block) in blocks.chunks_mut(window.len()).enumerate() {
@@ -129,8 +131,8 @@ impl Exchange for Host {
             let sizes = (0..ranks.count())
                 .map(|rank| self.shares.pieces(rank, &window).map(|piece| bytes(&piece)).sum());
             let size: usize = sizes.max().unwrap_or(0);
-            let (mut own, mut pieces) =
-                (Vec::with_capacity(size), self.shares.pieces(ranks.own(), &window));
+            let mut own = Vec::with_capacity(size);
+            let mut pieces = self.shares.pieces(ranks.own(), &window);
             // Stop before the gather, or a rank that failed would send zeros that replace weights.
             ranks.all_succeed(outcome.and_then(|()| {
                 pieces.try_for_each(|piece| append(&mut own, &self.weights_of(piece)?))

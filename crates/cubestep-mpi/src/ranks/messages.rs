@@ -45,8 +45,9 @@ impl Patience {
         self.check()?;
         // SAFETY: MPI's constants never change.
         let (mut request, ignore) = unsafe { (ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_STATUS_IGNORE) };
-        let (mut code, mut has_ended, begin) =
-            (start(&mut buffers, &mut request), 0, Instant::now());
+        let mut code = start(&mut buffers, &mut request);
+        let mut has_ended = 0;
+        let begin = Instant::now();
         while code == 0 {
             // SAFETY: the request has been started.
             code = unsafe { ffi::MPI_Test(&mut request, &mut has_ended, ignore) };
@@ -113,8 +114,8 @@ pub(crate) struct Messages {
 
 impl Messages {
     pub fn new(communicator: &impl Communicator, timeout: Option<Duration>) -> Result<Self> {
-        let (patience, old) =
-            (Patience { timeout, has_ended: OnceLock::new() }, communicator.as_raw());
+        let patience = Patience { timeout, has_ended: OnceLock::new() };
+        let old = communicator.as_raw();
         // SAFETY: the request writes only the box, which then holds a communicator that nothing else has.
         let new = unsafe {
             let new = patience.complete(Box::new(old), |new, request| {
@@ -143,7 +144,8 @@ impl Messages {
 
     /// The `values` of rank `root`.
     pub fn broadcast<T: Equivalence>(&self, root: usize, values: Vec<T>) -> Result<Vec<T>> {
-        let (len, ranks) = (values.len() as c_int, self.communicator.as_raw());
+        let len = values.len() as c_int;
+        let ranks = self.communicator.as_raw();
         // SAFETY: the request uses only the vector's elements.
         unsafe {
             self.patience.complete(values, |values, request| {
@@ -212,7 +214,8 @@ impl Messages {
 
     /// The sum over the ranks of our block of `blocks`, which has a block for each rank.
     pub fn reduce_scatter(&self, blocks: Vec<f32>) -> Result<Vec<f32>> {
-        let (len, sum) = (blocks.len() / self.count(), SystemOperation::sum().as_raw());
+        let len = blocks.len() / self.count();
+        let sum = SystemOperation::sum().as_raw();
         // SAFETY: it sends `len` values for each rank, and receives `len` values.
         unsafe {
             self.trade(blocks, len, |sent, received, ranks, request| {
@@ -231,7 +234,8 @@ impl Messages {
 
     /// Each rank's `values`, in the ranks' order.
     pub fn gather<T: Equivalence + Default + Clone>(&self, values: Vec<T>) -> Result<Vec<T>> {
-        let (len, all) = (values.len() as c_int, values.len() * self.count());
+        let len = values.len() as c_int;
+        let all = values.len() * self.count();
         // SAFETY: it sends `len` values, and receives as many from each rank.
         unsafe {
             self.trade(values, all, |sent, received, ranks, request| {

@@ -44,7 +44,8 @@ impl Ranks {
     /// Checks that every rank has the same `lines`. No line may hold a line break.
     pub fn all_agree(&self, lines: &[String]) -> Result {
         let first = self.text_of(0, lines.join("\n"))?;
-        let (mut own, mut first) = (lines.iter().map(String::as_str), first.lines());
+        let mut own = lines.iter().map(String::as_str);
+        let mut first = first.lines();
         let mut pairs = std::iter::from_fn(|| Some((own.next(), first.next())));
         let differing = pairs.find(|(own, first)| own != first || own.is_none());
         let complaint = differing.filter(|(own, first)| own != first).map(|(own, first)| {

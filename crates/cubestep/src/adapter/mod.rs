@@ -43,10 +43,21 @@ pub use memory::DeviceExt;
 pub use model::{ParameterExt, RecipeExt, SelectorExt};
 pub use stepping::OptimizerExt;
 
-pub use crate::optimizer::CapturedStep;
+pub use crate::optimizer::{CapturedStep, MAX_TENSORS};
 pub use crate::recipe::Layer;
 #[doc(inline)]
 pub use crate::recipe_methods;
-pub use crate::runtime::DisjointRanges;
 #[cfg(target_family = "wasm")]
 pub use crate::runtime::set_executor;
+pub use crate::runtime::{DisjointRanges, locked};
+
+/// What an adapter's users need of this crate, for the adapter to export with `pub use prelude::*`.
+pub mod prelude {
+    pub use crate::checkpoint::{LoadOptions, SaveOptions};
+    pub use crate::optimizer::{Overview, Report, Summary};
+    pub use crate::recipe::{DynamicScale, LossScale, Options, Recipe, Schedule};
+    pub use crate::rules::list::all::*;
+    pub use crate::rules::{
+        AdjustLr, AnyRule, Average, MomentType, OutputAxis, Precision, Rounding,
+    };
+}

@@ -179,7 +179,8 @@ fn entry_of(
     let storage = storage_of(info.dtype, described.and_then(|array| array.code));
     let Some(storage) = storage.filter(|&storage| version >= COMPACT || storage == Storage::F32)
     else {
-        let (found, expected) = (format!("{:?}", info.dtype), "F32".into());
+        let found = format!("{:?}", info.dtype);
+        let expected = "F32".into();
         return Err(ErrorKind::Mismatch { name: format!("the type of {what}"), found, expected });
     };
     let bytes = info.data_offsets.1 - info.data_offsets.0;
@@ -302,7 +303,8 @@ impl<'a> CheckpointFile<'a> {
         data_start: u64,
     ) -> Checked<Vec<FileTensor>> {
         let position = |info: &TensorInfo| data_start + info.data_offsets.0 as u64;
-        let (mut tensors, mut indices) = (Vec::new(), HashMap::new());
+        let mut tensors = Vec::new();
+        let mut indices = HashMap::new();
         for record in records {
             check_record(&record)?;
             if indices.insert(record.name.clone(), tensors.len()).is_some() {

@@ -54,7 +54,8 @@ impl SetFiles {
 
     /// The set that `folder` loads as.
     pub fn committed(folder: &Path) -> Checked<Self> {
-        let (path, mut json) = (folder.join(INDEX), Vec::new());
+        let path = folder.join(INDEX);
+        let mut json = Vec::new();
         open_plain(&path)?
             .take(MAX_INDEX_BYTES + 1)
             .read_to_end(&mut json)
@@ -120,10 +121,8 @@ impl SetFiles {
 
     /// Each share states its own version.
     fn write_index(&self) -> Checked {
-        let (path, index) = (
-            self.folder.join(INDEX),
-            Index { version: PORTABLE, set: self.name(), shares: self.count },
-        );
+        let path = self.folder.join(INDEX);
+        let index = Index { version: PORTABLE, set: self.name(), shares: self.count };
         replace(&path, |mut file| {
             let json = serde_json::to_vec(&index).map_err(Into::into);
             json.and_then(|json| file.write_all(&json)).map_err(io_error(&path))

@@ -315,7 +315,8 @@ impl LoadPlan {
     ) -> Checked {
         let wants_master = !options.keep_weights && ours.holder != Holder::Owned;
         let has_master = wants_master && checkpoint.has_master(theirs)?;
-        let (info, owned) = (&checkpoint.tensors()[theirs], ours.holder == Holder::Owned);
+        let info = &checkpoint.tensors()[theirs];
+        let owned = ours.holder == Holder::Owned;
         let describe = |array: &str| format!("the file's entry {:?}", key(&info.name, array));
         let has = |array: &str| info.arrays.iter().any(|name| name == array);
         let replaces_weights =

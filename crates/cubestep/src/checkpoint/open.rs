@@ -109,7 +109,8 @@ impl Checkpoint<'static> {
 
     pub(super) fn of_set(set: &SetFiles) -> Checked<Self> {
         let open = |share: usize| {
-            let (path, label) = (set.path(share), set.label(share));
+            let path = set.path(share);
+            let label = set.label(share);
             let opened = CheckpointFile::open(&path, open_plain(&path)?)?;
             // Damage that looked like a disagreement between shares would send the user to the wrong file.
             opened.0.verify_metadata()?;
@@ -191,8 +192,9 @@ impl<'a> Checkpoint<'a> {
     }
 
     fn take_arrays(&mut self, index: usize, tensor: FileTensor, file: usize) {
-        let (info, contents, has_elements) =
-            (&mut self.tensors[index], &mut self.contents[index], tensor.has_elements());
+        let info = &mut self.tensors[index];
+        let contents = &mut self.contents[index];
+        let has_elements = tensor.has_elements();
         // A shard with no element of a tensor gets no gradient for it, so its count and its arrays mean nothing.
         if has_elements && !contents.has_elements {
             (*contents, info.step) = (
@@ -241,7 +243,8 @@ impl<'a> Checkpoint<'a> {
             self.tensors.len(),
         )?;
         for tensor in tensors {
-            let (record, name) = (&tensor.record, &tensor.record.name);
+            let record = &tensor.record;
+            let name = &tensor.record.name;
             let unexpected = || ErrorKind::Unexpected { name: format!("{share} tensor {name:?}") };
             let index = *indices.get(name).ok_or_else(unexpected)?;
             let first = &self.tensors[index];

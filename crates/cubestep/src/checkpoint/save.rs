@@ -53,7 +53,8 @@ impl Content {
         match self {
             Self::Step(_) => (Dtype::I64, Vec::new(), size_of::<i64>()),
             Self::Array { range, storage, .. } => {
-                let (dtype, bytes) = (entry_type(*storage).0, storage.bytes(range.len()));
+                let dtype = entry_type(*storage).0;
+                let bytes = storage.bytes(range.len());
                 (dtype, vec![bytes * 8 / dtype.bitsize()], bytes)
             }
         }
@@ -107,7 +108,8 @@ impl<A: Arrays> Snapshot<'_, A> {
         compact: bool,
         entries: &mut Vec<(String, Content)>,
     ) -> TensorRecord {
-        let (tensor, mut arrays) = (&self.tensors[index], BTreeMap::new());
+        let tensor = &self.tensors[index];
+        let mut arrays = BTreeMap::new();
         let owned = tensor.holder == Holder::Owned;
         entries.push((key(&tensor.name, STEP), Content::Step(self.steps[index])));
         let without_arrays = entries.len();
@@ -121,8 +123,8 @@ impl<A: Arrays> Snapshot<'_, A> {
             if !is_saved {
                 continue;
             }
-            let (range, storage) =
-                (tensor.range_of(spec), if compact { spec.storage } else { Storage::F32 });
+            let range = tensor.range_of(spec);
+            let storage = if compact { spec.storage } else { Storage::F32 };
             let record =
                 ArrayRecord { len: range.len(), extent: spec.extent, code: entry_type(storage).1 };
             if record.code.is_some() || record.extent != Extent::Element {
@@ -155,7 +157,8 @@ impl<A: Arrays> Snapshot<'_, A> {
         label: Option<String>,
         options: &SaveOptions,
     ) -> Checked {
-        let (failed, mut entries) = (io_error(path), Vec::new());
+        let failed = io_error(path);
+        let mut entries = Vec::new();
         let manifest = Manifest {
             tensors: (0..self.tensors.len())
                 .map(|index| self.record(index, options.compact, &mut entries))
@@ -191,7 +194,8 @@ impl<A: Arrays> Snapshot<'_, A> {
             end += bytes;
         }
 
-        let (mut out, mut checksums) = (BufWriter::new(writer), BTreeMap::new());
+        let mut out = BufWriter::new(writer);
+        let mut checksums = BTreeMap::new();
         let start = out.stream_position().map_err(&failed)?;
         header.write(&mut out, &checksums).map_err(&failed)?;
         for (key, content) in &entries {

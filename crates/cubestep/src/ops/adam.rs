@@ -11,7 +11,7 @@ use crate::error::{Checked, ErrorKind, Result, named};
 use crate::plan::limits::Work;
 use crate::plan::span::Span;
 use crate::rules::{self, Adam, AdamW, Rule};
-use crate::runtime::launch::{self, Argument, Binding, Launch};
+use crate::runtime::launch::{self, Argument, Binding, Launch, call_kernel};
 use crate::runtime::operand::{self, Named};
 use crate::runtime::{Buffer, Device, check_disjoint};
 use crate::tensor::state::TensorFormat;
@@ -228,7 +228,8 @@ impl<'a> CheckedStep<'a> {
     ) -> Checked {
         let device = weights.device();
         let written: Vec<Named> = [("weights", weights)].into_iter().chain(state).collect();
-        let (lr, grad_scale) = (self.step.device_lr.as_ref(), self.step.device_grad_scale.as_ref());
+        let lr = self.step.device_lr.as_ref();
+        let grad_scale = self.step.device_grad_scale.as_ref();
         let mut read = vec![("grad", grad)];
         operand::typed("weights", weights, device, DType::F32)?;
         operand::floats("grad", grad, device)?;
@@ -246,7 +247,8 @@ impl<'a> CheckedStep<'a> {
             return Ok(());
         }
 
-        let (formats, state) = (TensorFormat::F32.with_grad(grad.dtype()), &written[1..]);
+        let formats = TensorFormat::F32.with_grad(grad.dtype());
+        let state = &written[1..];
         let offsets = written.iter().map(|(_, array)| array.offset()).chain([grad.offset()]);
         let span = Span::new(weights.len(), offsets, device.limits().vectors(formats.narrow()));
         let shape = span.shape(
@@ -277,11 +279,9 @@ impl<'a> CheckedStep<'a> {
                     let origins =
                         state.iter().map(|(_, array)| span.origin(array.offset())).collect();
                     let k = self.coefficients.iter().map(|&value| value as f32).collect();
-                    update_one::launch_unchecked::<AdamUpdate>(
-                        call.client,
-                        call.cubes,
-                        call.units,
-                        call.address,
+                    call_kernel!(
+                        call,
+                        update_one::launch_unchecked::<AdamUpdate>,
                         call.lanes,
                         w.words(),
                         moments.words(),

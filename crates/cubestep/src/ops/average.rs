@@ -1,12 +1,13 @@
 //! The launches that put other numbers in the place of a tensor's weights.
 
 use cubestep_kernels::ops::average as kernels;
-use cubestep_kernels::ops::average::RunLaunch;
+use cubestep_kernels::ops::average::{MasterLaunch, RunLaunch};
 use cubestep_kernels::tile::walk::TILE;
 
+use crate::dtype::DType;
 use crate::plan::limits::{LaunchShape, Work, address_for};
 use crate::runtime::Buffer;
-use crate::runtime::launch::{Binding, Launch};
+use crate::runtime::launch::{Binding, Launch, call_kernel};
 
 /// The number of tiles in a pass over `run`, and the shape of that pass, which reads `others` too.
 fn pass_over<'a>(
@@ -24,6 +25,16 @@ pub(crate) struct HeldAverage {
     pub numbers: Buffer,
     /// The words of the average's clock.
     pub clock: Buffer,
+    /// The master copy of the weights, if they have one.
+    pub master: Option<Buffer>,
+    /// The type of the weights.
+    pub dtype: DType,
+}
+
+impl HeldAverage {
+    fn master_origin(&self) -> usize {
+        self.master.as_ref().map_or(0, Buffer::offset)
+    }
 }
 
 /// The launch that writes the nearest numbers to `average` into `out`. With no `weights`, `out`
@@ -37,34 +48,77 @@ pub(crate) unsafe fn write_average<'a>(
     average: &'a HeldAverage,
     weights: Option<&'a Buffer>,
 ) -> Launch<'a> {
-    let (tiles, shape) = pass_over(out, weights.into_iter().chain([&average.numbers]));
+    let others = weights.into_iter().chain(&average.master).chain([&average.numbers]);
+    let (tiles, shape) = pass_over(out, others);
     let bindings = [
         Binding::updates([out]),
         Binding::reads([&average.numbers]),
         Binding::reads(weights),
+        Binding::reads(&average.master),
         Binding::reads([&average.clock]),
     ];
-    let formats = (out.dtype().format(), weights.unwrap_or(out).dtype().format());
+    let formats =
+        (out.dtype().format(), weights.unwrap_or(out).dtype().format(), average.dtype.format());
     // SAFETY: the kernel changes only the bits of `out`, and reads as many elements of the others.
     unsafe {
-        Launch::new(shape, bindings, formats, move |call, [to, from, held, clock], formats| {
-            let tiles = call.jobs(tiles);
-            kernels::write_average::launch_unchecked(
-                call.client,
-                call.cubes,
-                call.units,
-                call.address,
+        Launch::new(
+            shape,
+            bindings,
+            formats,
+            move |call, [to, from, held, master, clock], formats| {
+                let tiles = call.jobs(tiles);
+                call_kernel!(
+                    call,
+                    kernels::write_average::launch_unchecked,
+                    to.slice(),
+                    from.slice(),
+                    held.words(),
+                    MasterLaunch::new(master.words(), average.master_origin(), formats.2),
+                    clock.slice(),
+                    RunLaunch::new(out.offset(), out.len()),
+                    average.numbers.offset(),
+                    weights.map_or(0, Buffer::offset),
+                    average.clock.offset(),
+                    tiles,
+                    formats.0,
+                    formats.1,
+                    call.team,
+                );
+            },
+        )
+    }
+}
+
+/// The launch that moves `average` by all that it owes. It leaves the clock as it is.
+///
+/// # Safety
+///
+/// `weights` and the average have one length, and lie in different allocations.
+pub(crate) unsafe fn pay_debt<'a>(average: &'a HeldAverage, weights: &'a Buffer) -> Launch<'a> {
+    let numbers = &average.numbers;
+    let (tiles, shape) = pass_over(numbers, average.master.iter().chain([weights]));
+    let bindings = [
+        Binding::updates([numbers]),
+        Binding::reads([weights]),
+        Binding::reads(&average.master),
+        Binding::reads([&average.clock]),
+    ];
+    let format = weights.dtype().format();
+    // SAFETY: the kernel changes only the average, and reads as many elements of `weights`.
+    unsafe {
+        Launch::new(shape, bindings, format, move |call, [to, from, master, clock], format| {
+            call_kernel!(
+                call,
+                kernels::pay_debt::launch_unchecked,
                 to.slice(),
                 from.slice(),
-                held.words(),
+                MasterLaunch::new(master.words(), average.master_origin(), format),
                 clock.slice(),
-                RunLaunch::new(out.offset(), out.len()),
-                average.numbers.offset(),
-                weights.map_or(0, Buffer::offset),
+                RunLaunch::new(numbers.offset(), numbers.len()),
+                weights.offset(),
                 average.clock.offset(),
-                tiles,
-                formats.0,
-                formats.1,
+                call.jobs(tiles),
+                format,
                 call.team,
             );
         })
@@ -88,11 +142,9 @@ pub(crate) unsafe fn copy_weights<'a>(
     unsafe {
         Launch::new(shape, bindings, format, move |call, [to, from, marks], format| {
             let tiles = call.jobs(tiles);
-            kernels::copy_weights::launch_unchecked(
-                call.client,
-                call.cubes,
-                call.units,
-                call.address,
+            call_kernel!(
+                call,
+                kernels::copy_weights::launch_unchecked,
                 to.slice(),
                 from.slice(),
                 marks.words(),
@@ -125,11 +177,9 @@ pub(crate) unsafe fn mark_change<'a>(
     unsafe {
         Launch::new(shape, bindings, format, move |call, [marks, found, wanted], format| {
             let tiles = call.jobs(tiles);
-            kernels::mark_change::launch_unchecked(
-                call.client,
-                call.cubes,
-                call.units,
-                call.address,
+            call_kernel!(
+                call,
+                kernels::mark_change::launch_unchecked,
                 marks.slice(),
                 found.slice(),
                 wanted.slice(),

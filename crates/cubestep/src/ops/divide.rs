@@ -6,7 +6,7 @@ use crate::check;
 use crate::error::{Checked, Result, named};
 use crate::plan::limits::Work;
 use crate::plan::span::Span;
-use crate::runtime::launch::{self, Binding, Launch};
+use crate::runtime::launch::{self, Binding, Launch, call_kernel};
 use crate::runtime::operand::{self, Named};
 use crate::runtime::{Buffer, check_disjoint};
 
@@ -37,7 +37,8 @@ pub(crate) fn divide_into(outputs: &[Named], inputs: &[Named]) -> Checked {
     check::float_type(inputs[0].0, dtype)?;
     operand::alike(inputs.iter().chain(outputs).copied(), dtype)?;
     check_disjoint(outputs, inputs)?;
-    let (device, len) = (inputs[0].1.device(), inputs[0].1.len());
+    let device = inputs[0].1.device();
+    let len = inputs[0].1.len();
     if len == 0 {
         return Ok(());
     }
@@ -55,11 +56,9 @@ pub(crate) fn divide_into(outputs: &[Named], inputs: &[Named]) -> Checked {
     let launch = unsafe {
         Launch::new(shape, bindings, dtype.format(), |call, [outputs, inputs], format| {
             let tiles = call.jobs(span.tiles());
-            kernel::launch_unchecked(
-                call.client,
-                call.cubes,
-                call.units,
-                call.address,
+            call_kernel!(
+                call,
+                kernel::launch_unchecked,
                 call.lanes,
                 outputs.words(),
                 inputs.words(),

@@ -8,9 +8,9 @@ mod run;
 mod sumsq;
 
 pub use adam::{Moments, Step, adam, adamw};
-pub(crate) use average::{HeldAverage, copy_weights, mark_change, write_average};
+pub(crate) use average::{HeldAverage, copy_weights, mark_change, pay_debt, write_average};
 pub use divide::{divide, divide_backward};
 pub(crate) use patch::{patch_blocks, patch_first_moments};
 pub use run::{Sumsq, adam_run, adamw_run, divide_backward_run, divide_run, sumsq_run};
-pub use sumsq::{MAX_BLOCKS, clip_factor, norm, sumsq};
+pub use sumsq::{clip_factor, norm, sumsq};
 pub(crate) use sumsq::{finish, sum_of_lanes};

@@ -6,7 +6,7 @@ use cubestep_kernels::tile::walk::TILE;
 
 use crate::error::Checked;
 use crate::plan::limits::{Work, address_for};
-use crate::runtime::launch::{self, Binding, Launch};
+use crate::runtime::launch::{self, Binding, Launch, call_kernel};
 use crate::runtime::{Buffer, Placement};
 
 /// Replaces numbers from `start` on. `words` holds `len` numbers in `code`, among which the new ones must lie.
@@ -17,19 +17,19 @@ pub(crate) fn patch_blocks(
     start: usize,
     numbers: &[f32],
 ) -> Checked {
-    let (device, tiles) = (words.device(), len.div_ceil(TILE));
-    let (limits, values) = (device.limits(), Buffer::upload(device, numbers, Placement::Caller)?);
+    let device = words.device();
+    let tiles = len.div_ceil(TILE);
+    let limits = device.limits();
+    let values = Buffer::upload(device, numbers, Placement::Caller)?;
     let address = address_for(words.end().max(len));
     let shape = limits.shape(limits.vectors(true), Work::UpdateOne, tiles, len, address);
     let bindings = [Binding::updates([words]), Binding::reads([&values])];
     // SAFETY: the kernel touches the words of `len` numbers, and reads `numbers.len()` values.
     let launch = unsafe {
         Launch::new(shape, bindings, code, |call, [array, values], code| {
-            patch::launch_unchecked(
-                call.client,
-                call.cubes.clone(),
-                call.units,
-                call.address,
+            call_kernel!(
+                call,
+                patch::launch_unchecked,
                 array.slice(),
                 values.slice(),
                 PlaceLaunch::new(words.offset(), len, start, start + numbers.len()),
@@ -64,11 +64,9 @@ pub(crate) fn patch_first_moments(
     // `numbers.len()` values.
     let launch = unsafe {
         Launch::new(shape, bindings, (), |call, [array, beside, values], ()| {
-            patch_beside::launch_unchecked(
-                call.client,
-                call.cubes.clone(),
-                call.units,
-                call.address,
+            call_kernel!(
+                call,
+                patch_beside::launch_unchecked,
                 array.slice(),
                 beside.slice(),
                 values.slice(),

@@ -75,7 +75,8 @@ fn update(
     })?;
     let mut outputs = outputs.into_iter();
     let mut next = || outputs.next().unwrap_or_default();
-    let (weights, mut new) = (next(), Moments::new(next(), next()));
+    let weights = next();
+    let mut new = Moments::new(next(), next());
     new.max_exp_avg_sq = outputs.next();
     Ok((weights, new))
 }
@@ -123,7 +124,8 @@ fn in_pieces<T: Element>(
     outputs: &mut [Vec<T>],
     operation: impl Fn(Vec<Buffer>) -> Checked<Vec<Buffer>> + Sync,
 ) -> Checked {
-    let (first, len) = (inputs[0].0, inputs[0].1.len());
+    let first = inputs[0].0;
+    let len = inputs[0].1.len();
     for (name, values) in inputs {
         check::length(name, values.len(), first, len)?;
     }
@@ -161,7 +163,8 @@ pub fn sumsq_run<T: Element>(device: &Device, x: &[T], blocks: usize) -> Result<
     named("sumsq", || {
         check::float_type("x", T::DTYPE)?;
         check_blocks(blocks)?;
-        let (block_len, limit) = (x.len().div_ceil(blocks).max(1), piece_len(device));
+        let block_len = x.len().div_ceil(blocks).max(1);
+        let limit = piece_len(device);
         // A piece is several whole blocks, or a part of one. A block's partial sums take up to 8 f32.
         let together = (limit / block_len.max(8)).max(1);
         let mut sums = vec![0.0; blocks];

@@ -9,11 +9,11 @@ use crate::dtype::DType;
 use crate::error::{Checked, Result, named};
 use crate::plan::limits::{Work, address_for};
 use crate::plan::span::Chunks;
-use crate::runtime::launch::{self, Binding, Launch};
+use crate::runtime::launch::{self, Binding, Launch, call_kernel};
 use crate::runtime::{Buffer, check_disjoint, operand};
 
 /// The most blocks that a sum of squares can be cut into.
-pub const MAX_BLOCKS: usize = 1 << 20;
+const MAX_BLOCKS: usize = 1 << 20;
 
 /// Writes the sum of squares of each block of `x`: as many blocks as `out` has elements.
 ///
@@ -50,19 +50,17 @@ pub fn clip_factor(norm: &Buffer, max_norm: f64, out: &Buffer) -> Result<()> {
         operand::scalar("norm", norm, norm.device())?;
         operand::scalar("out", out, norm.device())?;
         check_disjoint(&[("out", out)], &[("norm", norm)])?;
-        let (limits, address) =
-            (norm.device().limits(), address_for(norm.offset().max(out.offset())));
+        let limits = norm.device().limits();
+        let address = address_for(norm.offset().max(out.offset()));
         let shape = limits.shape(limits.vectors(false), Work::Scalar, 1, 1, address);
         let bindings = [Binding::writes([out]), Binding::reads([norm])];
         // SAFETY: the kernel reads the one element of `norm`, and writes the one of `out`.
         let launch = unsafe {
             Launch::new(shape, bindings, (), |call, [factor, given], ()| {
                 let count = call.jobs(1);
-                clip::launch_unchecked(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    clip::launch_unchecked,
                     factor.slice(),
                     given.slice(),
                     out.offset(),
@@ -92,7 +90,8 @@ pub(crate) fn block_sums(x: &Buffer, block_len: usize, out: &Buffer, kind: Sum) 
     operand::typed("out", out, device, DType::F32)?;
     check_disjoint(&[("out", out)], &[("x", x)])?;
 
-    let (limits, blocks) = (device.limits(), blocks_in(out, kind));
+    let limits = device.limits();
+    let blocks = blocks_in(out, kind);
     let vectors = limits.vectors(x.dtype().size() < 4);
     let chunks = Chunks::new(blocks, block_len, vectors);
     let count = blocks * chunks.in_run;
@@ -104,11 +103,9 @@ pub(crate) fn block_sums(x: &Buffer, block_len: usize, out: &Buffer, kind: Sum) 
         let measure = unsafe {
             Launch::new(shape, bindings, x.dtype().format(), |call, [partials, input], format| {
                 let count = call.jobs(count);
-                kernels::measure_one::launch_unchecked(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    kernels::measure_one::launch_unchecked,
                     call.lanes,
                     partials.slice(),
                     input.words(),
@@ -143,11 +140,9 @@ pub(crate) fn finish<'a>(partials: &'a Buffer, out: &'a Buffer, kind: Sum) -> La
     unsafe {
         Launch::new(shape, bindings, kind, move |call, [results, partials], kind| {
             let blocks = call.jobs(blocks);
-            kernels::finish::launch_unchecked(
-                call.client,
-                call.cubes,
-                call.units,
-                call.address,
+            call_kernel!(
+                call,
+                kernels::finish::launch_unchecked,
                 results.slice(),
                 partials.slice(),
                 out.offset(),

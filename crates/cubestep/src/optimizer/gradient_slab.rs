@@ -60,7 +60,8 @@ fn accumulators(model: &Parts) -> Checked<Parts> {
         model.list.iter().map(|part| (part.range.len() * size_of::<f32>()) as u64).sum(),
     )?;
     let specs: Arc<[_]> = [StateSpec::new(WEIGHTS, Role::Weights, Storage::F32)].into();
-    let (mut layouts, mut places) = (vec![StateSlab::empty_layout(1, device.limits())], Vec::new());
+    let mut layouts = vec![StateSlab::empty_layout(1, device.limits())];
+    let mut places = Vec::new();
     for part in &model.list {
         // A gradient that lies as far into its cache line as f32 weights do moves in vectors with them.
         let is_f32 = model.slabs[part.slab].format.is_f32();

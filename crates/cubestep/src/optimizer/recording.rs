@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cubecl::client::Graph;
 
-use super::step::{CheckedGrads, Given, IntoGradients, PlannedStep, StepPlan};
+use super::step::{BoundPlan, CheckedGrads, Given, IntoGradients, StepPlan};
 use super::{LastStep, Optimizer};
 use crate::error::{ErrorKind, Result, named};
 use crate::runtime::launch;
@@ -15,7 +15,7 @@ pub struct Recording {
     /// The first field, so that the graph is dropped while the memory that it points to is still held.
     graph: Option<Graph>,
     generation: u64,
-    planned: PlannedStep,
+    planned: BoundPlan,
     checks_inputs: bool,
 }
 
@@ -57,7 +57,7 @@ impl Optimizer {
             }
             // A recording gets its own plan: its warm-up run would overwrite the partial sums that the last step's
             // report needs.
-            let planned = PlannedStep::held(CheckedGrads::new(&given, parts)?, parts)?;
+            let planned = BoundPlan::held(CheckedGrads::new(&given, parts)?, parts)?;
             self.controls.hold(true);
             let uploaded = self.controls.upload(&self.options, &self.groups);
             self.controls.hold(false);

@@ -58,10 +58,8 @@ impl Optimizer {
     pub fn state(&self, tensor: &str, array: &str) -> Result<Buffer> {
         named("state", || {
             let index = self.store.parts.index_of(tensor)?;
-            let (specs, name) = (
-                &self.store.tensors[index].specs,
-                format_args!("state array {array:?} of {tensor:?}"),
-            );
+            let specs = &self.store.tensors[index].specs;
+            let name = format_args!("state array {array:?} of {tensor:?}");
             let array = check::present(
                 name,
                 specs.iter().position(|spec| spec.role.is_state() && spec.name == array),
@@ -179,7 +177,12 @@ impl Optimizer {
             let (index, array, _) =
                 self.locate(tensor, array, start..start.saturating_add(values.len()))?;
             // What the average owes is for the old numbers.
-            if self.store.tensors[index].specs[array].role == Role::Average {
+            let schema = &self.store.tensors[index];
+            let role = schema.specs[array].role;
+            // The shards of a tensor must owe alike, or their checkpoints would not load together.
+            let is_whole = schema.range.len() == schema.total;
+            let is_of_weights = !role.is_state() && schema.holder != Holder::Lent && is_whole;
+            if role == Role::Average || is_of_weights {
                 self.store.settle_average(index)?;
             }
             self.store.write(index, array, start, Values::nearest(values, Storage::F32))
@@ -234,7 +237,8 @@ impl Optimizer {
         range: impl RangeBounds<usize>,
     ) -> Checked<(usize, usize, Range<usize>)> {
         let index = self.store.parts.index_of(name)?;
-        let (tensor, array) = (&self.store.tensors[index], self.store.array_named(index, array)?);
+        let tensor = &self.store.tensors[index];
+        let array = self.store.array_named(index, array)?;
         Ok((
             index,
             array,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cubestep_kernels::ops::sumsq::Sum;
 use cubestep_kernels::reduce::squares::{DOWN, LARGE, MIDDLE, PEAK, SMALL, UP};
 
-use super::step::{CheckedGrads, Given, IntoGradients, PlannedStep, StepPlan};
+use super::step::{BoundPlan, CheckedGrads, Given, IntoGradients, StepPlan};
 use super::{LastStep, Optimizer};
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named, named_async};
@@ -155,7 +155,8 @@ impl Optimizer {
         measurements: &Buffer,
     ) -> Result<()> {
         named("apply", || {
-            let (name, offset) = ("the measurements", measurements.offset());
+            let name = "the measurements";
+            let offset = measurements.offset();
             operand::typed(name, measurements, self.device(), DType::F32)?;
             check::setting("their offset", offset as f64, offset == 0, "0")?;
             self.store.parts.written.avoid(name, measurements)?;
@@ -210,16 +211,16 @@ impl Optimizer {
         self.controls.upload(&self.options, &self.groups)
     }
 
-    pub(super) fn plan(&mut self, given: &Given) -> Checked<PlannedStep> {
+    pub(super) fn plan(&mut self, given: &Given) -> Checked<BoundPlan> {
         self.check_can_step()?;
         self.plans.plan(CheckedGrads::new(given, &self.store.parts)?, &self.store.parts)
     }
 
-    pub(super) fn step_of<'a>(&'a self, planned: &'a PlannedStep) -> WholeStep<'a> {
+    pub(super) fn step_of<'a>(&'a self, planned: &'a BoundPlan) -> WholeStep<'a> {
         planned.steered(&self.store.parts, &self.options, &self.controls, !self.is_in_later_piece)
     }
 
-    pub(super) fn run(&mut self, planned: &PlannedStep) -> Checked {
+    pub(super) fn run(&mut self, planned: &BoundPlan) -> Checked {
         self.upload_for_step()?;
         launch::run(self.device(), &self.step_of(planned).launches())?;
         self.note_step(&planned.plan);

@@ -139,8 +139,8 @@ impl PackedAdam {
         let Some(numbers) = run.numbers() else { return Ok(Vec::new()) };
         let values = numbers.to_vec::<u32>().await?;
         if let Some(index) = values.iter().position(|&number| number as usize >= self.rows) {
-            let (name, expected) =
-                (format_args!("item {index} of the list of rows"), format!("below {}", self.rows));
+            let name = format_args!("item {index} of the list of rows");
+            let expected = format!("below {}", self.rows);
             check::setting(name, values[index].into(), false, &expected)?;
         }
         Ok(values)

@@ -25,7 +25,8 @@ impl HeldAttribute {
         layout: Layout,
     ) -> Checked<Vec<(Range<usize>, RowCopy)>> {
         self.check_has(array)?;
-        let (device, width) = (self.device(), self.width(array));
+        let device = self.device();
+        let width = self.width(array);
         let most = STAGE.min(device.limits().max_piece()) / width;
         let stage =
             Buffer::allocate(device, DType::F32, most.min(rows.len()) * width, Placement::Caller)?;
@@ -33,7 +34,8 @@ impl HeldAttribute {
         for row_range in &self.row_ranges {
             let own = overlap(&row_range.rows, rows);
             for piece in pieces(own.len(), most) {
-                let (start, count) = (own.start + piece.start, piece.len());
+                let start = own.start + piece.start;
+                let count = piece.len();
                 let dense = Strided::new(stage.view(0..count * width), layout, count, width, 1);
                 let held = self.view(array, row_range).at(start - row_range.rows.start, 0);
                 let piece = start - rows.start..start - rows.start + count;
@@ -106,7 +108,8 @@ impl PackedAdam {
     /// Replaces one of an attribute's arrays. See [`read`](Self::read).
     pub fn write(&mut self, attribute: &str, array: &str, values: &[f32]) -> Result<()> {
         named("write", || {
-            let (stored, array) = (self.attribute(attribute)?, SplatArray::named(array)?);
+            let stored = self.attribute(attribute)?;
+            let array = SplatArray::named(array)?;
             check::length(
                 "the slice",
                 values.len(),

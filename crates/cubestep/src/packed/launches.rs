@@ -15,7 +15,7 @@ use super::mask::Mask;
 use super::settings::StepNumbers;
 use crate::plan::limits::{LaunchShape, Work, address_for};
 use crate::runtime::Buffer;
-use crate::runtime::launch::{Binding, Launch};
+use crate::runtime::launch::{Binding, Launch, call_kernel};
 
 /// What all launches of a step share.
 pub(super) struct Common<'a> {
@@ -41,7 +41,8 @@ impl Region<'_> {
 
     /// Regions can share a launch if they have the same key, and it is `Some`.
     fn sharing_key(&self) -> Option<(usize, usize, u32)> {
-        let (rows, spec) = (&self.rows.rows, self.spec);
+        let rows = &self.rows.rows;
+        let spec = self.spec;
         (self.across() == spec.width()).then_some((rows.start, rows.end, spec.missed_steps))
     }
 
@@ -89,7 +90,8 @@ impl<'a> Common<'a> {
     }
 
     fn shape(&self, regions: &[Region], jobs: usize) -> LaunchShape {
-        let (first, limits) = (&regions[0], self.table.device().limits());
+        let first = &regions[0];
+        let limits = self.table.device().limits();
         let buffers = regions
             .iter()
             .flat_map(|region| [&region.weights.buffer, &region.rows.pairs.buffer, region.grad]);
@@ -115,11 +117,9 @@ impl<'a> Common<'a> {
                 self.visible.is_float(),
                 move |call, [moments, g, table, mask], _| {
                     let count = call.jobs(rows.len());
-                    row_moments::launch_unchecked::<M>(
-                        call.client,
-                        call.cubes,
-                        call.units,
-                        call.address,
+                    call_kernel!(
+                        call,
+                        row_moments::launch_unchecked::<M>,
                         moments.slice(),
                         g.slice(),
                         table.slice(),
@@ -136,8 +136,10 @@ impl<'a> Common<'a> {
     }
 
     fn update<M: Numeric>(&'a self, regions: &'a [Region]) -> Launch<'a> {
-        let (first, limits) = (&regions[0], self.table.device().limits());
-        let (rows, team) = (first.rows.rows.len(), limits.team(limits.vectors(false), Work::Rows));
+        let first = &regions[0];
+        let limits = self.table.device().limits();
+        let rows = first.rows.rows.len();
+        let team = limits.team(limits.vectors(false), Work::Rows);
         let pairs = regions.iter().map(|region| &region.rows.pairs.buffer);
         let across: usize = regions.iter().map(Region::across).sum();
         let v_column = |region: &Region| region.spec.has_row_moment.then(|| region.spec.width());
@@ -161,7 +163,8 @@ impl<'a> Common<'a> {
             Binding::reads([self.table]),
             self.visible.binding(),
         ];
-        let (shape, constants) = (self.shape(regions, jobs), (walk, self.visible.is_float()));
+        let shape = self.shape(regions, jobs);
+        let constants = (walk, self.visible.is_float());
         // SAFETY: the regions have the same rows, and their views lie within their buffers. Each gradient has its weights'
         // layout, the table has every column and the mask every row. Nothing that is written overlaps anything else.
         unsafe {
@@ -171,11 +174,9 @@ impl<'a> Common<'a> {
                 constants,
                 move |call, [w, moments, g, table, mask], (walk, _)| {
                     let work = RowJobsLaunch::new(rows, rows_in_job, call.jobs(jobs));
-                    packed::launch_unchecked::<M>(
-                        call.client,
-                        call.cubes,
-                        call.units,
-                        call.address,
+                    call_kernel!(
+                        call,
+                        packed::launch_unchecked::<M>,
                         w.slots(),
                         moments.slots(),
                         g.slots(),

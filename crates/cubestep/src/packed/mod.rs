@@ -39,7 +39,8 @@ use std::ops::{Range, RangeBounds};
 
 pub use densify::Rows;
 pub use held::attribute::Attribute;
-pub use held::layout::{Layout, MAX_COLUMNS};
+pub use held::layout::Layout;
+use held::layout::MAX_COLUMNS;
 pub use held::storage::Part;
 pub use run::{Input, packed_adam_run};
 pub use settings::{Column, Settings};
@@ -51,10 +52,10 @@ use crate::error::{Checked, ErrorKind, Result, named};
 use crate::runtime::{Buffer, Device, DisjointRanges, Placement};
 use crate::tensor::Holder;
 use held::storage::{HeldAttribute, SplatArray};
-use settings::Shared;
+use settings::CommonSettings;
 
 /// The most rows in a table, whose numbers are u32.
-pub const MAX_ROWS: usize = u32::MAX as usize;
+const MAX_ROWS: usize = u32::MAX as usize;
 
 /// Adam for a scene of splats. The [module](self) has an example.
 ///
@@ -62,7 +63,7 @@ pub const MAX_ROWS: usize = u32::MAX as usize;
 /// order. All rows share one step count, however seldom they are seen.
 pub struct PackedAdam {
     device: Device,
-    shared: Shared,
+    shared: CommonSettings,
     columns: Vec<Column>,
     /// The device's copy of `columns`.
     table: Buffer,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::held::layout::{AttributeSpec, Layout};
 use super::held::storage::{HeldAttribute, SplatArray};
-use super::settings::{Column, Shared};
+use super::settings::{Column, CommonSettings};
 use super::{MAX_ROWS, PackedAdam};
 use crate::check;
 use crate::checkpoint::{
@@ -30,7 +30,7 @@ const GROUPS: &[(&str, &str)] = &[(DEFAULT_GROUP, RULE)];
 struct Record {
     rows: usize,
     #[serde(flatten)]
-    shared: Shared,
+    shared: CommonSettings,
     /// By attribute.
     columns: BTreeMap<String, Vec<Column>>,
     /// The adopted attributes whose weights were still in the caller's buffers. The file has those
@@ -69,13 +69,15 @@ impl Arrays for Vec<HeldAttribute> {
         range: Range<usize>,
         _: Storage,
     ) -> Checked<Values<'static>> {
-        let (attribute, array) = (&self[tensor], SplatArray::ALL[array]);
+        let attribute = &self[tensor];
+        let array = SplatArray::ALL[array];
         let rows = range.start / attribute.width(array)..range.end / attribute.width(array);
         Ok(Values::of_f32(&attribute.read(array, rows, Layout::RowMajor).await?))
     }
 
     fn write(&self, tensor: usize, array: usize, start: usize, values: Values) -> Checked {
-        let (attribute, array) = (&self[tensor], SplatArray::ALL[array]);
+        let attribute = &self[tensor];
+        let array = SplatArray::ALL[array];
         let rows = start / attribute.width(array)..(start + values.len) / attribute.width(array);
         attribute.write(array, rows, Layout::RowMajor, &values.to_f32())
     }
@@ -109,7 +111,7 @@ fn schema_of(spec: &AttributeSpec, rows: usize, has_weights: bool) -> TensorSche
 struct CheckedLoad {
     plan: LoadPlan,
     rows: usize,
-    settings: Option<(Shared, Vec<Column>)>,
+    settings: Option<(CommonSettings, Vec<Column>)>,
     steps: Option<u32>,
     order: u32,
     /// For each attribute, whether it is adopted and takes weights that had moved.

@@ -14,7 +14,7 @@ use crate::error::{Checked, ErrorKind, Result, named};
 use crate::plan::limits::{Work, address_for};
 use crate::plan::span::overlap;
 use crate::runtime::Buffer;
-use crate::runtime::launch::{self, Binding, Launch};
+use crate::runtime::launch::{self, Binding, Launch, call_kernel};
 
 /// Some columns of one array, in some rows of the scene.
 struct Target {
@@ -46,7 +46,8 @@ impl PackedAdam {
         let columns = check::range("the columns", columns, 0..self.columns.len())?;
         let mut targets = Vec::new();
         for attribute in &self.attributes {
-            let (spec, own) = (&attribute.spec, overlap(&attribute.spec.columns, &columns));
+            let spec = &attribute.spec;
+            let own = overlap(&attribute.spec.columns, &columns);
             if spec.has_row_moment && !own.is_empty() && own != spec.columns {
                 return Err(ErrorKind::Combination {
                     first: format!("a reset of only some columns of {:?}", spec.name),
@@ -76,10 +77,12 @@ impl PackedAdam {
 impl Target {
     /// `M` is the mask's type.
     fn launch<'a, M: Numeric>(&'a self, mask: Mask<'a>) -> Launch<'a> {
-        let (buffer, rows) = (&self.table.buffer, self.rows.len());
-        let (limits, reach) =
-            (buffer.device().limits(), Buffer::reach([buffer].into_iter().chain(mask.0)));
-        let (jobs, elements) = (rows.div_ceil(ROWS_IN_JOB), rows * self.width);
+        let buffer = &self.table.buffer;
+        let rows = self.rows.len();
+        let limits = buffer.device().limits();
+        let reach = Buffer::reach([buffer].into_iter().chain(mask.0));
+        let jobs = rows.div_ceil(ROWS_IN_JOB);
+        let elements = rows * self.width;
         let shape =
             limits.shape(limits.vectors(false), Work::Rows, jobs, elements, address_for(reach));
         let bindings = [Binding::updates([buffer]), mask.binding()];
@@ -87,11 +90,9 @@ impl Target {
         unsafe {
             Launch::new(shape, bindings, mask.is_float(), move |call, [target, bound], _| {
                 let rows = call.jobs(rows);
-                zero_rows::launch_unchecked::<M>(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    zero_rows::launch_unchecked::<M>,
                     target.slice(),
                     mask.arg(bound, self.rows.start),
                     self.table.arg(),

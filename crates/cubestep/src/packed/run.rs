@@ -49,7 +49,8 @@ impl<'a> Input<'a> {
 
     /// The number of columns, if the lengths agree.
     fn width(&self, settings: &Settings) -> Checked<usize> {
-        let (len, rows) = (self.weights.len(), self.rows);
+        let len = self.weights.len();
+        let rows = self.rows;
         let expected = format!("a multiple of the {rows} rows");
         check::setting("the number of weights", len as f64, len.is_multiple_of(rows), &expected)?;
         check::length("grad", self.grad.len(), "weights", len)?;
@@ -70,19 +71,20 @@ pub fn packed_adam_run(
 ) -> Result<(Vec<f32>, Vec<[f32; 2]>)> {
     named("packed_adam", || {
         check::setting("step", step.into(), step > 0, "at least 1")?;
-        let (rows, width) = (input.rows, input.width(settings)?);
+        let rows = input.rows;
+        let width = input.width(settings)?;
         check::at_most("the number of rows", rows as u64, MAX_ROWS as u64)?;
         // A mask cannot be cut, so the scene is taken as many rows at a time as one mask can cover.
         let most = device.limits().capacity();
         if rows <= most {
             return step_scene(device, settings, step, input, width);
         }
-        let (mut weights, mut moments) =
-            (input.weights.to_vec(), vec![[0.0; 2]; input.weights.len()]);
+        let mut weights = input.weights.to_vec();
+        let mut moments = vec![[0.0; 2]; input.weights.len()];
         for piece in pieces(rows, most) {
             let runs = || runs(input.layout, rows, width, piece.clone());
-            let (own_weights, own_grad) =
-                (gathered(input.weights, runs()), gathered(input.grad, runs()));
+            let own_weights = gathered(input.weights, runs());
+            let own_grad = gathered(input.grad, runs());
             let own_moments = input.moments.map(|pairs| gathered(pairs, runs()));
             let own = Input {
                 rows: piece.len(),
@@ -113,8 +115,8 @@ fn step_scene(
     input: Input,
     width: usize,
 ) -> Checked<(Vec<f32>, Vec<[f32; 2]>)> {
-    let (rows, scene) =
-        (input.rows, Attribute::owned("weights", width, input.layout, input.weights));
+    let rows = input.rows;
+    let scene = Attribute::owned("weights", width, input.layout, input.weights);
     let mut adam = PackedAdam::build(device, settings, rows, &[scene])?;
     if let Some(pairs) = input.moments {
         for (half, array) in [SplatArray::ExpAvg, SplatArray::ExpAvgSq].into_iter().enumerate() {

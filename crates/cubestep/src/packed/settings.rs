@@ -38,7 +38,8 @@ impl Column {
     pub(super) fn check(&self) -> Checked {
         check::non_negative("lr", self.lr)?;
         check::limit("grad_clip", self.grad_clip.unwrap_or(0.0))?;
-        let (min, max) = (self.min.unwrap_or(f64::NEG_INFINITY), self.max.unwrap_or(f64::INFINITY));
+        let min = self.min.unwrap_or(f64::NEG_INFINITY);
+        let max = self.max.unwrap_or(f64::INFINITY);
         check::setting("max", max, max >= f64::from(f32::MIN), "above negative infinity")?;
         let below = min <= max && min <= f64::from(f32::MAX);
         check::setting(
@@ -66,15 +67,13 @@ impl Column {
 ///
 /// ```
 /// let settings: cubestep::packed::Settings = serde_json::from_str(r#"{"eps": 1e-15, "huge": null}"#)?;
-/// assert_eq!((settings.get_eps(), settings.get_huge()), (1e-15, None));
-/// assert_eq!(settings.get_betas(), (0.9, 0.999));
 /// # Ok::<(), serde_json::Error>(())
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     #[serde(flatten)]
-    pub(super) shared: Shared,
+    pub(super) shared: CommonSettings,
     #[serde(default)]
     columns: Vec<(Range<usize>, Column)>,
     /// The settings of all other columns, if they are not the defaults.
@@ -84,7 +83,7 @@ pub struct Settings {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Shared {
+pub(super) struct CommonSettings {
     betas: (f64, f64),
     eps: f64,
     max_update: Option<f64>,
@@ -92,7 +91,7 @@ pub(super) struct Shared {
     bias_correction: bool,
 }
 
-impl Default for Shared {
+impl Default for CommonSettings {
     fn default() -> Self {
         Self {
             betas: (0.9, 0.999),
@@ -104,7 +103,7 @@ impl Default for Shared {
     }
 }
 
-impl Shared {
+impl CommonSettings {
     pub fn check(&self) -> Checked {
         check::limit("max_update", self.max_update.unwrap_or(0.0))?;
         check::limit("huge", self.huge.unwrap_or(0.0))?;
@@ -202,31 +201,6 @@ impl Settings {
     pub fn bias_correction(mut self, on: bool) -> Self {
         self.shared.bias_correction = on;
         self
-    }
-
-    /// The decay rates of the two moments.
-    pub fn get_betas(&self) -> (f64, f64) {
-        self.shared.betas
-    }
-
-    /// What is added to the denominator.
-    pub fn get_eps(&self) -> f64 {
-        self.shared.eps
-    }
-
-    /// The most that a step moves a weight.
-    pub fn get_max_update(&self) -> Option<f64> {
-        self.shared.max_update
-    }
-
-    /// The largest magnitude of a weight or a moment.
-    pub fn get_huge(&self) -> Option<f64> {
-        self.shared.huge
-    }
-
-    /// Whether the moments are divided by `1 - beta^t`.
-    pub fn get_bias_correction(&self) -> bool {
-        self.shared.bias_correction
     }
 
     /// The end of the last range of columns that has settings.

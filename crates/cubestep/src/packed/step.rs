@@ -79,7 +79,8 @@ impl PackedAdam {
         lent: &[Option<&Buffer>],
         visible: Option<&Buffer>,
     ) -> Checked {
-        let (step, mut rest) = (self.steps.saturating_add(1), grads);
+        let step = self.steps.saturating_add(1);
+        let mut rest = grads;
         let of_attributes =
             self.attributes.iter().map(|attribute| rest.split_off(..attribute.parts.len()));
         let grads: Vec<_> = of_attributes.flatten().collect();
@@ -97,7 +98,8 @@ impl PackedAdam {
 
         let mut regions = Vec::new();
         for (index, (attribute, grads)) in self.attributes.iter().zip(&grads).enumerate() {
-            let (spec, lent) = (&attribute.spec, lent.get(index).copied().flatten());
+            let spec = &attribute.spec;
+            let lent = lent.get(index).copied().flatten();
             for rows in attribute.row_ranges.iter().filter(|range| !range.rows.is_empty()) {
                 let Some(grad) = grads[rows.part] else { continue };
                 let buffer = lent.unwrap_or(&rows.weights.buffer).clone();

@@ -63,7 +63,8 @@ impl Batch {
     }
 
     fn has_room(&self, segment: &SegmentSpec) -> bool {
-        let (weights, grad) = (segment.weights.allocation, segment.grad.allocation);
+        let weights = segment.weights.allocation;
+        let grad = segment.grad.allocation;
         self.key == segment.key
             && match self.key.shares_slots {
                 true => self.weights.has_room(&[weights, grad]),
@@ -261,12 +262,15 @@ impl Batches {
             address: AddressType::U32,
             limits: *limits,
         };
-        let (mut words, mut reach) = (Vec::new(), 0);
+        let mut words = Vec::new();
+        let mut reach = 0;
         let mut next_entry = tiles + field::COUNT * segments.len();
 
         for of_slab in segments.chunk_by(|a, b| a.key.slab == b.key.slab) {
-            let (first, first_record) = (next_entry, tiles + words.len());
-            let (first_batch, first_round) = (plan.list.len(), plan.rounds.len());
+            let first = next_entry;
+            let first_record = tiles + words.len();
+            let first_batch = plan.list.len();
+            let first_round = plan.rounds.len();
             for of_round in of_slab.chunk_by(|a, b| a.key.round == b.key.round) {
                 let first_batch = plan.list.len();
                 let first_record = tiles + words.len();
@@ -284,8 +288,10 @@ impl Batches {
                 }
                 next_entry += entry::COUNT * of_round.len();
             }
-            let (batches, rounds) = (first_batch..plan.list.len(), first_round..plan.rounds.len());
-            let (slab, count) = (of_slab[0].key.slab, of_slab.len());
+            let batches = first_batch..plan.list.len();
+            let rounds = first_round..plan.rounds.len();
+            let slab = of_slab[0].key.slab;
+            let count = of_slab.len();
             plan.advances.push(AdvanceBatch { slab, first, first_record, count, batches, rounds });
         }
         link_parts(&mut words, tiles, &segments);
@@ -300,8 +306,8 @@ impl Batches {
     fn push_batches(&mut self, alike: &[SegmentSpec], words: &mut Vec<usize>) -> usize {
         let ([weights, grads], mut reach) = (slots_of(alike, &self.limits), 0);
         for segment in alike {
-            let (span, next_tile) =
-                (span_of(segment, &self.limits), self.list.last().map_or(0, |last| last.tiles.end));
+            let span = span_of(segment, &self.limits);
+            let next_tile = self.list.last().map_or(0, |last| last.tiles.end);
             let own = next_tile..next_tile + span.tiles();
             if own.is_empty() {
                 words.extend([0; field::COUNT]);

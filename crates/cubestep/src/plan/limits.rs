@@ -89,6 +89,12 @@ pub(crate) struct LaunchShape {
     pub team: Team,
 }
 
+/// CubeCL takes each of AMD's cards whose name begins with gfx12 for RDNA4. gfx1250 has other matrix
+/// instructions, and LLVM ends the process on those of RDNA4.
+fn is_mistaken_for_rdna4(fingerprint: &str) -> bool {
+    fingerprint.strip_prefix("hip-kernel_gfx12").is_some_and(|rest| !rest.starts_with('0'))
+}
+
 impl Limits {
     /// These limits, lowered to at most the given values.
     pub fn restricted(&self, max_buffer_bytes: u64, max_bindings: usize) -> Self {
@@ -126,7 +132,8 @@ impl Limits {
         // A whole cache line on the CPU, which LLVM splits where registers are narrower.
         let vector_bytes = if is_cpu { 64 } else { 16 };
         let [half, single] = [FloatKind::F16, FloatKind::F32].map(ElemType::Float);
-        let (m, planes) = (FRAGMENT as u32, [hardware.plane_size_min, hardware.plane_size_max]);
+        let m = FRAGMENT as u32;
+        let planes = [hardware.plane_size_min, hardware.plane_size_max];
         let fragment = MmaConfig { a_type: half, b_type: half, cd_type: single, m, n: m, k: m };
         Self {
             max_buffer_bytes: properties.memory.max_page_size.min(addressable),
@@ -137,7 +144,8 @@ impl Limits {
             shared_bytes: hardware.max_shared_memory_size,
             has_matrix_cores: !wgsl
                 && planes == [PLANE as u32; 2]
-                && properties.features.matmul.cmma.contains(&fragment),
+                && properties.features.matmul.cmma.contains(&fragment)
+                && !is_mistaken_for_rdna4(&properties.identity.fingerprint),
             halves_in_a_vector: hardware.max_vector_size.clamp(LANES / 2, LANES),
             nvidia,
             processors: hardware.num_streaming_multiprocessors.unwrap_or(1) as usize,

@@ -71,7 +71,8 @@ impl SlabLayout {
 
     /// Gives `part` a place, if every array has room for it.
     pub fn place(&mut self, specs: &[StateSpec], part: PartSize) -> Option<SlabOffsets> {
-        let (mut starts, mut ends) = (Vec::new(), Vec::new());
+        let mut starts = Vec::new();
+        let mut ends = Vec::new();
         for ((spec, &used), &room) in specs.iter().zip(&self.used.arrays).zip(&self.room.arrays) {
             let len = part.buffer_len(spec);
             let mut start = if len == 0 { 0 } else { used.next_multiple_of(LINE) + part.shift };
@@ -134,7 +135,8 @@ mod tests {
 
     #[test]
     fn state_follows_the_alignment_of_adopted_weights() {
-        let (mut layout, specs) = (SlabLayout::new(2, 1000, 9), specs(Storage::F32));
+        let mut layout = SlabLayout::new(2, 1000, 9);
+        let specs = specs(Storage::F32);
         let mut place = |part| layout.place(&specs, part).map(|offsets| offsets.arrays.to_vec());
         assert_eq!(place(owned(5)), Some(vec![0, 0]));
         assert_eq!(
@@ -147,8 +149,8 @@ mod tests {
 
     #[test]
     fn the_padding_of_blocks_counts_towards_the_capacity() {
-        let (mut layout, specs) =
-            (SlabLayout::new(2, 1000, 9), specs(Storage::Block8(Code::Signed)));
+        let mut layout = SlabLayout::new(2, 1000, 9);
+        let specs = specs(Storage::Block8(Code::Signed));
         assert_eq!((0..9).map_while(|_| layout.place(&specs, owned(1))).count(), 3);
     }
 
@@ -169,7 +171,8 @@ mod tests {
     fn tensors_that_come_one_by_one_share_few_slabs_with_little_to_spare() {
         let specs = specs(Storage::F32);
         for len in [1, 8, 1000, 100_000] {
-            let (mut earlier, mut slabs) = (SlabSize::default(), Vec::<SlabLayout>::new());
+            let mut earlier = SlabSize::default();
+            let mut slabs = Vec::<SlabLayout>::new();
             for _ in 0..1000 {
                 if slabs.last_mut().and_then(|slab| slab.place(&specs, owned(len))).is_none() {
                     slabs.last().into_iter().for_each(|last| earlier.add(&last.used));

@@ -30,7 +30,9 @@ pub(crate) struct Span {
 impl Span {
     /// The span of `len` elements that begin at `offsets` in their arrays.
     pub fn new(len: usize, offsets: impl IntoIterator<Item = usize>, vectors: Vectors) -> Self {
-        let (mut shift, mut congruent, mut farthest) = (None, true, 0);
+        let mut shift = None;
+        let mut congruent = true;
+        let mut farthest = 0;
         for offset in offsets {
             congruent &= *shift.get_or_insert(offset % vectors.lanes) == offset % vectors.lanes;
             farthest = farthest.max(offset);

@@ -125,7 +125,8 @@ impl LossScale {
         }
         let DynamicScale { init_scale, growth_factor, backoff_factor, growth_interval } =
             self.dynamics().unwrap_or_default();
-        let (growth, backoff) = (growth_factor as f32, backoff_factor as f32);
+        let growth = growth_factor as f32;
+        let backoff = backoff_factor as f32;
         let in_range = (MIN_LOSS_SCALE..=MAX_LOSS_SCALE).contains(&(init_scale as f32));
         check::setting("init_scale", init_scale, in_range, "within 2^-24 and 2^24")?;
         check::setting(

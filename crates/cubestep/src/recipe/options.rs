@@ -132,13 +132,8 @@ impl Options {
     }
 
     /// The precision of a group that has not been given its own.
-    pub fn get_precision(&self) -> Precision {
+    pub(crate) fn get_precision(&self) -> Precision {
         self.precision
-    }
-
-    /// The seed of stochastic rounding.
-    pub fn get_seed(&self) -> u64 {
-        self.seed
     }
 
     /// The key of a tensor's noise: the FNV-1a hash of the seed and the name.

@@ -8,14 +8,10 @@ use cubestep_kernels::number::blocks::Code;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 use serde_json::Value;
 
-use super::adam::{Adam, AdamW};
-use super::adam_like::{Adamax, Adan, NAdam, RAdam};
-use super::adaptive::{Adadelta, Adagrad, RmsProp};
-use super::lion::Lion;
+use super::list::all::*;
+use super::list::each_rule;
 use super::rule::{Rule, checked};
 use super::settings::RuleSettings;
-use super::sgd::Sgd;
-use super::surveyed::{Adafactor, Lamb, Muon};
 use crate::error::{Checked, ErrorKind};
 use crate::step::RuleKernels;
 
@@ -115,7 +111,12 @@ impl<R: Rule> From<R> for AnyRule {
 
 /// Implements all that needs the list of cubestep's own rules.
 macro_rules! built_in {
-    ($($rule:ident),*) => {
+    ($($rule:ident in $($module:ident)::+,)*) => {
+        $(const _: () = assert!(
+            stringify!($rule).eq_ignore_ascii_case($rule::NAME),
+            "JSON knows a rule by its type's name in lower case, so that must be its `NAME`",
+        );)*
+
         #[derive(Debug, Serialize, Deserialize)]
         #[serde(rename_all = "lowercase")]
         enum BuiltIn {
@@ -172,10 +173,7 @@ macro_rules! built_in {
     };
 }
 
-built_in!(
-    Adadelta, Adafactor, Adagrad, Adam, AdamW, Adamax, Adan, Lamb, Lion, Muon, NAdam, RAdam,
-    RmsProp, Sgd
-);
+each_rule!(built_in);
 
 pub(crate) const LR: &str = "lr";
 pub(crate) const WEIGHT_DECAY: &str = "weight_decay";
@@ -217,20 +215,19 @@ impl AnyRule {
     /// This rule with every setting set. A setting that was not set gets its value from `parent`, if
     /// that is the same rule.
     pub(crate) fn inheriting(&self, parent: &Self) -> Self {
+        let mut parent = parent.clone();
         if let Some(own) = self.downcast_ref::<Muon>()
-            && (own.is_set("ns_steps") || own.is_set("ns_coefficients"))
+            && self.is_same_rule(&parent)
         {
-            // A parent's schedule would take the place of those two settings.
-            return self.inheriting_all(&parent.without_schedule());
+            if own.is_set("ns_steps") || own.is_set("ns_coefficients") {
+                // A parent's schedule would take the place of those two settings.
+                parent = parent.without("ns_schedule");
+            }
+            if own.is_set("normuon") && !own.normuon {
+                parent = parent.without("normuon_beta2");
+            }
         }
-        self.inheriting_all(parent)
-    }
-
-    fn without_schedule(&self) -> Self {
-        match self.downcast_ref::<Muon>() {
-            Some(muon) => muon.without("ns_schedule").into(),
-            None => self.clone(),
-        }
+        self.inheriting_all(&parent)
     }
 
     /// This rule with every setting set, as a checkpoint needs it.

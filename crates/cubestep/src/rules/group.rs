@@ -11,7 +11,7 @@ use super::any::{AnyRule, Traits};
 use super::average::Average;
 use super::precision::{MomentType, Precision};
 use super::rule::Rule;
-use super::surveyed::{Muon, OutputAxis, VARIANCES};
+use super::surveyed::muon::{Muon, OutputAxis, VARIANCES};
 use crate::check;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind};
@@ -247,7 +247,8 @@ impl Group {
 
     /// Whether a tensor of `shape` has state for its rows. It is an error if the rule cannot take that shape.
     pub fn is_factored(&self, tensor: &str, shape: Option<&[usize]>) -> Checked<bool> {
-        let (rule, is_matrix) = (self.rule, shape.is_some_and(|shape| shape.len() >= 2));
+        let rule = self.rule;
+        let is_matrix = shape.is_some_and(|shape| shape.len() >= 2);
         if self.kernels.id.iteration.is_some() && !is_matrix {
             let has = shape.map_or("no shape".into(), |shape| format!("the shape {shape:?}"));
             return Err(ErrorKind::Combination {

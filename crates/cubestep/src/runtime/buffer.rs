@@ -59,7 +59,8 @@ impl Buffer {
         let bytes = check::range("the handle's bytes", start..end, 0..size as usize)?;
         let aligned = start.is_multiple_of(dtype.size());
         check::setting("the handle's offset", start as f64, aligned, "a whole number of elements")?;
-        let (offset, len) = (start / dtype.size(), bytes.len() / dtype.size());
+        let offset = start / dtype.size();
+        let len = bytes.len() / dtype.size();
         Ok(Self { offset, len, ..Self::new(device, handle, dtype, size as usize / dtype.size()) })
     }
 
@@ -108,9 +109,10 @@ impl Buffer {
     /// The whole words that hold the bytes `range` of the buffer, and where those bytes lie among them.
     pub(super) fn words_around(&self, range: &Range<usize>) -> (Handle, Range<usize>) {
         const WORD: usize = 4;
-        let (start, handle) =
-            (self.bytes().start + range.start, self.allocation().handle().clone());
-        let (before, end) = (start / WORD * WORD, (start + range.len()).next_multiple_of(WORD));
+        let start = self.bytes().start + range.start;
+        let handle = self.allocation().handle().clone();
+        let before = start / WORD * WORD;
+        let end = (start + range.len()).next_multiple_of(WORD);
         let after = handle.size().saturating_sub(end as u64);
         let words = handle.offset_start(before as u64).offset_end(after);
         (words, start - before..start - before + range.len())

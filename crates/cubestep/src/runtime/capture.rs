@@ -28,7 +28,9 @@ pub(super) struct Gate(Holding);
 static HELD: Mutex<[usize; 2]> = Mutex::new([0; 2]);
 static RELEASED: Condvar = Condvar::new();
 
-pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// Locks `mutex`, also if a thread has panicked with the lock. Use it where no panic can leave the
+/// data half changed.
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -40,7 +42,8 @@ impl Gate {
         if !["cuda", "hip"].contains(&client.name()) {
             return None;
         }
-        let (own, other) = (holding as usize, 1 - holding as usize);
+        let own = holding as usize;
+        let other = 1 - holding as usize;
         // A capture counts at once, so that a stream of waits cannot hold it off.
         let early = usize::from(matches!(holding, Holding::Capture));
         let mut held = locked(&HELD);
@@ -119,6 +122,24 @@ impl CaptureLog {
             let live = self.take().into_values().filter_map(|binding| binding.upgrade());
             live.for_each(|binding| clear_failure(client, binding));
         }
+    }
+}
+
+/// Makes a stream of ROCm's work again after a capture has failed.
+///
+/// HIP goes on refusing all work on such a stream, until another capture has begun and ended there.
+/// The failed capture may be the caller's own, of which nothing tells us. So an empty launch on
+/// `probe` finds out, before any launch that matters. No other thread may queue work meanwhile.
+pub(super) fn revive_stream(client: &Client, probe: &Handle) {
+    if client.name() != "hip" || client.is_capturing() {
+        return;
+    }
+    clear_failure(client, probe.clone().binding());
+    if client.check([probe]).is_err() && client.graph_prepare().is_ok() {
+        // If this fails too, the work that follows reports the stream's state.
+        let _started = client.start_capture();
+        let _empty_graph = client.stop_capture();
+        clear_failure(client, probe.clone().binding());
     }
 }
 

@@ -9,7 +9,7 @@ use cubecl::server::Handle;
 use cubestep_kernels::tile::walk::TILE;
 use rustc_hash::FxHashSet;
 
-use super::capture::{CaptureLog, locked};
+use super::capture::{CaptureLog, locked, revive_stream};
 use super::client::browser::block;
 use super::client::faults;
 use super::client::foreign::{self, Locator};
@@ -201,7 +201,8 @@ impl Device {
     /// bindings. The lowest limits that are accepted are 64 KiB and 7 bindings.
     pub fn restricted(&self, max_buffer_bytes: u64, max_bindings: usize) -> Result<Self> {
         named("restricted", || {
-            let (bytes, bindings) = (max_buffer_bytes as f64, max_bindings as f64);
+            let bytes = max_buffer_bytes as f64;
+            let bindings = max_bindings as f64;
             let tiles = max_buffer_bytes >= 4 * (TILE * size_of::<f32>()) as u64;
             check::setting("max_buffer_bytes", bytes, tiles, "at least 65536")?;
             check::setting("max_bindings", bindings, max_bindings >= 7, "at least 7")?;
@@ -258,6 +259,16 @@ impl Device {
         &self.stream.captures
     }
 
+    /// Undoes the harm of any capture that has failed, as [`exclusive`](Self::exclusive) does.
+    pub(super) fn recover_from_captures(&self) -> Checked {
+        if self.backend() == Some(Backend::Rocm) {
+            // Another thread's launch must not fall into the capture that revives the stream.
+            return self.exclusive(|_| Ok(()));
+        }
+        self.captures().recover(self.client());
+        Ok(())
+    }
+
     /// An allocation outside CubeCL's pools. Call it within [`exclusive`](Self::exclusive), since the mode of
     /// allocation belongs to the stream.
     pub(super) fn dedicated(&self, bytes: usize) -> Handle {
@@ -291,6 +302,7 @@ impl Device {
         faults::check()?;
         client.exclusive(move || {
             caught(|| {
+                revive_stream(client, &self.stream.witness);
                 self.captures().recover(client);
                 task(client)
             })

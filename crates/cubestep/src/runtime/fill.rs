@@ -10,6 +10,7 @@ use crate::dtype::Element;
 use crate::error::{Checked, ErrorKind, Result, named};
 use crate::plan::limits::Work;
 use crate::plan::span::Span;
+use crate::runtime::launch::call_kernel;
 
 impl Buffer {
     /// Sets every element to `value`.
@@ -28,7 +29,8 @@ impl Buffer {
         if self.is_empty() {
             return Ok(());
         }
-        let (device, bytes) = (self.device(), bytemuck::bytes_of(&value));
+        let device = self.device();
+        let bytes = bytemuck::bytes_of(&value);
         let mut word = [0; 4];
         word[4 - bytes.len()..].copy_from_slice(bytes);
         let vectors = device.limits().vectors(self.dtype().size() < 4);
@@ -39,11 +41,9 @@ impl Buffer {
         let launches = [unsafe {
             Launch::new(shape, [out], self.dtype().format(), |call, [out], format| {
                 let tiles = call.jobs(span.tiles());
-                fill::launch_unchecked(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    fill::launch_unchecked,
                     call.lanes,
                     out.words(),
                     span.origin_of(self),

@@ -137,6 +137,14 @@ impl Call<'_> {
     }
 }
 
+/// Calls a kernel's `launch_unchecked` with the shape of a [`Call`], and then the kernel's own arguments.
+macro_rules! call_kernel {
+    ($call:ident, $launch:expr, $($argument:expr),* $(,)?) => {
+        $launch($call.client, $call.cubes.clone(), $call.units, $call.address, $($argument),*)
+    };
+}
+pub(crate) use call_kernel;
+
 type Enqueue<'a> = Box<dyn Fn(Call, &mut dyn Iterator<Item = BufferArg>) + Send + Sync + 'a>;
 
 /// A launch that is ready to be queued.
@@ -173,7 +181,8 @@ impl<'a> Launch<'a> {
         (type_name::<F>(), units, address, lanes, team, counts, constants).hash(&mut variant);
 
         let mut slots = Vec::with_capacity(counts.iter().map(|count| count.0).sum());
-        let (mut seen, mut bound) = (Vec::new(), 0);
+        let mut seen = Vec::new();
+        let mut bound = 0;
         for Binding { slots: buffers, access, atomic, repeats } in bindings {
             for (index, buffer) in buffers.into_iter().enumerate() {
                 let alias = match (repeats, buffer) {
@@ -213,7 +222,8 @@ impl<'a> Launch<'a> {
         });
         let LaunchShape { cubes, units, address, lanes, team } = self.shape;
         let [x, y, z] = if rehearsal { [1; 3] } else { cubes };
-        let (cubes, units) = (CubeCount::Static(x, y, z), CubeDim::new_1d(units));
+        let cubes = CubeCount::Static(x, y, z);
+        let units = CubeDim::new_1d(units);
         (self.enqueue)(Call { client, cubes, units, address, lanes, team, rehearsal }, &mut args);
     }
 
@@ -291,8 +301,8 @@ fn enqueue(device: &Device, cache: &LaunchCache, launches: &[Launch]) {
             match slot {
                 Slot::Padding(_) => {
                     let place = index % MAX_BINDINGS;
-                    let (before, after) =
-                        (place * PADDING_BYTES, (MAX_BINDINGS - place - 1) * PADDING_BYTES);
+                    let before = place * PADDING_BYTES;
+                    let after = (MAX_BINDINGS - place - 1) * PADDING_BYTES;
                     handle.clone().offset_start(before as u64).offset_end(after as u64)
                 }
                 Slot::Buffer(buffer, Access::Read)

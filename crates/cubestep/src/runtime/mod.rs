@@ -15,6 +15,7 @@ mod wait;
 
 pub(crate) use allocate::Placement;
 pub use buffer::Buffer;
+pub use capture::locked;
 #[cfg(target_family = "wasm")]
 pub use client::browser::set_executor;
 pub(crate) use client::browser::{IN_BROWSER, block};

@@ -83,7 +83,8 @@ impl Buffer {
 
     /// Waits for the device, and fills `out`, which is as long as the buffer, with its bytes.
     async fn read_bytes(&self, out: &mut [u8]) -> Checked {
-        let (device, client) = (self.device(), self.device().client());
+        let device = self.device();
+        let client = self.device().client();
         let most = if client.name().starts_with("wgpu") { WGPU_READ_BYTES } else { READ_BYTES };
         for (index, out) in out.chunks_mut(most).enumerate() {
             let (words, within) = self.words_around(&(index * most..index * most + out.len()));

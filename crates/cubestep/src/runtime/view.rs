@@ -40,7 +40,9 @@ impl View {
         if shape.contains(&0) {
             return Ok(Self::from(&buffer.view(0..0)));
         }
-        let (mut len, mut reach, mut axes) = (1usize, 1usize, Vec::<(usize, usize)>::new());
+        let mut len = 1usize;
+        let mut reach = 1usize;
+        let mut axes = Vec::<(usize, usize)>::new();
         for (&extent, &stride) in shape.iter().zip(strides).rev().filter(|(extent, _)| **extent > 1)
         {
             len = len.checked_mul(extent).ok_or_else(|| refusal(shape, strides, "is too large"))?;

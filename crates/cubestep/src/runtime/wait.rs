@@ -40,7 +40,8 @@ impl<T: Send + 'static> Pending<T> {
     }
 
     pub async fn wait(mut self) -> Checked<T> {
-        let (device, task) = (&self.device, self.task.as_mut().expect("only `wait` ends the task"));
+        let device = &self.device;
+        let task = self.task.as_mut().expect("only `wait` ends the task");
         let outcome = if device.limits().is_cpu {
             // The CPU runtime's reads are views of live memory, which no launch may write meanwhile.
             device.exclusive(|_| block_on(task))
@@ -48,7 +49,7 @@ impl<T: Send + 'static> Pending<T> {
             let _no_capture = Gate::pass(device.client(), Holding::Wait);
             let poll = |context: &mut Context| {
                 let polled = caught(|| {
-                    device.captures().recover(device.client());
+                    device.recover_from_captures()?;
                     Ok(task.as_mut().poll(context))
                 });
                 polled.unwrap_or_else(|error| Poll::Ready(Err(error)))
@@ -78,11 +79,13 @@ impl PendingRead {
     pub fn start<const N: usize>(device: &Device, buffers: [&Buffer; N]) -> Checked<Self> {
         let handles = buffers.map(|buffer| buffer.words_around(&(0..buffer.bytes().len())).0);
         // The CPU runtime's reads are views of live memory, so their words are taken at once.
-        let (client, is_cpu) = (device.client().clone(), device.limits().is_cpu);
+        let client = device.client().clone();
+        let is_cpu = device.limits().is_cpu;
         // The future of a read borrows its client. So it is made in a future that owns one, and that is run up to
         // the pause.
         let mut words = Box::pin(async move {
-            let (read, mut is_ready) = (client.read_async(handles.into()), is_cpu);
+            let read = client.read_async(handles.into());
+            let mut is_ready = is_cpu;
             poll_fn(|_| match std::mem::replace(&mut is_ready, true) {
                 true => Poll::Ready(()),
                 false => Poll::Pending,

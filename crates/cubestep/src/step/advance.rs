@@ -6,10 +6,10 @@ use cubecl::prelude::AddressType;
 use cubestep_kernels::rules::Update;
 use cubestep_kernels::step as kernels;
 
-use super::slab::{SlabStep, Steering};
+use super::slab::{SlabOperands, Steering};
 use crate::plan::limits::Work;
 use crate::runtime::Buffer;
-use crate::runtime::launch::{Binding, Launch};
+use crate::runtime::launch::{Binding, Launch, call_kernel};
 
 /// The clocks of a slab's averages, which lie among the factors of its parts.
 #[derive(Clone, Copy)]
@@ -21,7 +21,7 @@ pub(crate) struct Clocks<'a> {
 }
 
 /// Counts the step of each part that has a gradient, and writes the factors of its update.
-pub(super) fn advance<'a, U: Update>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+pub(super) fn advance<'a, U: Update>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     let (Some(steering), segments) = (step.steering, step.segments) else { return };
     let bindings = [
         Binding::updates([step.steps]),
@@ -42,11 +42,9 @@ pub(super) fn advance<'a, U: Update>(step: &SlabStep<'a>, launches: &mut Vec<Lau
                   [steps, factors, carried, controls, decision, table],
                   (_, coefficients, is_decided)| {
                 let count = call.jobs(segments.count);
-                kernels::advance::advance::launch_unchecked::<U>(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    kernels::advance::advance::launch_unchecked::<U>,
                     steps.slice(),
                     factors.slice(),
                     carried.words(),

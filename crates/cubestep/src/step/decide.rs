@@ -9,7 +9,7 @@ use super::slab::Steering;
 use crate::plan::batch::{Batch, Batches};
 use crate::plan::limits::Work;
 use crate::runtime::Buffer;
-use crate::runtime::launch::{Binding, Launch};
+use crate::runtime::launch::{Binding, Launch, call_kernel};
 
 /// How the loss scale moves. With a `growth_interval` of 0 it never does.
 #[derive(Clone, Copy, Default)]
@@ -41,11 +41,9 @@ pub(super) fn measure<'a>(
     unsafe {
         Launch::new(shape, bindings, format, move |call, [partials, grads, table], format| {
             let tiles = TilesLaunch::new(batch.tiles.start, call.jobs(batch.tiles.len()));
-            measure_many::launch_unchecked(
-                call.client,
-                call.cubes,
-                call.units,
-                call.address,
+            call_kernel!(
+                call,
+                measure_many::launch_unchecked,
                 call.lanes,
                 partials.slice(),
                 grads.words(),

@@ -10,14 +10,14 @@ use cubestep_kernels::tile::lines::{LineKind, PANEL_TILES};
 use cubestep_kernels::tile::table::{RecordsLaunch, TilesLaunch, field};
 
 use super::pass::TilePass;
-use super::slab::SlabStep;
+use super::slab::SlabOperands;
 use super::{survey, update};
 use crate::plan::batch::Batch;
 use crate::plan::limits::{LaunchShape, Work};
-use crate::runtime::launch::{Access, Binding, Call, Launch};
+use crate::runtime::launch::{Access, Binding, Call, Launch, call_kernel};
 
 /// Moves on the state for rows and columns, if the slab's tensors have any.
-pub(super) fn advance<'a, U: Factored>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+pub(super) fn advance<'a, U: Factored>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     for batches in step.own_batches().chunk_by(|a, b| a.key.lines == b.key.lines) {
         let Some(kind) = batches[0].key.lines else { continue };
         for batch in batches {
@@ -44,7 +44,7 @@ fn reads_state(batch: &Batch) -> bool {
     batch.key.lines.is_some_and(|kind| !kind.keeps_terms())
 }
 
-pub(super) fn survey<'a, U: Factored>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+pub(super) fn survey<'a, U: Factored>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     for batch in step.own_batches() {
         let pass = TilePass::surveying(step, batch);
         launches.push(match reads_state(batch) {
@@ -54,7 +54,7 @@ pub(super) fn survey<'a, U: Factored>(step: &SlabStep<'a>, launches: &mut Vec<La
     }
 }
 
-pub(super) fn update<'a, U: Factored>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+pub(super) fn update<'a, U: Factored>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     for batch in step.own_batches() {
         let pass = TilePass::updating(step, batch);
         launches.push(match reads_state(batch) {
@@ -64,7 +64,7 @@ pub(super) fn update<'a, U: Factored>(step: &SlabStep<'a>, launches: &mut Vec<La
     }
 }
 
-fn panels<'a>(step: &SlabStep<'a>, batch: &'a Batch) -> Launch<'a> {
+fn panels<'a>(step: &SlabOperands<'a>, batch: &'a Batch) -> Launch<'a> {
     let bindings = [
         Binding::updates(step.scratch),
         step.allocations.bind(Access::Read, batch.grads()),
@@ -80,11 +80,9 @@ fn panels<'a>(step: &SlabStep<'a>, batch: &'a Batch) -> Launch<'a> {
             (step.coefficients, batch.key.formats.grad),
             move |call, [scratch, grads, factors, table], (coefficients, format)| {
                 let tiles = TilesLaunch::new(batch.tiles.start, call.jobs(batch.tiles.len()));
-                sum_panels::launch_unchecked(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    sum_panels::launch_unchecked,
                     scratch.slice(),
                     grads.words(),
                     factors.slice(),
@@ -99,7 +97,11 @@ fn panels<'a>(step: &SlabStep<'a>, batch: &'a Batch) -> Launch<'a> {
     }
 }
 
-fn pieces<'a, U: Factored>(step: &SlabStep<'a>, batch: &'a Batch, kind: LineKind) -> Launch<'a> {
+fn pieces<'a, U: Factored>(
+    step: &SlabOperands<'a>,
+    batch: &'a Batch,
+    kind: LineKind,
+) -> Launch<'a> {
     let bindings = [
         Binding::updates(step.scratch),
         Binding::updates(step.lines.iter().copied()),
@@ -118,11 +120,9 @@ fn pieces<'a, U: Factored>(step: &SlabStep<'a>, batch: &'a Batch, kind: LineKind
                   [scratch, state, grads, factors, table],
                   (_, coefficients, format, kind)| {
                 let tiles = TilesLaunch::new(batch.tiles.start, call.jobs(batch.tiles.len()));
-                sum_pieces::launch_unchecked::<U>(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    sum_pieces::launch_unchecked::<U>,
                     scratch.slice(),
                     state.words(),
                     grads.words(),
@@ -139,7 +139,7 @@ fn pieces<'a, U: Factored>(step: &SlabStep<'a>, batch: &'a Batch, kind: LineKind
     }
 }
 
-fn bindings_of_state<'a>(step: &SlabStep<'a>) -> [Binding<'a>; 4] {
+fn bindings_of_state<'a>(step: &SlabOperands<'a>) -> [Binding<'a>; 4] {
     [
         Binding::updates(step.scratch),
         Binding::updates(step.lines.iter().copied()),
@@ -169,7 +169,7 @@ impl SegmentsOfKind {
         Self { kind, first_record, count, jobs_each }
     }
 
-    fn shape(self, step: &SlabStep) -> LaunchShape {
+    fn shape(self, step: &SlabOperands) -> LaunchShape {
         step.batches.records_shape(self.count, self.jobs_each)
     }
 
@@ -178,7 +178,7 @@ impl SegmentsOfKind {
     }
 
     /// Turns the sums of pieces into new state.
-    fn advance<'a, U: Factored>(self, step: &SlabStep<'a>) -> Launch<'a> {
+    fn advance<'a, U: Factored>(self, step: &SlabOperands<'a>) -> Launch<'a> {
         // SAFETY: each record has its tensor's shape, which is of this kind, and its places in the
         // arrays of state and in the scratch memory.
         unsafe {
@@ -188,11 +188,9 @@ impl SegmentsOfKind {
                 (TypeId::of::<U>(), step.coefficients, self.kind),
                 move |call, [scratch, state, factors, table], (_, coefficients, kind)| {
                     let records = self.records(&call);
-                    advance_lines::launch_unchecked::<U>(
-                        call.client,
-                        call.cubes,
-                        call.units,
-                        call.address,
+                    call_kernel!(
+                        call,
+                        advance_lines::launch_unchecked::<U>,
                         scratch.slice(),
                         state.words(),
                         factors.slice(),
@@ -209,7 +207,7 @@ impl SegmentsOfKind {
     }
 
     /// Finds the mean of the rows' state in each matrix.
-    fn means<'a>(self, step: &SlabStep<'a>) -> Launch<'a> {
+    fn means<'a>(self, step: &SlabOperands<'a>) -> Launch<'a> {
         let bindings = [
             Binding::updates(step.scratch),
             Binding::reads([step.lines[0]]),
@@ -223,11 +221,9 @@ impl SegmentsOfKind {
                 self.kind,
                 move |call, [scratch, row_state, table], kind| {
                     let records = self.records(&call);
-                    mean_of_rows::launch_unchecked(
-                        call.client,
-                        call.cubes,
-                        call.units,
-                        call.address,
+                    call_kernel!(
+                        call,
+                        mean_of_rows::launch_unchecked,
                         scratch.slice(),
                         row_state.slice(),
                         table.slice(),
@@ -242,7 +238,7 @@ impl SegmentsOfKind {
     }
 
     /// Turns the state into terms.
-    fn terms<'a, U: Factored>(self, step: &SlabStep<'a>) -> Launch<'a> {
+    fn terms<'a, U: Factored>(self, step: &SlabOperands<'a>) -> Launch<'a> {
         // SAFETY: each record has its tensor's shape, which is of this kind, and its places in the
         // arrays of state and in the scratch memory.
         unsafe {
@@ -252,11 +248,9 @@ impl SegmentsOfKind {
                 (TypeId::of::<U>(), step.coefficients, self.kind),
                 move |call, [scratch, state, factors, table], (_, coefficients, kind)| {
                     let records = self.records(&call);
-                    terms_of_lines::launch_unchecked::<U>(
-                        call.client,
-                        call.cubes,
-                        call.units,
-                        call.address,
+                    call_kernel!(
+                        call,
+                        terms_of_lines::launch_unchecked::<U>,
                         scratch.slice(),
                         state.words(),
                         factors.slice(),

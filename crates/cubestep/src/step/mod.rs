@@ -19,7 +19,7 @@ use cubestep_kernels::rules::surveyed::muon::MuonUpdate;
 pub(crate) use decide::Dynamics;
 use rule::Kind;
 pub(crate) use rule::{KernelsId, RuleKernels};
-pub(crate) use slab::{Allocations, SlabStep, Steering, WorkMemory};
+pub(crate) use slab::{Allocations, SlabOperands, Steering, WorkMemory};
 
 use crate::plan::batch::Batches;
 use crate::runtime::Buffer;
@@ -38,7 +38,7 @@ pub(crate) struct WholeStep<'a> {
     /// The clocks of the averages that count this step.
     pub clocks: Vec<Clocks<'a>>,
     /// Each slab that has a gradient, with the kernels of its rule.
-    pub slabs: Vec<(RuleKernels, SlabStep<'a>)>,
+    pub slabs: Vec<(RuleKernels, SlabOperands<'a>)>,
 }
 
 impl<'a> WholeStep<'a> {
@@ -86,7 +86,7 @@ impl<'a> WholeStep<'a> {
 }
 
 /// For a rule that needs norms over each tensor: counts the step, and sums the terms of those norms.
-fn look_at_whole_tensors<'a>(kind: Kind, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+fn look_at_whole_tensors<'a>(kind: Kind, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     match kind {
         Kind::Accumulate | Kind::ElementWise(_) => {}
         Kind::Surveyed(rule) => {
@@ -106,7 +106,7 @@ fn look_at_whole_tensors<'a>(kind: Kind, slab: &SlabStep<'a>, launches: &mut Vec
 }
 
 /// Writes the factors of each part's update, and then updates each tile. See [`update::launch`].
-fn update_weights<'a>(kind: Kind, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+fn update_weights<'a>(kind: Kind, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     match kind {
         Kind::Accumulate => update::update::<Accumulate>(slab, launches),
         Kind::ElementWise(rule) => {

@@ -8,7 +8,7 @@ use cubestep_kernels::step::update_tile::Formats;
 use cubestep_kernels::tile::lines::LineKind;
 use cubestep_kernels::tile::state::StateFormat;
 
-use super::slab::SlabStep;
+use super::slab::SlabOperands;
 use crate::plan::batch::Batch;
 use crate::runtime::Buffer;
 use crate::runtime::launch::{Access, Binding};
@@ -25,17 +25,17 @@ pub(super) struct TilePass<'a> {
 
 impl<'a> TilePass<'a> {
     /// The pass from the gradients to the weights and the state.
-    pub fn updating(step: &SlabStep<'a>, batch: &'a Batch) -> Self {
+    pub fn updating(step: &SlabOperands<'a>, batch: &'a Batch) -> Self {
         // The scratch memory has the terms of the lines.
         Self::direct(step, batch, step.scratch.filter(|_| batch.key.lines.is_some()))
     }
 
     /// The pass that reads the same arrays, and writes its sums to the scratch memory.
-    pub fn surveying(step: &SlabStep<'a>, batch: &'a Batch) -> Self {
+    pub fn surveying(step: &SlabOperands<'a>, batch: &'a Batch) -> Self {
         Self::direct(step, batch, step.scratch)
     }
 
-    fn direct(step: &SlabStep<'a>, batch: &'a Batch, scratch: Option<&'a Buffer>) -> Self {
+    fn direct(step: &SlabOperands<'a>, batch: &'a Batch, scratch: Option<&'a Buffer>) -> Self {
         // How the lines were summed makes no difference here, and must not make another variant.
         let kind = batch.key.lines.map(|kind| LineKind { by_units: false, ..kind });
         let route = kind.map_or(Route::Direct, Route::WithLines);
@@ -56,7 +56,7 @@ impl<'a> TilePass<'a> {
 
     /// The pass over `tiles` that updates the state, and writes the rule's result to `work`.
     pub fn to_work(
-        step: &SlabStep<'a>,
+        step: &SlabOperands<'a>,
         batch: &'a Batch,
         tiles: Range<usize>,
         work: &'a Buffer,
@@ -80,7 +80,7 @@ impl<'a> TilePass<'a> {
 
     /// The pass over `tiles` that updates the weights, with `work` for their gradients.
     pub fn out_of_work(
-        step: &SlabStep<'a>,
+        step: &SlabOperands<'a>,
         batch: &'a Batch,
         tiles: Range<usize>,
         work: &'a Buffer,
@@ -99,7 +99,7 @@ impl<'a> TilePass<'a> {
     }
 }
 
-fn weights_of<'a>(step: &SlabStep<'a>, batch: &Batch) -> Binding<'a> {
+fn weights_of<'a>(step: &SlabOperands<'a>, batch: &Batch) -> Binding<'a> {
     step.allocations.bind(Access::Update, &batch.weights).atomic(batch.key.ragged)
 }
 

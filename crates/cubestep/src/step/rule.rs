@@ -11,7 +11,7 @@ use cubestep_kernels::rules::accumulate::Accumulate;
 use cubestep_kernels::rules::surveyed::muon::MuonUpdate;
 use cubestep_kernels::rules::{Factored, Survey, Update};
 
-use super::slab::SlabStep;
+use super::slab::SlabOperands;
 use super::{advance, lines, survey, update};
 use crate::plan::rounds::Iteration;
 use crate::runtime::launch::Launch;
@@ -76,51 +76,51 @@ impl RuleKernels {
 struct Of<U>(PhantomData<fn() -> U>);
 
 pub(super) trait UpdateKernels: Send + Sync + RefUnwindSafe {
-    fn advance<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>);
-    fn update<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>);
+    fn advance<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>);
+    fn update<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>);
 }
 
 impl<U: Update> UpdateKernels for Of<U> {
-    fn advance<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+    fn advance<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
         advance::advance::<U>(slab, launches);
     }
 
-    fn update<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+    fn update<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
         update::update::<U>(slab, launches);
     }
 }
 
 pub(super) trait SurveyKernels: UpdateKernels {
-    fn survey<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>);
-    fn conclude<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>);
+    fn survey<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>);
+    fn conclude<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>);
 }
 
 impl<U: Survey> SurveyKernels for Of<U> {
-    fn survey<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+    fn survey<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
         survey::survey::<U>(slab, launches);
     }
 
-    fn conclude<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+    fn conclude<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
         survey::conclude::<U>(slab, launches);
     }
 }
 
 pub(super) trait LineKernels: SurveyKernels {
-    fn advance_lines<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>);
-    fn survey_with_lines<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>);
-    fn update_with_lines<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>);
+    fn advance_lines<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>);
+    fn survey_with_lines<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>);
+    fn update_with_lines<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>);
 }
 
 impl<U: Factored> LineKernels for Of<U> {
-    fn advance_lines<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+    fn advance_lines<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
         lines::advance::<U>(slab, launches);
     }
 
-    fn survey_with_lines<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+    fn survey_with_lines<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
         lines::survey::<U>(slab, launches);
     }
 
-    fn update_with_lines<'a>(&self, slab: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+    fn update_with_lines<'a>(&self, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
         lines::update::<U>(slab, launches);
     }
 }

@@ -47,7 +47,7 @@ pub(crate) struct WorkMemory {
 }
 
 /// All that a rule's phases can reach.
-pub(crate) struct SlabStep<'a> {
+pub(crate) struct SlabOperands<'a> {
     pub batches: &'a Batches,
     pub segments: &'a AdvanceBatch,
     pub table: &'a Buffer,
@@ -69,7 +69,7 @@ pub(crate) struct SlabStep<'a> {
     pub coefficients: usize,
 }
 
-impl<'a> SlabStep<'a> {
+impl<'a> SlabOperands<'a> {
     /// The words that each part has among the factors.
     pub(super) fn factors_stride(&self) -> usize {
         factor::COUNT + self.coefficients

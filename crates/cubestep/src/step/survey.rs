@@ -7,18 +7,18 @@ use cubestep_kernels::step::survey as kernels;
 use cubestep_kernels::tile::table::{RecordsLaunch, TilesLaunch};
 
 use super::pass::TilePass;
-use super::slab::SlabStep;
+use super::slab::SlabOperands;
 use crate::plan::limits::Work;
-use crate::runtime::launch::{Binding, Launch};
+use crate::runtime::launch::{Binding, Launch, call_kernel};
 
 /// Sums the two terms of each tile.
-pub(super) fn survey<'a, U: Survey>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+pub(super) fn survey<'a, U: Survey>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     for batch in step.own_batches().iter().filter(|batch| !batch.key.is_staged()) {
         launches.push(launch::<U>(step, TilePass::surveying(step, batch)));
     }
 }
 
-pub(super) fn launch<'a, U: Survey>(step: &SlabStep<'a>, pass: TilePass<'a>) -> Launch<'a> {
+pub(super) fn launch<'a, U: Survey>(step: &SlabOperands<'a>, pass: TilePass<'a>) -> Launch<'a> {
     let TilePass { batch, tiles, bindings, formats, route } = pass;
     let shape = step.batches.shape(batch, tiles.len(), Work::MeasureMany);
     let constants = (TypeId::of::<U>(), step.coefficients, formats, route);
@@ -33,11 +33,9 @@ pub(super) fn launch<'a, U: Survey>(step: &SlabStep<'a>, pass: TilePass<'a>) -> 
                   [weights, state, extras, grads, factors, table],
                   (_, coefficients, formats, route)| {
                 let tiles = TilesLaunch::new(tiles.start, call.jobs(tiles.len()));
-                kernels::survey_many::launch_unchecked::<U>(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    kernels::survey_many::launch_unchecked::<U>,
                     call.lanes,
                     weights.words(),
                     state.words(),
@@ -57,7 +55,7 @@ pub(super) fn launch<'a, U: Survey>(step: &SlabStep<'a>, pass: TilePass<'a>) -> 
 }
 
 /// Adds up each tensor's sums, and lets the rule put their norms into the factors.
-pub(super) fn conclude<'a, U: Survey>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+pub(super) fn conclude<'a, U: Survey>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     let segments = step.segments;
     let bindings = [
         Binding::updates([step.factors]),
@@ -73,11 +71,9 @@ pub(super) fn conclude<'a, U: Survey>(step: &SlabStep<'a>, launches: &mut Vec<La
             (TypeId::of::<U>(), step.coefficients),
             move |call, [factors, scratch, table], (_, coefficients)| {
                 let records = RecordsLaunch::new(segments.first_record, call.jobs(segments.count));
-                kernels::conclude::launch_unchecked::<U>(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    kernels::conclude::launch_unchecked::<U>,
                     factors.slice(),
                     scratch.slice(),
                     table.slice(),

@@ -7,18 +7,19 @@ use cubestep_kernels::step::update::update_many;
 use cubestep_kernels::tile::table::TilesLaunch;
 
 use super::pass::TilePass;
-use super::slab::SlabStep;
+use super::slab::SlabOperands;
 use crate::plan::limits::Work;
 use crate::runtime::launch::Launch;
+use crate::runtime::launch::call_kernel;
 
 /// Updates the weights and the state of each part that has a gradient.
-pub(super) fn update<'a, U: Update>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+pub(super) fn update<'a, U: Update>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     for batch in step.own_batches() {
         launches.push(launch::<U>(step, TilePass::updating(step, batch)));
     }
 }
 
-pub(super) fn launch<'a, U: Update>(step: &SlabStep<'a>, pass: TilePass<'a>) -> Launch<'a> {
+pub(super) fn launch<'a, U: Update>(step: &SlabOperands<'a>, pass: TilePass<'a>) -> Launch<'a> {
     let TilePass { batch, tiles, bindings, formats, route } = pass;
     let shape = step.batches.shape(batch, tiles.len(), Work::UpdateMany);
     let constants = (TypeId::of::<U>(), step.coefficients, formats, route);
@@ -33,11 +34,9 @@ pub(super) fn launch<'a, U: Update>(step: &SlabStep<'a>, pass: TilePass<'a>) -> 
                   [weights, state, extras, grads, factors, table],
                   (_, coefficients, formats, route)| {
                 let tiles = TilesLaunch::new(tiles.start, call.jobs(tiles.len()));
-                update_many::launch_unchecked::<U>(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    update_many::launch_unchecked::<U>,
                     call.lanes,
                     weights.words(),
                     state.words(),

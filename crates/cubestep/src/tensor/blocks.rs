@@ -27,13 +27,15 @@ fn header_byte(first: usize, unit: usize) -> usize {
 
 /// The `len` elements that `bytes` hold.
 pub(super) fn decode(bytes: &[u8], len: usize, code: Code) -> Vec<f32> {
-    let (top, signed) = (top_code(code), code == Code::Signed);
+    let top = top_code(code);
+    let signed = code == Code::Signed;
     let mut values = vec![0.0; len.next_multiple_of(NARROW_BURST)];
     for (first, burst) in (0..).step_by(NARROW_BURST).zip(values.chunks_exact_mut(NARROW_BURST)) {
         let (words, _) = bytes[4 * codes_index(first)..][..4 * ROW].as_chunks::<4>();
         for (unit, words) in words.chunks_exact(NARROW_LANES).enumerate() {
             let header = u32::from(bytes[header_byte(first, unit)]);
-            let (bottom, grid) = (bottom(header), grid_of(header, coarse(code)));
+            let bottom = bottom(header);
+            let grid = grid_of(header, coarse(code));
             for row in 0..NARROW_ROWS {
                 let lanes = &mut burst[row * ROW + unit * NARROW_LANES..][..NARROW_LANES];
                 for (value, &word) in lanes.iter_mut().zip(words) {
@@ -89,7 +91,8 @@ type Burst = [[u32; ROW]; NARROW_ROWS];
 fn headers_of(burst: &Burst, len: usize, code: Code) -> [u32; NARROW_UNITS] {
     // A signed code holds zero, which the subtraction wraps round to the top.
     let skipped = u32::from(code == Code::Signed);
-    let (mut largest, mut smallest) = ([0; ROW], [i32::MAX; ROW]);
+    let mut largest = [0; ROW];
+    let mut smallest = [i32::MAX; ROW];
     for row in burst {
         for column in 0..ROW {
             largest[column] = largest[column].max((row[column] & MAGNITUDE) as i32);
@@ -97,8 +100,8 @@ fn headers_of(burst: &Burst, len: usize, code: Code) -> [u32; NARROW_UNITS] {
                 smallest[column].min((row[column].wrapping_sub(skipped) & MAGNITUDE) as i32);
         }
     }
-    let (largest, smallest) =
-        (largest.as_chunks::<NARROW_LANES>().0, smallest.as_chunks::<NARROW_LANES>().0);
+    let largest = largest.as_chunks::<NARROW_LANES>().0;
+    let smallest = smallest.as_chunks::<NARROW_LANES>().0;
     std::array::from_fn(|unit| {
         let largest = largest[unit].into_iter().fold(0, i32::max) as u32;
         let smallest = smallest[unit].into_iter().fold(i32::MAX, i32::min) as u32 + skipped;
@@ -123,7 +126,8 @@ fn codes_of(
 ) -> [u32; ROW] {
     let headers: [u32; ROW] = std::array::from_fn(|column| headers[column / NARROW_LANES]);
     let bottoms = headers.map(bottom);
-    let (mut least, sign) = ([0; ROW], if code == Code::Signed { SIGN } else { 0 });
+    let mut least = [0; ROW];
+    let sign = if code == Code::Signed { SIGN } else { 0 };
     if code == Code::Square {
         // A square is 0 only if its whole block is.
         for (unit, least) in least.as_chunks_mut::<NARROW_LANES>().0.iter_mut().enumerate() {
@@ -134,7 +138,8 @@ fn codes_of(
     let mut words = [0; ROW];
     for row in burst.iter().rev() {
         for column in 0..ROW {
-            let (magnitude, grid) = (row[column] & MAGNITUDE, grid(headers[column]));
+            let magnitude = row[column] & MAGNITUDE;
+            let grid = grid(headers[column]);
             let half = if magnitude < LAST_BINADE { 1 << (grid - 1) } else { 0 };
             let height = (magnitude + half).wrapping_sub(bottoms[column]) as i32 >> grid;
             words[column] =

@@ -162,7 +162,8 @@ impl TensorFormat {
     }
 
     pub fn with_grad(self, grad: DType) -> Formats {
-        let (weights, grad) = (self.weights.format(), grad.format());
+        let weights = self.weights.format();
+        let grad = grad.format();
         Formats { weights, grad, state: self.state, master: self.master, average: self.average }
     }
 

@@ -1,5 +1,10 @@
 //! The fit that `site/page.js` drives.
 
+#[cfg(target_family = "wasm")]
+#[path = "../../../cubestep/examples/splat/fitting/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the example's command uses the rest")]
+mod fitting;
+
 fn main() {
     #[cfg(target_family = "wasm")]
     console_error_panic_hook::set_once();
@@ -8,8 +13,9 @@ fn main() {
 #[cfg(target_family = "wasm")]
 mod exports {
     use cubestep::Device;
-    use cubestep_examples::splat::{Fit, Picture};
     use wasm_bindgen::prelude::*;
+
+    use crate::fitting::{Fit, Picture};
 
     fn message(error: impl Into<anyhow::Error>) -> JsError {
         JsError::new(&format!("{:#}", error.into()))
@@ -60,7 +66,8 @@ mod exports {
             for _ in 0..steps {
                 self.0.step().await.map_err(message)?;
             }
-            let (fit, target) = (self.0.picture().await.map_err(message)?, self.0.target());
+            let fit = self.0.picture().await.map_err(message)?;
+            let target = self.0.target();
             Ok(Frame {
                 width: fit.width,
                 target: target.to_rgba(),

@@ -11,7 +11,7 @@ mod exports {
     use cubestep_tests::browser;
     use wasm_bindgen::prelude::*;
 
-    /// Does a job of the runner's, and returns the answer.
+    /// Does a job of the host's, and returns the answer.
     #[wasm_bindgen(jspi)]
     pub fn run(job: String, input: Vec<u8>) -> Result<String, JsError> {
         let answer = match &*job {

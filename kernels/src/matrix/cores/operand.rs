@@ -102,7 +102,8 @@ impl Operand {
         #[comptime] ident: MatrixIdent,
     ) -> Matrix<f16> {
         let pitch = comptime!(self.tiling.pitch(self.is_turned));
-        let (down, across) = (comptime!(FRAGMENT * pitch), comptime!(FRAGMENT / self.tiling.lanes));
+        let down = comptime!(FRAGMENT * pitch);
+        let across = comptime!(FRAGMENT / self.tiling.lanes);
         let within = if comptime!(self.is_turned) {
             term * down + row * across
         } else {

@@ -118,7 +118,8 @@ impl Tile {
         right: &[Vector<f16, N>],
         stage: usize,
     ) {
-        let (high, wide) = (comptime!(self.tiling.high()), comptime!(self.tiling.wide()));
+        let high = comptime!(self.tiling.high());
+        let wide = comptime!(self.tiling.wide());
         let y = (self.top - self.place.row) / FRAGMENT;
         let x = (self.edge - self.place.column) / FRAGMENT;
         #[unroll]

@@ -51,7 +51,8 @@ impl Update for AdanUpdate {
         lr: f32,
         k: &Sequence<f32>,
     ) -> Vector<f32, N> {
-        let (g, beta2) = (grad * Vector::new(k[k::SIGN]), Vector::new(k[k::BETA2]));
+        let g = grad * Vector::new(k[k::SIGN]);
+        let beta2 = Vector::new(k[k::BETA2]);
         let change = select(k[k::HAS_LAST] != 0.0, g + state[3], Vector::zeroed());
         let m = Vector::new(k[k::BETA1]) * state[0] + Vector::new(k[k::REST1]) * g;
         let e = beta2 * state[1] + Vector::new(k[k::REST2]) * change;

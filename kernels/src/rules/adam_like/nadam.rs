@@ -50,7 +50,8 @@ impl Update for NAdamUpdate {
 
     fn prepare(k: &mut Sequence<f32>, step: u32) {
         AdamUpdate::prepare(k, step);
-        let (beta1, faded) = (k[adam::k::BETA1], correction(k[k::FADE], step));
+        let beta1 = k[adam::k::BETA1];
+        let faded = correction(k[k::FADE], step);
         let mu = beta1 * (0.5 + 0.5 * faded);
         let next = beta1 * (0.5 + 0.5 * (faded + k[k::FADE] * (1.0 - faded)));
         let product = k[k::MU_PRODUCT] * mu;

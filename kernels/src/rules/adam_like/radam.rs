@@ -38,7 +38,8 @@ fn mean_age(rest: f32, step: u32) -> f32 {
     let mut age = 0.0f32;
     let mut all_weight = 0.0f32;
     let mut all_age = 0.0f32;
-    let (mut power, mut left) = (1.0 - rest, step);
+    let mut power = 1.0 - rest;
+    let mut left = step;
     while left != 0 {
         if left & 1 != 0 {
             all_age = age + power * (all_age + len * all_weight);
@@ -67,7 +68,8 @@ impl Update for RAdamUpdate {
         k: &Sequence<f32>,
     ) -> Vector<f32, N> {
         advance_moments(weights, grad, state, k);
-        let (m, rectifier) = (state[EXP_AVG], k[k::RECTIFIER]);
+        let m = state[EXP_AVG];
+        let rectifier = k[k::RECTIFIER];
         let scaled =
             Vector::new(rectifier) * over_root(m, state[EXP_AVG_SQ], 1.0f32, k[adam::k::EPS]);
         let descent = Vector::new(lr * k[adam::k::BOOST1]) * select(rectifier != 0.0, scaled, m);

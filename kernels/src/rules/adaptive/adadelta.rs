@@ -40,7 +40,8 @@ impl Update for AdadeltaUpdate {
         k: &Sequence<f32>,
     ) -> Vector<f32, N> {
         let g = with_decay(grad * Vector::new(k[k::SIGN]), weights, k[k::DECAY]);
-        let (v, eps) = (mean_square(state[0], g, k[k::RHO], k[k::REST]), Vector::new(k[k::EPS]));
+        let v = mean_square(state[0], g, k[k::RHO], k[k::REST]);
+        let eps = Vector::new(k[k::EPS]);
         let delta = settled((state[1] + eps).sqrt() * over_root(g, v + eps, 1.0f32, 0.0f32));
         state[0] = v;
         state[1] = mean_square(state[1], delta, k[k::RHO], k[k::REST]);

@@ -72,7 +72,8 @@ fn momentum<N: Size>(
     grad: Vector<f32, N>,
     k: &Sequence<f32>,
 ) -> (Vector<f32, N>, Vector<f32, N>) {
-    let (keep, taken) = (Vector::new(k[k::MOMENTUM]), Vector::new(k[k::TAKE]) * grad);
+    let keep = Vector::new(k[k::MOMENTUM]);
+    let taken = Vector::new(k[k::TAKE]) * grad;
     let buffer = keep * buffer + taken;
     (buffer, settled(select(k[k::NESTEROV] != 0.0, keep * buffer + taken, buffer)))
 }

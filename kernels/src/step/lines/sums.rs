@@ -70,7 +70,8 @@ impl Panel {
         #[comptime] format: Format,
     ) -> Sequence<f32> {
         let start = self.first + min(row, self.rows - 1) * self.pitch;
-        let (mut loaded, mut squares) = (Array::<u32>::new(EACH), Sequence::<f32>::new());
+        let mut loaded = Array::<u32>::new(EACH);
+        let mut squares = Sequence::<f32>::new();
         choose(self.slot, grads.count(), |slot| {
             #[unroll]
             for own in 0..EACH {
@@ -120,7 +121,8 @@ impl Panel {
         #[comptime] team: Team,
     ) {
         let mut shared = Shared::<[f32]>::new_slice(comptime!(PANEL_ROWS * ACROSS));
-        let (unit, down) = (member(team), comptime!(team.units / ACROSS));
+        let unit = member(team);
+        let down = comptime!(team.units / ACROSS);
         let mut of_columns = Array::<f32>::new(EACH);
         #[unroll]
         for own in 0..EACH {
@@ -130,7 +132,8 @@ impl Panel {
         for first in range_stepped(unit / ACROSS, self.rows, comptime!(2 * down)) {
             #[unroll]
             for half in 0..2usize {
-                let (row, mut of_row) = (first + half * down, 0.0f32);
+                let row = first + half * down;
+                let mut of_row = 0.0f32;
                 let squares = self.squares(grads, row, unit % ACROSS, format);
                 #[unroll]
                 for own in 0..EACH {
@@ -181,24 +184,29 @@ pub fn sum_panels(
 ) {
     let (first_job, end_job) = team_jobs(tiles.count.div_ceil(PANEL_TILES), team);
     for job in first_job..end_job {
-        let (mut tile, end) = (job * PANEL_TILES, min((job + 1) * PANEL_TILES, tiles.count));
+        let mut tile = job * PANEL_TILES;
+        let end = min((job + 1) * PANEL_TILES, tiles.count);
         while tile < end {
             let segment = Segment::of_tile(words, tiles, tile);
             let (_step, factors) = factors_of(all_factors, segment.part, coefficients);
             let lines = Lines::of(words, segment.record, comptime!(LineKind::default()));
-            let (across, down) = (lines.panels_across(), lines.panels_down());
-            let (panels, grads) =
-                (lines.matrices * down * across, grads.for_slot(segment.grad.slot, team));
+            let across = lines.panels_across();
+            let down = lines.panels_down();
+            let panels = lines.matrices * down * across;
+            let grads = grads.for_slot(segment.grad.slot, team);
             let of_segment = tiles_of(words, segment.record);
             let ours = min(end - tile, of_segment - segment.tile);
             tile += ours;
             // One tile in `apart` stands for `each` panels.
-            let (apart, each) = (max(of_segment / max(panels, 1), 1), panels.div_ceil(of_segment));
+            let apart = max(of_segment / max(panels, 1), 1);
+            let each = panels.div_ceil(of_segment);
             let first_panel = segment.tile.div_ceil(apart) * each;
             for index in first_panel..min((segment.tile + ours).div_ceil(apart) * each, panels) {
-                let (x, y, matrix) =
-                    (index % across, index / across % down, index / (across * down));
-                let (row, column) = (matrix * lines.rows + y * PANEL_ROWS, x * PANEL_COLUMNS);
+                let x = index % across;
+                let y = index / across % down;
+                let matrix = index / (across * down);
+                let row = matrix * lines.rows + y * PANEL_ROWS;
+                let column = x * PANEL_COLUMNS;
                 let panel = Panel {
                     slot: segment.grad.slot,
                     first: segment.grad.index + segment.span.start + row * lines.columns + column,

@@ -18,6 +18,7 @@ use crate::suite::{Case, list};
 pub const CASES: &[Case] = list![
     each_matrix_of_a_stack_and_each_block_steps_as_it_would_alone,
     normuon_follows_its_formula_on_each_kind_of_tensor,
+    normuons_decay_rate_is_refused_where_it_would_have_no_effect,
     a_stack_in_slices_gets_the_same_bits,
     normuon_resumes_from_a_checkpoint_and_from_its_transpose,
     a_layout_that_is_not_said_or_does_not_fit_is_refused,
@@ -191,6 +192,17 @@ fn check_slices(device: &Device, tensor: Described) -> Result<()> {
         anyhow::Ok(read.into_iter().collect::<Result<Vec<_>, _>>()?.concat())
     };
     same_bits("the arrays", &run(&smallest(device)?)?, &run(device)?)
+}
+
+fn normuons_decay_rate_is_refused_where_it_would_have_no_effect(device: &Device) -> Result<()> {
+    let new = |muon| Optimizer::new(device, muon, Options::new());
+    let only_the_rate = Muon::new().normuon_beta2(0.8);
+    refused(new(only_the_rate.clone()), "add `normuon(true)`")?;
+    refused(new(Muon::new())?.add_group("other", only_the_rate.clone()), "add `normuon(true)`")?;
+
+    let mut optimizer = new(Muon::new().normuon(true).normuon_beta2(0.9))?;
+    optimizer.add_group("inherits normuon", only_the_rate)?;
+    Ok(optimizer.add_group("plain", Muon::new().normuon(false))?)
 }
 
 fn normuon_resumes_from_a_checkpoint_and_from_its_transpose(device: &Device) -> Result<()> {

@@ -46,7 +46,8 @@ fn stepped(optimizer: &mut Optimizer, grads: &[Vec<f32>]) -> Result<Vec<Vec<f32>
 /// A random matrix of `rank`.
 fn of_rank(seed: u64, [rows, columns]: [usize; 2], rank: usize) -> Vec<f32> {
     let dot = |x: &[f32], y: &[f32]| x.iter().zip(y).map(|(x, y)| x * y).sum::<f32>();
-    let (left, right) = (uniform(2 * seed, rows * rank), uniform(2 * seed + 1, columns * rank));
+    let left = uniform(2 * seed, rows * rank);
+    let right = uniform(2 * seed + 1, columns * rank);
     left.chunks(rank).flat_map(|x| right.chunks(rank).map(move |y| dot(x, y))).collect()
 }
 
@@ -97,7 +98,8 @@ fn muon_in_f32_and_adamw_make_one_clipped_step(device: &Device) -> Result<()> {
 
     let mut wants: Vec<_> =
         starts.iter().map(|start| (widen(start), vec![0.0; start.len()])).collect();
-    let (mut bias, slab) = (Tensor::new(&[0.0; 7]), optimizer.gradient_slab()?);
+    let mut bias = Tensor::new(&[0.0; 7]);
+    let slab = optimizer.gradient_slab()?;
     let recording = optimizer.record(slab.views())?;
     for step in 1..=3 {
         let mut grads: Vec<_> = (100 * step..)
@@ -139,8 +141,8 @@ fn muon_on_matrix_instructions_is_closer_than_pytorchs_bf16(device: &Device) -> 
     let got = stepped(&mut with_matrices(device, &muon, &shapes)?, &grads)?;
     for (index, shape) in shapes.iter().enumerate() {
         // In bf16, PyTorch is 1.2% from f64 at full rank, and 44% at rank 8.
-        let (want, tolerance) =
-            (first_step(&muon, shape, &grads[index]), if index == 7 { 0.2 } else { 0.01 });
+        let want = first_step(&muon, shape, &grads[index]);
+        let tolerance = if index == 7 { 0.2 } else { 0.01 };
         close_in_norm(&format!("matrix {index}"), &got[index], &want, tolerance)?;
     }
     Ok(())
@@ -160,13 +162,15 @@ fn a_long_iteration_on_a_gradient_of_low_rank_stays_bounded(device: &Device) -> 
 }
 
 fn matrices_that_take_turns_in_small_memory_get_the_same_bits(device: &Device) -> Result<()> {
-    let (muon, shapes) = (Muon::new().ns_steps(2), [[8, 72]; 70]);
+    let muon = Muon::new().ns_steps(2);
+    let shapes = [[8, 72]; 70];
     let mut grads: Vec<_> = (0..70).map(|seed| uniform(seed, 8 * 72)).collect();
     grads[1][0] = f32::NAN;
     let mut roomy = with_matrices(device, &muon, &shapes)?;
     // One buffer holds 28 of these matrices in f32, so the optimizer shares them out in three rounds of 24.
     let mut tight = with_matrices(&smallest(device)?, &muon, &shapes)?;
-    let (want, got) = (stepped(&mut roomy, &grads)?, stepped(&mut tight, &grads)?);
+    let want = stepped(&mut roomy, &grads)?;
+    let got = stepped(&mut tight, &grads)?;
     same_bits("the weights", &got[2..].concat(), &want[2..].concat())?;
     close_in_norm(
         "the neighbour of a NaN",
@@ -183,7 +187,8 @@ fn matrices_that_take_turns_in_small_memory_get_the_same_bits(device: &Device) -
 fn any_size_of_gradient_gives_the_same_direction_and_zero_gives_none(
     device: &Device,
 ) -> Result<()> {
-    let (muon, grad) = (Muon::new().eps(0.0).ns_steps(2), uniform(1, 8 * 72));
+    let muon = Muon::new().eps(0.0).ns_steps(2);
+    let grad = uniform(1, 8 * 72);
     let grads = [1e-25, 1.0, 1e30, 0.0].map(|scale| grad.iter().map(|g| g * scale).collect());
     let got = stepped(&mut with_matrices(device, &muon, &[[8, 72]; 4])?, &grads)?;
     let want = first_step(&muon, &[8, 72], &grad);
@@ -221,7 +226,8 @@ fn muon_refuses_what_is_not_a_whole_matrix(device: &Device) -> Result<()> {
 }
 
 fn cautious_decay_spares_the_weights_that_move_away_from_zero(device: &Device) -> Result<()> {
-    let (start, grad) = (uniform(1, 8 * 72), uniform(2, 8 * 72));
+    let start = uniform(1, 8 * 72);
+    let grad = uniform(2, 8 * 72);
     let weights_after = |rule: cubestep::AnyRule| {
         let mut optimizer = Optimizer::new(device, rule, Options::new())?;
         optimizer.add([Parameter::owned("w", &start).shape(&[8, 72])])?;

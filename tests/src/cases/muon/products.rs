@@ -64,8 +64,9 @@ fn a_polynomial_with_no_square_or_with_a_triple_for_each_step_is_right_in_large_
 
 /// On a GPU there are more tiles than processors, and a tile goes to another processor in each run.
 fn many_tiles_of_many_matrices_give_the_same_bits_on_every_run(device: &Device) -> Result<()> {
-    let is_large_gpu =
-        device.client().properties().hardware.num_streaming_multiprocessors.is_some();
+    let processors = device.client().properties().hardware.num_streaming_multiprocessors;
+    // The interpreter runs its cubes one at a time, in the same order in each run.
+    let is_large_gpu = processors.is_some() && !crate::rocm_on_cpu::is_set_up();
     let (shape, count) = if is_large_gpu { ([776, 1160], 12) } else { ([40, 72], 3) };
     let shapes = vec![shape; count];
     let muon = Muon::new().lr(1.0);

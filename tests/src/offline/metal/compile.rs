@@ -1,9 +1,8 @@
 //! Compiles a kernel's Metal source into a shared library for the host.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use cubecl::CubeKernel;
 use libloading::Library;
 
@@ -38,8 +37,7 @@ pub fn check_clang() -> Result<()> {
 
 impl Kernel {
     pub fn compile(kernel: &dyn CubeKernel) -> Result<Self> {
-        let source = catch_unwind(AssertUnwindSafe(|| Source::of(cubecl::define_kernel(kernel)?)));
-        let source = source.map_err(|_| anyhow!("CubeCL's compiler panicked"))??;
+        let source = Source::of(cubecl::define_kernel(kernel)?)?;
         let folder = tempfile::tempdir()?;
         std::fs::write(folder.path().join("metal_stdlib"), include_str!("metal_stdlib"))?;
         let [text, library] = ["kernel.cpp", "kernel.so"].map(|name| folder.path().join(name));

@@ -108,7 +108,8 @@ pub struct Verdict {
 
 impl Member {
     pub fn new(tensor: Tensor, form: &Form, groups: &[Group]) -> Self {
-        let (format, rule) = (form.formats[tensor.group], &groups[tensor.group].rule);
+        let format = form.formats[tensor.group];
+        let rule = &groups[tensor.group].rule;
         let dtype = if tensor.in_f32 { DType::F32 } else { format.weights };
         let holder = match form.lending {
             _ if tensor.owned => Holder::Owned,
@@ -161,7 +162,8 @@ impl Member {
             Holder::Owned => self.taking(values),
             _ => exactly(&rounded(self.dtype, values)),
         };
-        let (len, shape) = (values.len(), self.tensor.shape());
+        let len = values.len();
+        let shape = self.tensor.shape();
         let state = self.arrays.iter().map(|(name, moment)| {
             let len = match moment {
                 Moment::OfRows => len / shape[shape.len() - 1].max(1),
@@ -219,6 +221,19 @@ impl Held {
         stored + Number::near(self.owed).within(OWED_ERROR) * (Number::input(weight) - stored)
     }
 
+    /// The same tensor, once its average has taken all that it owes.
+    pub fn with_debt_paid(&self) -> Wanted {
+        if self.owed == 0.0 {
+            return self.unchanged();
+        }
+        let paid = |(stored, &weight): (&Option<f32>, &f32)| match *stored {
+            Some(stored) if self.owed < 1.0 => Some(self.caught_up(stored, weight)),
+            _ => Some(Number::exactly(weight)),
+        };
+        let average = self.average.iter().zip(&self.weights).map(paid).collect();
+        Wanted { average, owed: 0.0, ..self.unchanged() }
+    }
+
     /// The buffer of weights while the average stands in for them.
     pub fn evaluated(&self) -> Vec<Number> {
         let dtype = self.member.dtype;
@@ -226,7 +241,7 @@ impl Held {
             None => Number::exactly(own),
             Some(stored) if self.owed == 0.0 => Number::exactly(rounded(dtype, &[stored])[0]),
             Some(stored) => {
-                let mut number = [self.caught_up(stored, own)];
+                let mut number = [self.caught_up(stored, self.weights[i])];
                 round_weights(dtype, &mut number);
                 // A share of exactly 1 gives the weight, whatever the average held.
                 let is_replaced = self.owed == 1.0;
@@ -277,7 +292,8 @@ impl Held {
                 _ => old.unwrap_or(before),
             };
             let owed = Number::near(self.owed).within(OWED_ERROR);
-            let (stored, before) = (Number::input(stored), Number::input(before));
+            let stored = Number::input(stored);
+            let before = Number::input(before);
             let caught_up = owed * (before - stored);
             Some(stored + (caught_up + rate * (new - stored - caught_up)))
         });
@@ -325,7 +341,8 @@ impl Held {
 
 /// The norm of `values` times `scale`. It need not fit f32.
 pub fn norm<'a>(values: impl IntoIterator<Item = &'a f32>, scale: f64) -> Number {
-    let (mut normal, mut subnormal) = (0.0, 0.0);
+    let mut normal = 0.0;
+    let mut subnormal = 0.0;
     for &value in values {
         *(if value.is_subnormal() { &mut subnormal } else { &mut normal }) +=
             f64::from(value).powi(2);

@@ -75,7 +75,8 @@ impl Number {
             true => 0.0,
             false => x - x.abs() * ROUNDING - LEAST,
         };
-        let (low, high) = (below(self.low), -below(-self.high));
+        let low = below(self.low);
+        let high = -below(-self.high);
         // Up to twice the largest number, a fused sum may still bring a product back into range.
         if self.low > 2.0 * MAX || self.high < -2.0 * MAX {
             Self::exactly(f64::INFINITY.copysign(self.low))

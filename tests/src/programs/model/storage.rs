@@ -46,7 +46,8 @@ impl Grid {
 
 /// The numbers that `value` may be the nearest of a 16-bit type to.
 pub fn rounding_to(dtype: DType, value: f32) -> Number {
-    let (grid, value) = (if dtype == DType::F16 { F16 } else { BF16 }, f64::from(value));
+    let grid = if dtype == DType::F16 { F16 } else { BF16 };
+    let value = f64::from(value);
     Number { low: value - grid.spacing(value) / 2.0, high: value + grid.spacing(value) / 2.0 }
 }
 
@@ -113,7 +114,8 @@ fn round_block(
     }
 
     // A block is held on the coarse grid once its second moments span about 2^35.
-    let (mut may_be_wide, mut must_be_wide) = (false, false);
+    let mut may_be_wide = false;
+    let mut must_be_wide = false;
     for (_, array) in
         arrays.iter().zip(&*state).filter(|((_, moment), _)| *moment == Moment::Second)
     {
@@ -145,7 +147,8 @@ fn round_block(
         };
         let bottom = (largest(block, array).high * 2f64.powi(-binades)).max(4.0 * TINY);
         for &i in block {
-            let (number, held) = (array[i], grid.neighbours(array[i]));
+            let number = array[i];
+            let held = grid.neighbours(array[i]);
             array[i] = match moment {
                 _ if !number.is_finite() || dropped.contains(&&i) => Number::ANY,
                 // The top of the range saturates lower for powers of two than for eighths.

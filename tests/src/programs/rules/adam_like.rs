@@ -95,7 +95,8 @@ impl Formula for RAdam {
     }
 
     fn step(&self, step: Step, tensor: &mut Operands) {
-        let (t, beta2) = (f64::from(step.count), self.betas.1);
+        let t = f64::from(step.count);
+        let beta2 = self.betas.1;
         let limit = 2.0 / (1.0 - beta2) - 1.0;
         let rho = limit - 2.0 * t * beta2.powf(t) / (1.0 - beta2.powf(t));
         let rectifier = (rho > 5.0).then(|| {

@@ -8,7 +8,7 @@ use super::{
     Arrays, Formula, Moment, Needs, Number, Operands, Rule, Step, boxed, directed, lr, maximize,
     mean, pick, weight_decay,
 };
-use crate::oracle::muon_ratio;
+use crate::oracle::{self, muon_ratio};
 
 type Triple = (f64, f64, f64);
 
@@ -47,34 +47,6 @@ pub fn normuon(rng: &mut Rng) -> Muon {
         .normuon_beta2(pick(rng, &[0.95, 0.5, 0.0]))
 }
 
-/// A matrix, as a list of rows.
-type Matrix = Vec<Vec<f64>>;
-
-fn transposed(x: &Matrix) -> Matrix {
-    (0..x[0].len()).map(|column| x.iter().map(|row| row[column]).collect()).collect()
-}
-
-/// `beta * base + alpha * left * right^T`, as `torch.addmm` is but for the transpose.
-fn addmm(beta: f64, base: Option<&Matrix>, alpha: f64, left: &Matrix, right: &Matrix) -> Matrix {
-    let entry = |i: usize, j: usize| {
-        let product: f64 = left[i].iter().zip(&right[j]).map(|(a, b)| a * b).sum();
-        base.map_or(0.0, |base| beta * base[i][j]) + alpha * product
-    };
-    (0..left.len()).map(|i| (0..right.len()).map(|j| entry(i, j)).collect()).collect()
-}
-
-/// `x` after a Newton-Schulz step for each of `triples`.
-fn iterated(x: Matrix, triples: &[Triple]) -> Matrix {
-    if x.len() > x[0].len() {
-        return transposed(&iterated(transposed(&x), triples));
-    }
-    triples.iter().fold(x, |x, &(a, b, c)| {
-        let gram = addmm(0.0, None, 1.0, &x, &x);
-        let polynomial = addmm(b, Some(&gram), c, &gram, &gram);
-        addmm(a, Some(&x), 1.0, &polynomial, &transposed(&x))
-    })
-}
-
 fn length(values: impl IntoIterator<Item = f64>) -> f64 {
     values.into_iter().map(|x| x * x).sum::<f64>().sqrt()
 }
@@ -87,8 +59,7 @@ fn orthogonalised(muon: &Muon, u: &[Number], columns: usize) -> (Vec<f64>, f64) 
     };
     let middle = |x: &Number| x.low.midpoint(x.high);
     let divisor = length(u.iter().map(middle)).max(muon.eps);
-    let x = u.chunks(columns).map(|row| row.iter().map(|x| middle(x) / divisor).collect());
-    let result = iterated(x.collect(), &triples).concat();
+    let result = oracle::orthogonalised(muon, &u.iter().map(middle).collect::<Vec<_>>(), columns);
 
     // An error in the input grows most along a small singular value, which each step multiplies by its `a`.
     let gain: f64 = triples.iter().map(|triple| triple.0).product();

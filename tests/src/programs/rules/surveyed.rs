@@ -25,8 +25,8 @@ impl Formula for Lamb {
     }
 
     fn step(&self, step: Step, tensor: &mut Operands) {
-        let (correction, divisor) =
-            (step.correction(self.betas.0), step.correction(self.betas.1).sqrt());
+        let correction = step.correction(self.betas.0);
+        let divisor = step.correction(self.betas.1).sqrt();
         let mut direction = tensor.map(|w, g, state| {
             let (m, v) = moments(state, self.betas, directed(g, self.maximize, 0.0, w));
             directed(
@@ -36,7 +36,8 @@ impl Formula for Lamb {
                 w,
             )
         });
-        let (of_weights, of_direction) = (Number::norm(&tensor.weights), Number::norm(&direction));
+        let of_weights = Number::norm(&tensor.weights);
+        let of_direction = Number::norm(&direction);
         if self.use_trust_ratio && of_weights.high != 0.0 && of_direction.high != 0.0 {
             // A norm that may or may not be 0 leaves the ratio open.
             let is_known = of_weights.low > 0.0 && of_direction.low > 0.0;

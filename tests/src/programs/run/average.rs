@@ -42,7 +42,8 @@ impl Run<'_> {
             check::array("the swapped buffer", &held.buffer, &want).with_context(|| name(id))?;
         }
         let grads = self.upload(Route::Step, &Gradients::plain(0))?;
-        let (first, path) = (&mut self.subject.shards[0], self.folder.path().join("swapped"));
+        let first = &mut self.subject.shards[0];
+        let path = self.folder.path().join("swapped");
         refused(first.step(&grads.views[0]), "swapped in")?;
         refused(first.save(path, &Default::default()), "swapped in")?;
         refused(first.swap_in_average(), "swapped in")?;
@@ -52,8 +53,10 @@ impl Run<'_> {
     fn write_averages(&self) -> Result<()> {
         let all = self.before.tensors.values();
         for held in all.filter(|held| held.member.has_average && !held.member.tensor.owned) {
-            let (member, name) = (held.member, name(held.member.tensor.id));
-            let (dtype, offset) = (member.dtype, member.tensor.offset);
+            let member = held.member;
+            let name = name(held.member.tensor.id);
+            let dtype = member.dtype;
+            let offset = member.tensor.offset;
             let copy = Item { values: &held.buffer, dtype, offset, pool: 0 };
             let arena = Arena::new(&self.subject.device, [copy])?;
             for (shard, optimizer) in self.subject.shards.iter().enumerate() {

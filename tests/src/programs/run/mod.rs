@@ -127,7 +127,8 @@ impl Run<'_> {
         if tensors.is_empty() {
             return Ok(());
         }
-        let (mut batch, mut values) = (Vec::new(), Values::new());
+        let mut batch = Vec::new();
+        let mut values = Values::new();
         for tensor in tensors {
             let member = Member::new(*tensor, &self.subject.form, &self.groups);
             let new = || Numbers::plain(1000).values(tensor, DType::F32);
@@ -151,7 +152,8 @@ impl Run<'_> {
         changes: &mut Changes,
     ) -> Result<()> {
         let Some(held) = self.before.tensors.get(&id) else { return Ok(()) };
-        let (member, mut wanted) = (held.member, held.unchanged());
+        let member = held.member;
+        let mut wanted = held.unchanged();
         let values = numbers.values(&member.tensor, member.dtype);
         for (buffer, own) in self.subject.buffers(id) {
             let Some(both) = overlap(range, &own) else { continue };
@@ -178,9 +180,10 @@ impl Run<'_> {
         changes: &mut Changes,
     ) -> Result<()> {
         let Some(held) = self.before.tensors.get(&id) else { return Ok(()) };
-        let (member, mut wanted) = (held.member, held.unchanged());
-        let (values, count) =
-            (numbers.values(&member.tensor, DType::F32), self.subject.form.shards);
+        let member = held.member;
+        let mut wanted = held.unchanged();
+        let values = numbers.values(&member.tensor, DType::F32);
+        let count = self.subject.form.shards;
         for (shard, optimizer) in self.subject.shards.iter_mut().enumerate() {
             let Some(both) = overlap(range, &member.shard(shard, count)) else { continue };
             let outcome = optimizer.write(&name(id), "weights", both.start, &values[both.clone()]);
@@ -188,6 +191,9 @@ impl Run<'_> {
                 refused(outcome, "weights")?;
             } else {
                 outcome?;
+                if member.shard(shard, count).len() == values.len() {
+                    wanted = held.with_debt_paid();
+                }
                 wanted.weights[both.clone()].copy_from_slice(&member.taking(&values[both]));
             }
         }

@@ -128,7 +128,8 @@ fn adopted_twice(run: &mut Run) -> Result<bool> {
 fn unfit_tensor(run: &mut Run) -> Result<bool> {
     let mut accepted = false;
     for group in 0..run.groups.len() {
-        let (needs, group) = (run.groups[group].rule.needs(), group_name(group));
+        let needs = run.groups[group].rule.needs();
+        let group = group_name(group);
         let unfit = || Parameter::zeros("unfit", TILE).group(&group);
         for (need, parameter) in [
             (Needs::Whole, unfit().range_of(0, 2 * TILE).shape(&[2, TILE])),
@@ -144,7 +145,8 @@ fn unfit_tensor(run: &mut Run) -> Result<bool> {
 fn wrong_settings(run: &mut Run) -> Result<bool> {
     let mut groups = run.groups.iter().enumerate();
     Ok(groups.any(|(index, group)| {
-        let (optimizer, name) = (&mut run.subject.shards[0], group_name(index));
+        let optimizer = &mut run.subject.shards[0];
+        let name = group_name(index);
         group.rule.refused().iter().any(|rule| rule.set_group(optimizer, &name).is_ok())
     }))
 }

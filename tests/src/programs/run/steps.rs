@@ -61,10 +61,12 @@ impl Run<'_> {
         let values = stepped.map(|m| (m.tensor.id, gradients.numbers.values(&m.tensor, dtype(m))));
         let values: Values = values.collect();
 
-        let (mut items, mut places) = (Vec::new(), Vec::new());
+        let mut items = Vec::new();
+        let mut places = Vec::new();
         for shard in &self.subject.shards {
             let own = shard.parts().iter().map(|part| {
-                let (id, range) = (id_of(part), part.range());
+                let id = id_of(part);
+                let range = part.range();
                 let idle =
                     |all: &&Vec<f32>| form.empty_shards_idle && range.len() < all.len().min(1);
                 items.push(Item {
@@ -125,7 +127,8 @@ impl Run<'_> {
             views.push(own);
 
             for (part, view) in parts.iter().zip(slab.views()) {
-                let (got, mut want) = (view.read_f32()?, vec![Number::exactly(0.0); view.len()]);
+                let got = view.read_f32()?;
+                let mut want = vec![Number::exactly(0.0); view.len()];
                 for values in batches.iter().filter_map(|batch| batch.values.get(&id_of(part))) {
                     let terms = inputs(&values[part.range()]);
                     want = want.into_iter().zip(terms).map(|(sum, term)| sum + term).collect();
@@ -142,8 +145,8 @@ impl Run<'_> {
     /// Records a step. Shards are left out, since a recording would judge each on its own.
     pub fn record(&mut self, gradients: &Gradients) -> Result<()> {
         if self.subject.shards.len() == 1 {
-            let (grads, whole) =
-                (self.upload(Route::Graph, gradients)?, &mut self.subject.shards[0]);
+            let grads = self.upload(Route::Graph, gradients)?;
+            let whole = &mut self.subject.shards[0];
             let report = format!("{:?}", whole.report()?);
             if grads.views[0].iter().all(Option::is_none) {
                 return refused(whole.record(&grads.views[0]), "no tensor has a gradient");
@@ -172,7 +175,8 @@ impl Run<'_> {
         }
         whole.replay(recording)?;
         grads.arena.check_untouched()?;
-        let (views, values) = (grads.views.clone(), grads.values.clone());
+        let views = grads.views.clone();
+        let values = grads.values.clone();
         self.expect(Route::Graph, &views, &values, changes)
     }
 
@@ -218,7 +222,8 @@ impl Run<'_> {
         values: &Values,
         changes: &mut Changes,
     ) -> Result<()> {
-        let (form, scale) = (&self.subject.form, self.before.loss_scale);
+        let form = &self.subject.form;
+        let scale = self.before.loss_scale;
         let verdict =
             judge(form, values, self.grad_scale / f64::from(scale), route == Route::Halves);
         let skips =

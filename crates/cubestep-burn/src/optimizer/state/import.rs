@@ -104,11 +104,12 @@ impl Optimizer {
         import: &TorchImport,
     ) -> Result<Loaded, Error> {
         let mut checkpoint = Checkpoint::open(path)?;
-        let places = self.survey.places.iter();
+        let places = self.census.places.iter();
         let by_torch_name = places.clone().map(|place| (&*place.torch_name, place));
         let places: FxHashMap<_, _> =
             by_torch_name.chain(places.map(|place| (&*place.parameter.path, place))).collect();
-        let (mut paths, mut transposed) = (BTreeMap::new(), BTreeSet::new());
+        let mut paths = BTreeMap::new();
+        let mut transposed = BTreeSet::new();
         for tensor in checkpoint.tensors() {
             let name = (import.rename)(&tensor.name);
             let place = places.get(&*name);
@@ -175,7 +176,7 @@ impl Optimizer {
         };
         check(self)?;
         // A frozen parameter keeps its state for when it thaws.
-        let frozen = self.survey.frozen.iter().filter(|Parameter { path, .. }| {
+        let frozen = self.census.frozen.iter().filter(|Parameter { path, .. }| {
             matches.contains_key(path) && self.roster.named(path).is_none()
         });
         let frozen = frozen.map(|parameter| Ok((parameter, self.config.assign(parameter, None)?)));
@@ -219,7 +220,7 @@ impl Optimizer {
         states: Vec<AdamState>,
         extra: &mut Vec<String>,
     ) -> Result<BTreeMap<String, AdamState>> {
-        let frozen = self.survey.frozen.iter().map(|parameter| (parameter.id, &parameter.path));
+        let frozen = self.census.frozen.iter().map(|parameter| (parameter.id, &parameter.path));
         let names: FxHashMap<_, _> = frozen
             .chain(self.roster.slots.iter().map(|slot| (slot.parameter.id, &slot.name)))
             .collect();
@@ -282,7 +283,8 @@ impl Optimizer {
 /// The states in a burnpack file, whose metadata maps each parameter's id to its path.
 fn read_record(path: &Path) -> Result<Vec<AdamState>, Box<dyn std::error::Error>> {
     let reader = burn_pack::Reader::from_file(path)?;
-    let (paths, scalars) = (reader.metadata().clone(), reader.scalars().clone());
+    let paths = reader.metadata().clone();
+    let scalars = reader.scalars().clone();
     let mut tensors = FxHashMap::default();
     for tensor in reader.into_tensors()? {
         let (name, dtype, shape, _, bytes) = tensor.into_parts()?;

@@ -59,7 +59,7 @@ impl Optimizer {
             .filter(|&slot| !self.is_from_init(slot))
             .map(|slot| &roster.slots[slot]);
         let frozen =
-            self.survey.frozen.iter().filter(|parameter| roster.named(&parameter.path).is_none());
+            self.census.frozen.iter().filter(|parameter| roster.named(&parameter.path).is_none());
         let notes = Notes {
             ids: roster.ids().map(|(name, id)| (name.into(), id.val())).collect(),
             frozen: frozen.map(|parameter| parameter.path.clone()).collect(),
@@ -67,7 +67,7 @@ impl Optimizer {
                 .map(|slot| (slot.name.clone(), slot.parameter.dtype.to_string()))
                 .collect(),
             layout: self
-                .survey
+                .census
                 .torch_layout(roster.slots.iter().map(|slot| (&*slot.name, &slot.parameter))),
         };
         options.metadata(NOTES, serde_json::json!(notes).to_string())
@@ -75,7 +75,7 @@ impl Optimizer {
 
     /// Whether `init` made a slot, and the slot still has its name. Every checkpoint of the model has such a slot.
     fn is_from_init(&self, slot: usize) -> bool {
-        self.survey
+        self.census
             .trained
             .get(slot)
             .is_some_and(|parameter| parameter.path == self.roster.slots[slot].name)
@@ -103,7 +103,7 @@ impl Optimizer {
         options: &LoadOptions,
     ) -> Result<Loaded> {
         if checkpoint.origin() == Some("torch")
-            && self.survey.parameters().any(Parameter::is_linear_weight)
+            && self.census.parameters().any(Parameter::is_linear_weight)
         {
             return Err(Error::TorchLayout);
         }
@@ -157,7 +157,8 @@ impl Optimizer {
         options: &LoadOptions,
         notes: &Notes,
     ) -> Result<Loaded> {
-        let (inner, lenient) = (self.inner(), options.clone().allow_missing().allow_extra());
+        let inner = self.inner();
+        let lenient = options.clone().allow_missing().allow_extra();
         let Loaded { missing, extra, .. } = inner.check_restore(checkpoint, &lenient)?;
         let is_needed = |name: &&String| {
             !notes.frozen.contains(*name)
@@ -169,8 +170,10 @@ impl Optimizer {
         }
 
         let frozen: FxHashMap<_, _> =
-            self.survey.frozen.iter().map(|parameter| (&*parameter.path, parameter)).collect();
-        let (mut new, mut unknown, is_extra) = (Vec::new(), None, BTreeSet::from_iter(&extra));
+            self.census.frozen.iter().map(|parameter| (&*parameter.path, parameter)).collect();
+        let mut new = Vec::new();
+        let mut unknown = None;
+        let is_extra = BTreeSet::from_iter(&extra);
         for tensor in checkpoint.tensors().iter().filter(|tensor| is_extra.contains(&tensor.name)) {
             let name = options.renamed(&tensor.name);
             let parameter = match (frozen.get(&*name), notes.later_parameter(&name, tensor)) {

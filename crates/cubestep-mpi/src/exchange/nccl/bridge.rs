@@ -65,7 +65,8 @@ impl Bridge {
     }
 
     pub fn is_on_main(&self, buffer: &Buffer) -> bool {
-        let (own, other) = (self.main.client(), buffer.device().client());
+        let own = self.main.client();
+        let other = buffer.device().client();
         own.service_id() == other.service_id()
     }
 

@@ -34,7 +34,8 @@ impl Buckets {
         let mut buckets =
             Self { list: Vec::new(), means: vec![0..0; tensors], means_len: 0, staging_len: 0 };
         let size = bucket_len.max(cubestep::TILE).next_multiple_of(ALIGNMENT);
-        let (mut open, mut room) = (Vec::new(), size);
+        let mut open = Vec::new();
+        let mut room = size;
         for tensor in (0..tensors).rev() {
             for (rank, mut rest) in shares.of_tensor(tensor).iter().cloned() {
                 while !rest.is_empty() {
@@ -58,11 +59,13 @@ impl Buckets {
     fn push(&mut self, mut pieces: Vec<(usize, Piece)>, own: usize) {
         // A piece that a bucket's end has cut stays last in its run, and its rest comes first in the next run.
         pieces.sort_by_key(|(rank, _)| *rank);
-        let (mut runs, mut staged) = (Vec::new(), 0);
+        let mut runs = Vec::new();
+        let mut staged = 0;
         for pieces in pieces.chunk_by(|a, b| a.0 == b.0) {
             let rank = pieces[0].0;
             let next = if rank == own { &mut self.means_len } else { &mut staged };
-            let (start, mut placed) = (*next, Vec::new());
+            let start = *next;
+            let mut placed = Vec::new();
             for (_, piece) in pieces {
                 if rank == own {
                     let mean = &mut self.means[piece.tensor];

@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 
 use super::collective::Collective;
 use super::library::Library;
-use super::worker::{Place, Request, Shared, Stream, Worker};
+use super::worker::{Place, Request, Stream, Worker, WorkerState};
 use crate::error::{Error, Result};
 
 /// How long the worker gets to free the communicator.
 const GRACE: Duration = Duration::from_secs(5);
 
 pub(super) struct Communicator {
-    shared: Arc<Shared>,
+    shared: Arc<WorkerState>,
     requests: Sender<Request>,
     worker: JoinHandle<()>,
 }
@@ -42,7 +42,7 @@ impl Communicator {
         place: Place,
         timeout: Duration,
     ) -> Result<Self> {
-        let shared = Arc::new(Shared::new(library, stream, timeout));
+        let shared = Arc::new(WorkerState::new(library, stream, timeout));
         let (requests, received) = mpsc::channel();
         let (joined, answer) = mpsc::channel();
         let for_worker = shared.clone();

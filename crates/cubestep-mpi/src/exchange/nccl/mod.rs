@@ -78,12 +78,11 @@ impl Memory {
         bucket_len: usize,
         dtype: DType,
     ) -> Result<Self> {
-        let (bridge, own) = (Bridge::new(device)?, ranks.own());
+        let bridge = Bridge::new(device)?;
+        let own = ranks.own();
         let plan = Buckets::new(shares, weights.len(), own, bucket_len);
-        let (means, staging) = (
-            zeros(device, dtype, plan.means_len)?,
-            zeros(bridge.side.device(), dtype, plan.staging_len)?,
-        );
+        let means = zeros(device, dtype, plan.means_len)?;
+        let staging = zeros(bridge.side.device(), dtype, plan.staging_len)?;
         let measurements = Buffer::zeros(device, MEASUREMENT * ranks.count())?;
         let located = bridge
             .locate(&[&means, &measurements].into_iter().chain(weights).collect::<Vec<_>>())?;
@@ -98,7 +97,8 @@ impl Memory {
             _ => (Type::F32, Operation::Sum, ranks.count()),
         };
         let buckets = plan.list.into_iter().map(|runs| {
-            let (mut pieces, mut reductions) = (Vec::new(), Vec::new());
+            let mut pieces = Vec::new();
+            let mut reductions = Vec::new();
             for Run { rank, positions, pieces: placed } in runs {
                 let buffer = if rank == own { &side_means } else { &staging };
                 let address =
@@ -125,7 +125,8 @@ impl Memory {
         let pieces = (0..weights.len()).flat_map(|tensor| {
             shares.of_tensor(tensor).iter().map(move |(rank, elements)| (*rank, tensor, elements))
         });
-        let (address, bytes) = (located[1].address, MEASUREMENT * size_of::<f32>());
+        let address = located[1].address;
+        let bytes = MEASUREMENT * size_of::<f32>();
         Ok(Self {
             buckets: buckets.collect::<Result<_>>()?,
             dtype,
@@ -235,7 +236,8 @@ impl Exchange for Nccl {
     }
 
     fn check_gradient(&self, name: &dyn Fn() -> String, grad: &Buffer) -> Result {
-        let (found, expected) = (grad.dtype(), self.memory.dtype);
+        let found = grad.dtype();
+        let expected = self.memory.dtype;
         if expected != DType::F32 && found != expected {
             return Err(ErrorKind::ElementType { name: name(), found, expected }.into());
         }

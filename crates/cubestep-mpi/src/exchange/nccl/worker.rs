@@ -53,7 +53,7 @@ enum End {
 }
 
 /// What the worker shares with the communicator's owner.
-pub(super) struct Shared {
+pub(super) struct WorkerState {
     library: &'static Library,
     stream: Box<dyn Stream>,
     pub timeout: Duration,
@@ -62,7 +62,7 @@ pub(super) struct Shared {
     unfreed: Mutex<Option<Handle>>,
 }
 
-impl Shared {
+impl WorkerState {
     pub fn new(library: &'static Library, stream: Box<dyn Stream>, timeout: Duration) -> Self {
         Self { library, stream, timeout, end: OnceLock::new(), unfreed: Mutex::new(None) }
     }
@@ -102,7 +102,7 @@ impl Shared {
 }
 
 pub(super) struct Worker {
-    shared: Arc<Shared>,
+    shared: Arc<WorkerState>,
     /// Old versions of NCCL read this place while they connect, so the worker must not move.
     handle: Handle,
     /// The end of each batch of collectives that the stream has yet to run.
@@ -113,7 +113,12 @@ pub(super) struct Worker {
 
 impl Worker {
     /// Joins the other ranks, says so to `joined`, and serves `requests` until a stop or a failure.
-    pub fn run(shared: Arc<Shared>, place: Place, joined: Sender<()>, requests: Receiver<Request>) {
+    pub fn run(
+        shared: Arc<WorkerState>,
+        place: Place,
+        joined: Sender<()>,
+        requests: Receiver<Request>,
+    ) {
         let mut worker = Self {
             shared,
             handle: Handle::NULL,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use cubestep_kernels::reduce::squares::PEAK;
 use cubestep_kernels::step::layout::decision;
 
+use super::summary::Summary;
 use crate::error::{Result, named_async};
 use crate::ops;
 use crate::optimizer::{LastStep, Optimizer};
@@ -43,8 +44,9 @@ impl Optimizer {
     pub async fn report_async(&self) -> Result<Report> {
         named_async("report", async {
             // One wait fetches the decision, the loss scale and each segment's sum.
-            let (device, decided, scale) =
-                (self.device(), &self.controls.decision, self.loss_scale());
+            let device = self.device();
+            let decided = &self.controls.decision;
+            let scale = self.loss_scale();
             let read = match &self.last {
                 LastStep::Decided(Some(plan)) => {
                     PendingRead::start(device, [decided, scale, &plan.sums()?])
@@ -52,21 +54,20 @@ impl Optimizer {
                 _ => PendingRead::start(device, [decided, scale]),
             };
             let words = read?.wait().await?;
+            let is_decided = matches!(self.last, LastStep::Decided(_));
+            let Summary { norm, clip_factor, skipped, loss_scale, .. } =
+                Summary::of_words(&words, is_decided);
             let mut report = Report {
-                norm: None,
-                clip_factor: 1.0,
-                skipped: false,
-                loss_scale: f32::from_bits(words[decision::COUNT]),
+                norm,
+                clip_factor,
+                skipped,
+                loss_scale,
                 tensor_norms: BTreeMap::new(),
                 nonfinite: Vec::new(),
             };
-            let LastStep::Decided(plan) = &self.last else { return Ok(report) };
-            let number = |index: usize| f32::from_bits(words[index]);
-            report.norm = Some(number(decision::NORM));
-            report.clip_factor = number(decision::CLIP_FACTOR);
-            report.skipped = words[decision::SKIPPED] != 0;
+            let LastStep::Decided(Some(plan)) = &self.last else { return Ok(report) };
 
-            let Some(plan) = plan else { return Ok(report) };
+            let number = |index: usize| f32::from_bits(words[index]);
             let parts = &self.store.parts;
             let mut sums = vec![None; parts.list.len()];
             let factor =

@@ -22,6 +22,21 @@ pub struct Summary {
     pub loss_scale: f32,
 }
 
+impl Summary {
+    /// From the words of the decision, followed by the loss scale. A step that measured nothing is not
+    /// `is_decided`, and has left the words of an earlier step.
+    pub(super) fn of_words(words: &[u32], is_decided: bool) -> Self {
+        let of_step = |index: usize| is_decided.then(|| words[index]);
+        Self {
+            norm: of_step(decision::NORM).map(f32::from_bits),
+            clip_factor: of_step(decision::CLIP_FACTOR).map_or(1.0, f32::from_bits),
+            skipped: of_step(decision::SKIPPED).is_some_and(|word| word != 0),
+            skipped_steps: words[decision::SKIPPED_STEPS],
+            loss_scale: f32::from_bits(words[decision::COUNT]),
+        }
+    }
+}
+
 /// A [`Summary`] on its way from the device, from [`Optimizer::summary`]. Later steps do not change it.
 /// Dropping it waits as [`wait`](Self::wait) does, except in a browser.
 pub struct PendingSummary {
@@ -73,15 +88,7 @@ impl PendingSummary {
     /// The [async form](crate#async) of [`wait`](Self::wait).
     pub async fn wait_async(self) -> Result<Summary> {
         named_async("summary", async {
-            let words = self.read.wait().await?;
-            let of_step = |index: usize| self.is_decided.then(|| words[index]);
-            Ok(Summary {
-                norm: of_step(decision::NORM).map(f32::from_bits),
-                clip_factor: of_step(decision::CLIP_FACTOR).map_or(1.0, f32::from_bits),
-                skipped: of_step(decision::SKIPPED).is_some_and(|word| word != 0),
-                skipped_steps: words[decision::SKIPPED_STEPS],
-                loss_scale: f32::from_bits(words[decision::COUNT]),
-            })
+            Ok(Summary::of_words(&self.read.wait().await?, self.is_decided))
         })
         .await
     }

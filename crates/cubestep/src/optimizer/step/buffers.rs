@@ -1,13 +1,13 @@
 //! Collects the buffers of a planned step for [`crate::step`], which makes the launches.
 
-use super::plan::PlannedStep;
+use super::plan::BoundPlan;
 use crate::optimizer::settings::Controls;
 use crate::optimizer::store::Parts;
 use crate::recipe::{DynamicScale, Options};
-use crate::step::{Allocations, Clocks, Dynamics, SlabStep, Steering, WholeStep};
+use crate::step::{Allocations, Clocks, Dynamics, SlabOperands, Steering, WholeStep};
 use crate::tensor::state::{Extent, Role};
 
-impl PlannedStep {
+impl BoundPlan {
     /// An optimizer's step. Unless it `ticks`, the averages do not count it, as with the later pieces
     /// of a step.
     pub fn steered<'a>(
@@ -48,7 +48,7 @@ impl PlannedStep {
             let own = |extent| {
                 slab.arrays_where(move |spec| (spec.role, spec.extent) == (Role::Rule, extent))
             };
-            let step = SlabStep {
+            let step = SlabOperands {
                 batches: &plan.batches,
                 segments,
                 table: &plan.table,

@@ -191,7 +191,8 @@ impl<'a> Given<'a> {
                 Key::Name(name) => parts.index_of(name)?,
                 Key::Id(id) => parts.index_of_id(*id)?,
             };
-            let (first, own) = (parts.of_tensors[tensor].start, parts.of_tensor(tensor));
+            let first = parts.of_tensors[tensor].start;
+            let own = parts.of_tensor(tensor);
             let name = format_args!("the gradient of {:?}", own[0].name);
             let held = own[0].range.start..own[own.len() - 1].range.end;
             let range = match *start {

@@ -8,4 +8,4 @@ mod plan;
 pub(super) use checked::CheckedGrads;
 pub(super) use gradients::Given;
 pub use gradients::{Gradients, IntoGradients, TensorKey};
-pub(super) use plan::{PlanCache, PlannedStep, StepPlan};
+pub(super) use plan::{BoundPlan, PlanCache, StepPlan};

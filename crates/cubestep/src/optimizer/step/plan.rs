@@ -15,7 +15,7 @@ use crate::optimizer::store::{Parts, bound_arrays};
 use crate::plan::batch::{Batches, largest_table};
 use crate::plan::segment::{BatchKey, SegmentSpec, SurveySpec};
 use crate::runtime::capture::UploadMark;
-use crate::runtime::launch::{self, Binding, Call, Launch};
+use crate::runtime::launch::{self, Binding, Call, Launch, call_kernel};
 use crate::runtime::{Buffer, Placement};
 use crate::tensor::Holder;
 use crate::tensor::state::{Extent, Role};
@@ -35,7 +35,7 @@ pub(in crate::optimizer) struct StepPlan {
 }
 
 /// A plan, and the buffers of one step that it fits.
-pub(in crate::optimizer) struct PlannedStep {
+pub(in crate::optimizer) struct BoundPlan {
     pub plan: Arc<StepPlan>,
     /// A view of each allocation that the optimizer does not keep.
     pub allocations: Vec<Buffer>,
@@ -49,7 +49,7 @@ pub(in crate::optimizer) struct PlanCache {
 }
 
 impl PlanCache {
-    pub fn plan(&mut self, grads: CheckedGrads, parts: &Parts) -> Checked<PlannedStep> {
+    pub fn plan(&mut self, grads: CheckedGrads, parts: &Parts) -> Checked<BoundPlan> {
         let client = parts.device.client();
         for plan in [&mut self.last, &mut self.earlier] {
             plan.take_if(|plan| plan.uploaded.is_void(client));
@@ -67,7 +67,7 @@ impl PlanCache {
         };
         plan.is_captured.fetch_or(client.is_capturing(), Ordering::Relaxed);
         self.last = Some(plan.clone());
-        Ok(PlannedStep { plan, allocations: grads.allocations })
+        Ok(BoundPlan { plan, allocations: grads.allocations })
     }
 
     pub fn memory(&self) -> impl Iterator<Item = &Buffer> {
@@ -75,7 +75,7 @@ impl PlanCache {
     }
 }
 
-impl PlannedStep {
+impl BoundPlan {
     /// A step with a plan that is in no cache.
     pub fn held(
         CheckedGrads { locations, allocations }: CheckedGrads,
@@ -143,16 +143,15 @@ impl StepPlan {
     }
 
     fn index_tiles(&self) -> Launch<'_> {
-        let (shape, bindings) = (self.batches.segments_shape(), [Binding::updates([&self.table])]);
+        let shape = self.batches.segments_shape();
+        let bindings = [Binding::updates([&self.table])];
         // SAFETY: the table holds the records, and before them a word for each of their tiles.
         unsafe {
             Launch::new(shape, bindings, (), |call, [table], ()| {
                 let records = self.records(&call);
-                index_tiles::launch_unchecked(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    index_tiles::launch_unchecked,
                     table.slice(),
                     records,
                     call.team,
@@ -163,25 +162,22 @@ impl StepPlan {
 
     /// Queues the sum of squares of each segment, in four lanes, as the last step measured it.
     pub fn sums(&self) -> Checked<Buffer> {
-        let (device, len) = (self.table.device(), 4 * self.batches.parts.len().max(1));
+        let device = self.table.device();
+        let len = 4 * self.batches.parts.len().max(1);
         let sums = Buffer::allocate(device, DType::F32, len, Placement::Temporary)?;
-        let (shape, bindings) = (
-            self.batches.segments_shape(),
-            [
-                Binding::writes([&sums]),
-                Binding::reads([&self.partials]),
-                Binding::reads([&self.table]),
-            ],
-        );
+        let shape = self.batches.segments_shape();
+        let bindings = [
+            Binding::writes([&sums]),
+            Binding::reads([&self.partials]),
+            Binding::reads([&self.table]),
+        ];
         // SAFETY: `sums` begins its allocation and has room for each record, whose tiles have partial sums.
         let launch = unsafe {
             Launch::new(shape, bindings, (), |call, [sums, partials, table], ()| {
                 let records = self.records(&call);
-                sum_segments::launch_unchecked(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    sum_segments::launch_unchecked,
                     sums.slice(),
                     partials.slice(),
                     table.slice(),
@@ -201,7 +197,8 @@ fn segments(locations: &Locations, parts: &Parts) -> Vec<SegmentSpec> {
     parts.list.iter().for_each(|part| parts_in_slabs[part.slab] += 1);
     let segments =
         parts.list.iter().zip(&locations.grads).enumerate().filter_map(|(index, (part, &grad))| {
-            let (slab, grad) = (&parts.slabs[part.slab], grad?);
+            let slab = &parts.slabs[part.slab];
+            let grad = grad?;
             let weights =
                 locations.lent.get(index).copied().flatten().unwrap_or(parts.locations[index]);
             // The optimizer pads its own weights, so no two of them share a word.

@@ -162,7 +162,8 @@ impl Store {
             tensors.iter().map(|tensor| tensor.schema.range.len()).fold(0, usize::saturating_add)
                 <= SMALL_CALL;
         let (mut targets, placed) = self.place(&tensors, is_small);
-        let (device, mut scratch) = (&self.parts.device, self.parts.scratch.clone());
+        let device = &self.parts.device;
+        let mut scratch = self.parts.scratch.clone();
         let surveys = placed.iter().map(|Placed { tensor, elements, .. }| {
             let NewTensor { parameter, group, schema, matrices, .. } = &tensors[*tensor];
             scratch.table.add(elements.len(), parameter.holder() == Holder::Owned, device.limits());
@@ -171,14 +172,16 @@ impl Store {
         let surveys: Vec<_> = surveys.collect();
         scratch.allocate(device)?;
 
-        let (mut slabs, mut indices) = (Vec::new(), Vec::new());
+        let mut slabs = Vec::new();
+        let mut indices = Vec::new();
         for Target { kind, layout, existing, tensor } in &mut targets {
             // A slab is closed until this call has succeeded, since a failure may leave numbers in its spare room.
             let growth = is_small.then(|| self.growth.entry(kind.clone()).or_default());
             let earlier = growth.map_or_else(SlabSize::default, |growth| {
                 let open = growth.open.take().filter(|_| existing.is_none());
-                open.into_iter()
-                    .for_each(|open| growth.closed.add(&self.parts.slabs[open].layout.used));
+                if let Some(open) = open {
+                    growth.closed.add(&self.parts.slabs[open].layout.used);
+                }
                 growth.closed.clone()
             });
             indices.push(existing.unwrap_or(self.parts.slabs.len() + slabs.len()));
@@ -196,7 +199,8 @@ impl Store {
             }
         }
         let parts = placed.into_iter().zip(surveys).map(|(placed, survey)| {
-            let (old, index) = (&self.parts.slabs, indices[placed.target]);
+            let old = &self.parts.slabs;
+            let index = indices[placed.target];
             let slab = old.get(index).unwrap_or_else(|| &slabs[index - old.len()]);
             tensors[placed.tensor].start(placed, (index, slab), survey, options)
         });
@@ -209,8 +213,9 @@ impl Store {
             self.parts.slabs[index].layout = layout;
             if let Some(growth) = self.growth.get_mut(&kind).filter(|_| is_small) {
                 let full = growth.open.replace(index);
-                full.into_iter()
-                    .for_each(|full| growth.closed.add(&self.parts.slabs[full].layout.used));
+                if let Some(full) = full {
+                    growth.closed.add(&self.parts.slabs[full].layout.used);
+                }
             }
         }
         parts.into_iter().for_each(|part| self.parts.push(part));
@@ -225,8 +230,9 @@ impl Store {
         groups: &'a GroupList,
     ) -> Checked<Vec<NewTensor<'a>>> {
         let device = &self.parts.device;
-        let (mut names, mut written, mut specs) =
-            (HashSet::new(), DisjointRanges::default(), HashMap::new());
+        let mut names = HashSet::new();
+        let mut written = DisjointRanges::default();
+        let mut specs = HashMap::new();
         let tensors = parameters.iter().zip(seats).map(|(parameter, seat)| {
             let name = &parameter.name;
             check::name("a tensor's name", name)?;
@@ -309,11 +315,13 @@ impl Store {
     /// Cuts `tensors` into parts, and finds each a place. It allocates nothing.
     fn place(&self, tensors: &[NewTensor], is_small: bool) -> (Vec<Target>, Vec<Placed>) {
         let limits = self.parts.device.limits();
-        let (mut targets, mut latest, mut placed) =
-            (Vec::<Target>::new(), HashMap::new(), Vec::new());
+        let mut targets = Vec::<Target>::new();
+        let mut latest = HashMap::new();
+        let mut placed = Vec::new();
         for (index, tensor) in tensors.iter().enumerate() {
-            let (kind, len, specs) =
-                (tensor.kind(), tensor.schema.range.len(), &tensor.schema.specs);
+            let kind = tensor.kind();
+            let len = tensor.schema.range.len();
+            let specs = &tensor.schema.specs;
             let cuts: Vec<_> = match len <= limits.capacity() {
                 true => std::iter::once(0..len).collect(),
                 false => pieces(len, limits.max_piece()).collect(),

@@ -5,10 +5,9 @@ use cubestep_kernels::step::layout::{clock, factor};
 use super::parts::Part;
 use super::tensors::Store;
 use crate::checkpoint::ClockRecord;
-use crate::dtype::DType;
 use crate::error::Checked;
-use crate::ops::{HeldAverage, copy_weights, write_average};
-use crate::runtime::{Buffer, Placement, launch};
+use crate::ops::{HeldAverage, pay_debt};
+use crate::runtime::{Buffer, launch};
 use crate::tensor::Holder;
 use crate::tensor::state::Role;
 
@@ -26,12 +25,20 @@ fn set_debt(average: &HeldAverage, owed: f32) -> Checked {
 }
 
 impl Store {
+    /// A part's piece of the array with `role`, if it has such an array.
+    fn array_of(&self, part: &Part, role: Role) -> Option<Buffer> {
+        let slab = &self.parts.slabs[part.slab];
+        let array = slab.specs.iter().position(|spec| spec.role == role)?;
+        Some(slab.view(array, &part.offsets, part.range.len()))
+    }
+
     pub fn average_of(&self, part: &Part) -> Option<HeldAverage> {
         let slab = &self.parts.slabs[part.slab];
-        let array = slab.specs.iter().position(|spec| spec.role == Role::Average)?;
         Some(HeldAverage {
-            numbers: slab.view(array, &part.offsets, part.range.len()),
+            numbers: self.array_of(part, Role::Average)?,
             clock: slab.factors_of(&part.offsets, factor::CLOCK..factor::CLOCK + clock::COUNT),
+            master: self.array_of(part, Role::Master),
+            dtype: part.weights.dtype(),
         })
     }
 
@@ -83,17 +90,9 @@ impl Store {
         for part in self.parts.of_tensor(tensor) {
             let Some(average) = self.average_of(part) else { continue };
             if part.holder != Holder::Lent {
-                let len = part.range.len();
-                let moved = Buffer::allocate(device, DType::F32, len, Placement::Temporary)?;
-                // SAFETY: all three have the part's length, and `moved` is new.
-                let launches = unsafe {
-                    [
-                        copy_weights(&moved, &average.numbers, None),
-                        write_average(&moved, &average, Some(&part.weights)),
-                        copy_weights(&average.numbers, &moved, None),
-                    ]
-                };
-                launch::run(device, &launches)?;
+                // SAFETY: an average has the length of its weights, and an allocation apart.
+                let launch = unsafe { pay_debt(&average, &part.weights) };
+                launch::run(device, &[launch])?;
             }
             set_debt(&average, 0.0)?;
         }

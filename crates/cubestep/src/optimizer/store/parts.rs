@@ -102,7 +102,8 @@ impl Parts {
 
     /// Registers a part. The parts of one tensor come in a row, and share the pointer to their name.
     pub fn push(&mut self, part: Part) {
-        let (index, weights) = (self.list.len(), &part.weights);
+        let index = self.list.len();
+        let weights = &part.weights;
         match (self.list.last(), self.of_tensors.last_mut()) {
             (Some(last), Some(range)) if Arc::ptr_eq(&last.name, &part.name) => range.end += 1,
             _ => {

@@ -85,10 +85,8 @@ impl Scratch {
     /// Checks that any step can be planned, and allocates whatever has become too small.
     pub fn allocate(&mut self, device: &Device) -> Checked {
         self.table.check(device.limits())?;
-        let (held, most) = (
-            self.words.as_ref().map_or(0, Buffer::len),
-            MAX_WORDS.min(device.limits().capacity() as u64),
-        );
+        let held = self.words.as_ref().map_or(0, Buffer::len);
+        let most = MAX_WORDS.min(device.limits().capacity() as u64);
         if self.used > held {
             check::at_most(
                 "the number of words of the rules' scratch memory",

@@ -80,7 +80,8 @@ impl<'a> Attribute<'a> {
     ) -> Checked<AttributeSpec> {
         let name = &self.name;
         check::name("an attribute's name", name)?;
-        let (count, end) = (self.columns, first_column.saturating_add(self.columns));
+        let count = self.columns;
+        let end = first_column.saturating_add(self.columns);
         check::setting(
             format_args!("the number of columns of {name:?}"),
             count as f64,

@@ -88,7 +88,8 @@ pub(in crate::packed) struct HeldAttribute {
 
 /// `rows` in ranges of at most `most`. If `rows` is empty, the result is one empty range.
 fn cuts(rows: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
-    let (start, empty) = (rows.start, rows.is_empty().then_some(rows.clone()));
+    let start = rows.start;
+    let empty = rows.is_empty().then_some(rows.clone());
     pieces(rows.len(), most.max(1))
         .map(move |range| start + range.start..start + range.end)
         .chain(empty)
@@ -105,7 +106,8 @@ impl HeldAttribute {
         pairs: Option<&Buffer>,
     ) -> Checked<Self> {
         spec.check_rows(rows)?;
-        let (width, capacity) = (spec.width(), device.limits().capacity());
+        let width = spec.width();
+        let capacity = device.limits().capacity();
         let zeros = |len| Buffer::zeroed(device, DType::F32, len);
         let stand_in = (spec.holder == Holder::Lent).then(|| zeros(0)).transpose()?;
         let weights = stand_in.as_ref().or(weights);
@@ -113,7 +115,8 @@ impl HeldAttribute {
         let most = |given: Option<&Buffer>, row: usize| given.map_or(capacity / row, |_| rows);
         let numbers = weights.map_or(spec.pitch(), |_| 0) + pairs.map_or(in_row, |_| 0);
         device.check_room(rows as u64 * (numbers * size_of::<f32>()) as u64)?;
-        let (mut parts, mut row_ranges) = (Vec::new(), Vec::new());
+        let mut parts = Vec::new();
+        let mut row_ranges = Vec::new();
         for part_rows in cuts(0..rows, most(weights, spec.pitch())) {
             let buffer =
                 weights.cloned().map_or_else(|| zeros(part_rows.len() * spec.pitch()), Ok)?;

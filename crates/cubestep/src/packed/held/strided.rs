@@ -8,7 +8,7 @@ use cubestep_kernels::tile::walk::TILE;
 use super::layout::Layout;
 use crate::error::Checked;
 use crate::plan::limits::{Work, address_for};
-use crate::runtime::launch::{self, Binding, Launch};
+use crate::runtime::launch::{self, Binding, Launch, call_kernel};
 use crate::runtime::{Buffer, Device};
 
 /// A table of f32. Whoever makes one sees to it that its rows and columns lie within `buffer`.
@@ -72,7 +72,8 @@ impl RowCopy {
 
     /// The two views must not overlap, and `picks` must hold u32 for all rows.
     fn launch(&self) -> Launch<'_> {
-        let (limits, elements) = (self.to.buffer.device().limits(), self.rows * self.width);
+        let limits = self.to.buffer.device().limits();
+        let elements = self.rows * self.width;
         let buffers = || [&self.to.buffer, &self.from.buffer].into_iter().chain(&self.picks);
         let reach = Buffer::reach(buffers()).max(self.numbers.end);
         let shape = limits.shape(
@@ -92,11 +93,9 @@ impl RowCopy {
         unsafe {
             Launch::new(shape, bindings, (), move |call, [to, from, picks], ()| {
                 let rows = call.jobs(self.rows);
-                copy_rows::launch_unchecked(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    copy_rows::launch_unchecked,
                     to.slice(),
                     from.slice(),
                     RowNumbersLaunch::new(

@@ -18,7 +18,7 @@ const LONGEST_RESIDENT: usize = 1 << 15;
 
 /// See [`cubestep_kernels::matrix`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Engine {
+pub(crate) enum IterationKernel {
     Resident(Piece),
     #[cfg(feature = "nvidia")]
     Hopper,
@@ -27,25 +27,29 @@ pub(crate) enum Engine {
 }
 
 impl MatrixKind {
-    pub fn engine(&self, limits: &Limits) -> Engine {
+    pub fn engine(&self, limits: &Limits) -> IterationKernel {
         let side = self.short_side().next_multiple_of(FRAGMENT);
         let piece = Piece { side, is_tall: self.rows > self.columns };
         if !self.halves {
-            return Engine::EachProduct;
+            return IterationKernel::EachProduct;
         }
         if side <= 2 * FRAGMENT {
             let fits =
                 piece.shared_bytes() <= limits.shared_bytes && resident::UNITS <= limits.max_units;
             let is_resident = fits && self.long_side() <= LONGEST_RESIDENT;
-            return if is_resident { Engine::Resident(piece) } else { Engine::EachProduct };
+            return if is_resident {
+                IterationKernel::Resident(piece)
+            } else {
+                IterationKernel::EachProduct
+            };
         }
         #[cfg(feature = "nvidia")]
         if limits.nvidia == Some(crate::plan::limits::Nvidia::Hopper)
             && self.long_side() <= LONGEST_ON_CORES
         {
-            return Engine::Hopper;
+            return IterationKernel::Hopper;
         }
-        Engine::EachProduct
+        IterationKernel::EachProduct
     }
 }
 

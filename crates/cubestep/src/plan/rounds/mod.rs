@@ -10,7 +10,7 @@ mod room;
 
 use cubestep_kernels::matrix::program::Program;
 
-pub(crate) use engine::Engine;
+pub(crate) use engine::IterationKernel;
 pub(crate) use layout::{BlockRun, Matrices, MatrixKind};
 pub(crate) use room::{MatricesId, Turn, WorkPlan, WorkRoom};
 

@@ -218,7 +218,8 @@ mod tests {
     #[test]
     fn a_large_stack_goes_in_slices_of_whole_tiles() {
         for shape in [[128, 768, 2048], [1000, 1000, 1000], [70_001, 33, 65]] {
-            let (stack, room) = (matrices(&shape), room_of(&shape, 3));
+            let stack = matrices(&shape);
+            let room = room_of(&shape, 3);
             assert_eq!(room.combined(ROOM, usize::max), ROOM);
             let turn = stack.turn(3, room);
             assert!(room.times(stack.room_of(turn)) >= 1);
@@ -242,7 +243,8 @@ mod tests {
 
     #[test]
     fn matrices_that_are_added_one_by_one_cause_few_allocations() {
-        let (mut plan, mut allocations) = (WorkPlan::default(), 0);
+        let mut plan = WorkPlan::default();
+        let mut allocations = 0;
         for _ in 0..500 {
             plan.add(&matrices(&[256, 256]), &WITH_CORES);
             let wanted = plan.wanted_room(&WITH_CORES);

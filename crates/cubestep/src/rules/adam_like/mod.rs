@@ -1,11 +1,6 @@
 //! Rules that keep a first moment, as Adam does, and scale it in some other way.
 
-mod adamax;
-mod adan;
-mod nadam;
-mod radam;
-
-pub use adamax::Adamax;
-pub use adan::Adan;
-pub use nadam::NAdam;
-pub use radam::RAdam;
+pub(super) mod adamax;
+pub(super) mod adan;
+pub(super) mod nadam;
+pub(super) mod radam;

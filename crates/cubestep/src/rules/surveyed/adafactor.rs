@@ -51,7 +51,8 @@ impl Rule for Adafactor {
     }
 
     fn coefficients(&self) -> Result<Vec<f64>, ErrorKind> {
-        let (fade, least) = (-self.beta2_decay, self.eps.0.unwrap_or(f32::EPSILON.into()));
+        let fade = -self.beta2_decay;
+        let least = self.eps.0.unwrap_or(f32::EPSILON.into());
         check::setting("beta2_decay", self.beta2_decay, fade >= 0.0, "at most 0")?;
         let mut values = vec![0.0; k::COUNT];
         // From this exponent on, the share is 0 in f32 at every step but the first.

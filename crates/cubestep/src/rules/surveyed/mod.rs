@@ -1,11 +1,6 @@
 //! Rules that look at a whole tensor before they update it.
 
-mod adafactor;
-mod lamb;
-mod muon;
+pub(super) mod adafactor;
+pub(super) mod lamb;
+pub(super) mod muon;
 mod triples;
-
-pub use adafactor::Adafactor;
-pub use lamb::Lamb;
-pub(super) use muon::VARIANCES;
-pub use muon::{AdjustLr, Muon, OutputAxis};

@@ -76,7 +76,7 @@ rule_settings! {
         /// Whether to even out the update's outputs, as NorMuon does (arXiv 2510.05491). Each output then has one
         /// number in the state array `variance_neuron`. Off by default.
         normuon: bool = false,
-        /// The decay rate of those numbers, in [0, 1). The default is 0.95.
+        /// The decay rate of those numbers, in [0, 1). The default is 0.95. Another value needs `normuon`.
         normuon_beta2: f64 = 0.95,
     }
 }
@@ -172,6 +172,12 @@ impl Rule for Muon {
     }
 
     fn check_new_settings(&self) -> Result<(), ErrorKind> {
+        if !self.normuon && self.normuon_beta2 != Self::new().normuon_beta2 {
+            return Err(ErrorKind::Misuse {
+                cause: "`normuon_beta2` is set, but would have no effect without `normuon`".into(),
+                remedy: "add `normuon(true)`, or leave `normuon_beta2` unset".into(),
+            });
+        }
         let is_polar_express = self.ns_schedule == triples::polar_express();
         let fits = !is_polar_express || self.ns_steps == self.ns_schedule.len();
         let expected = "5, which is what `polar_express` takes";

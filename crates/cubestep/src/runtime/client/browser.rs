@@ -56,7 +56,8 @@ pub(super) async fn request_device(device: &cubecl::wgpu::WgpuDevice) -> Result<
 /// A copy of a whole allocation, for a launch that reads and writes it through different bindings.
 pub(crate) fn copy_of(client: &Client, handle: &Handle) -> Handle {
     const UNITS: usize = 256;
-    let (copy, words) = (client.empty(handle.size() as usize), handle.size() as usize / 4);
+    let copy = client.empty(handle.size() as usize);
+    let words = handle.size() as usize / 4;
     let cubes = CubeCount::Static(words.div_ceil(UNITS).clamp(1, 4096) as u32, 1, 1);
     // SAFETY: both allocations have `words` words.
     unsafe {

@@ -5,6 +5,8 @@ pub(crate) mod faults;
 pub(crate) mod foreign;
 mod numbering;
 pub(super) mod nvidia;
+#[cfg(feature = "rocm")]
+mod rocm;
 
 use std::fmt;
 use std::str::FromStr;
@@ -34,6 +36,12 @@ impl Backend {
         let absent =
             |reason: &dyn fmt::Display| ErrorKind::NoDevice { reason: format!("{self}: {reason}") };
         self.check_number(number)?;
+        #[cfg(feature = "rocm")]
+        if self == Self::Rocm
+            && let Some(obstacle) = rocm::obstacle(number)
+        {
+            return Err(absent(&obstacle));
+        }
         let device = match self {
             #[cfg(feature = "wgpu")]
             Self::Wgpu if browser::IN_BROWSER => return Ok(wgpu::browser_client()),
@@ -73,7 +81,6 @@ impl Backend {
 }
 
 /// Whether the client's compiler takes a variable that points to any of several buffers. CubeCL's LLVM compilers do.
-/// ROCm is left out, since no test runs its kernels.
 pub(super) fn has_pointers(client: &Client) -> bool {
     match Backend::of_client(client) {
         Some(Backend::Cpu) => true,
@@ -81,6 +88,11 @@ pub(super) fn has_pointers(client: &Client) -> bool {
         Some(Backend::Cuda) => {
             use cubecl::cuda::compiler::CudaBackend;
             CudaBackend::default() == CudaBackend::Llvm
+        }
+        #[cfg(feature = "rocm")]
+        Some(Backend::Rocm) => {
+            use cubecl::hip::compiler::HipBackend;
+            HipBackend::default() == HipBackend::Llvm
         }
         _ => foreign::locator_of(client).is_some(),
     }

@@ -5,10 +5,10 @@ use cubestep_kernels::matrix::nvidia::hopper::{
 };
 
 use super::stack::Stack;
-use crate::runtime::launch::{Binding, Launch};
-use crate::step::slab::SlabStep;
+use crate::runtime::launch::{Binding, Launch, call_kernel};
+use crate::step::slab::SlabOperands;
 
-pub(super) fn launches<'a>(step: &SlabStep<'a>, stack: Stack<'a>) -> [Launch<'a>; 2] {
+pub(super) fn launches<'a>(step: &SlabOperands<'a>, stack: Stack<'a>) -> [Launch<'a>; 2] {
     let limits = stack.limits();
     let buffers = || Binding::updates(&stack.work.buffers);
     let signals = || Binding::updates([&stack.work.signals]);
@@ -23,11 +23,9 @@ pub(super) fn launches<'a>(step: &SlabStep<'a>, stack: Stack<'a>) -> [Launch<'a>
             is_tall,
             move |call, [buffers, signals], is_tall| {
                 let stack = stack.argument(&call);
-                prepare_signals::launch_unchecked(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    prepare_signals::launch_unchecked,
                     buffers.slots(),
                     signals.slice(),
                     stack,
@@ -51,11 +49,9 @@ pub(super) fn launches<'a>(step: &SlabStep<'a>, stack: Stack<'a>) -> [Launch<'a>
             stack.program,
             move |call, [buffers, signals, factors, table], program| {
                 let stack = stack.argument(&call);
-                iterate_on_hopper::launch_unchecked(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    iterate_on_hopper::launch_unchecked,
                     buffers.slots(),
                     signals.slice(),
                     factors.slice(),

@@ -17,14 +17,14 @@ use stack::Stack;
 use staging::StagedBlocks;
 
 use super::pass::TilePass;
-use super::slab::SlabStep;
+use super::slab::SlabOperands;
 use super::update;
 use crate::plan::batch::{Batch, Round};
-use crate::plan::rounds::{Engine, MatrixKind};
+use crate::plan::rounds::{IterationKernel, MatrixKind};
 use crate::plan::span::pieces;
 use crate::runtime::launch::Launch;
 
-pub(super) fn iterate_and_update<'a>(step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+pub(super) fn iterate_and_update<'a>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     for round in &step.batches.rounds[step.segments.rounds.clone()] {
         for (matrices, tiles) in round.matrices.slices(round.turn) {
             run_slice(step, round, matrices, tiles, launches);
@@ -34,7 +34,7 @@ pub(super) fn iterate_and_update<'a>(step: &SlabStep<'a>, launches: &mut Vec<Lau
 
 /// Appends the launches for `matrices` of each of the round's tensors, which lie in its `tiles`.
 fn run_slice<'a>(
-    step: &SlabStep<'a>,
+    step: &SlabOperands<'a>,
     round: &'a Round,
     matrices: Range<usize>,
     tiles: Range<usize>,
@@ -89,18 +89,18 @@ fn run_slice<'a>(
 }
 
 /// Appends the launches of the whole program, and returns the number of the buffer with the result.
-fn iterate<'a>(step: &SlabStep<'a>, stack: Stack<'a>, launches: &mut Vec<Launch<'a>>) -> usize {
+fn iterate<'a>(step: &SlabOperands<'a>, stack: Stack<'a>, launches: &mut Vec<Launch<'a>>) -> usize {
     if stack.program.steps == 0 {
         return 0;
     }
     match stack.kind.engine(stack.limits()) {
-        Engine::Resident(piece) => {
+        IterationKernel::Resident(piece) => {
             launches.push(resident::launch(step, stack, piece));
             return 0;
         }
         #[cfg(feature = "nvidia")]
-        Engine::Hopper => launches.extend(hopper::launches(step, stack)),
-        Engine::EachProduct => {
+        IterationKernel::Hopper => launches.extend(hopper::launches(step, stack)),
+        IterationKernel::EachProduct => {
             for instruction in stack.program.instructions() {
                 launches.push(products::launch(step, stack, instruction));
             }

@@ -9,8 +9,8 @@ use cubestep_kernels::rules::surveyed::muon::WORK_SCALE;
 
 use super::stack::Stack;
 use crate::plan::limits::Work;
-use crate::runtime::launch::{Access, Binding, Call, Launch};
-use crate::step::slab::SlabStep;
+use crate::runtime::launch::{Access, Binding, Call, Launch, call_kernel};
+use crate::step::slab::SlabOperands;
 
 #[derive(Clone, Copy)]
 struct Product<'a> {
@@ -22,7 +22,7 @@ struct Product<'a> {
 }
 
 pub(super) fn launch<'a>(
-    step: &SlabStep<'a>,
+    step: &SlabOperands<'a>,
     stack: Stack<'a>,
     instruction: Instruction,
 ) -> Launch<'a> {
@@ -64,7 +64,8 @@ impl<'a> Product<'a> {
 
     /// The tiles of each result, if a tile has `size` rows and columns.
     fn tiles(&self, size: usize) -> usize {
-        let (down, across) = (self.rows.div_ceil(size), self.columns.div_ceil(size));
+        let down = self.rows.div_ceil(size);
+        let across = self.columns.div_ceil(size);
         if self.is_symmetric() { down * (down + 1) / 2 } else { down * across }
     }
 
@@ -88,7 +89,7 @@ impl<'a> Product<'a> {
         )
     }
 
-    fn bindings(&self, step: &SlabStep<'a>) -> [Binding<'a>; 5] {
+    fn bindings(&self, step: &SlabOperands<'a>) -> [Binding<'a>; 5] {
         let buffers = &self.stack.work.buffers;
         // The two operands may be one buffer. Bound twice, it needs no kernel of its own.
         let operand = |buffer: usize| Binding::planned(Access::Read, [Some(&buffers[buffer])]);
@@ -101,7 +102,7 @@ impl<'a> Product<'a> {
         ]
     }
 
-    fn on_cores(self, step: &SlabStep<'a>) -> Launch<'a> {
+    fn on_cores(self, step: &SlabOperands<'a>) -> Launch<'a> {
         let limits = self.stack.limits();
         let tiling = limits.tiling_on_cores(self.rows, self.columns, self.depth);
         let shape = limits.cubes_of(tiling.units(), self.jobs(tiling.size), step.batches.address);
@@ -115,11 +116,9 @@ impl<'a> Product<'a> {
                 (turned, tiling),
                 move |call, [out, left, right, factors, table], (turned, tiling)| {
                     let product = self.argument(&call, tiling.size);
-                    multiply_on_cores::launch_unchecked(
-                        call.client,
-                        call.cubes,
-                        call.units,
-                        call.address,
+                    call_kernel!(
+                        call,
+                        multiply_on_cores::launch_unchecked,
                         tiling.lanes,
                         out.slice(),
                         left.slice(),
@@ -138,7 +137,7 @@ impl<'a> Product<'a> {
     #[cfg(feature = "nvidia")]
     fn with_copies(
         self,
-        step: &SlabStep<'a>,
+        step: &SlabOperands<'a>,
         tiling: cubestep_kernels::matrix::cores::tiling::Tiling,
     ) -> Launch<'a> {
         use cubestep_kernels::matrix::nvidia::ampere::multiply_with_copies;
@@ -157,11 +156,9 @@ impl<'a> Product<'a> {
                 (turned, tiling),
                 move |call, [out, left, right, factors, table], (turned, tiling)| {
                     let product = self.argument(&call, tiling.size);
-                    multiply_with_copies::launch_unchecked(
-                        call.client,
-                        call.cubes,
-                        call.units,
-                        call.address,
+                    call_kernel!(
+                        call,
+                        multiply_with_copies::launch_unchecked,
                         out.slice(),
                         left.slice(),
                         right.slice(),
@@ -176,7 +173,7 @@ impl<'a> Product<'a> {
         }
     }
 
-    fn plainly(self, step: &SlabStep<'a>) -> Launch<'a> {
+    fn plainly(self, step: &SlabOperands<'a>) -> Launch<'a> {
         let limits = self.stack.limits();
         let tiling = limits.plain_tiling(self.rows, self.columns, self.depth);
         let shape = limits.cubes_of(tiling.units(), self.jobs(tiling.size()), step.batches.address);
@@ -189,11 +186,9 @@ impl<'a> Product<'a> {
                 (turned, tiling),
                 move |call, [out, left, right, factors, table], (turned, tiling)| {
                     let product = self.argument(&call, tiling.size());
-                    multiply_plainly::launch_unchecked(
-                        call.client,
-                        call.cubes,
-                        call.units,
-                        call.address,
+                    call_kernel!(
+                        call,
+                        multiply_plainly::launch_unchecked,
                         out.slice(),
                         left.slice(),
                         right.slice(),
@@ -208,7 +203,7 @@ impl<'a> Product<'a> {
         }
     }
 
-    fn on_threads(self, step: &SlabStep<'a>) -> Launch<'a> {
+    fn on_threads(self, step: &SlabOperands<'a>) -> Launch<'a> {
         let limits = self.stack.limits();
         let sizes = [self.rows, self.columns, self.depth];
         let terms = sizes.into_iter().fold(self.stack.count(), usize::saturating_mul);
@@ -232,11 +227,9 @@ impl<'a> Product<'a> {
                 (turned, vectors),
                 move |call, [out, left, right, factors, table], (turned, vectors)| {
                     let product = self.argument(&call, threads::SIZE);
-                    multiply_on_threads::launch_unchecked(
-                        call.client,
-                        call.cubes,
-                        call.units,
-                        call.address,
+                    call_kernel!(
+                        call,
+                        multiply_on_threads::launch_unchecked,
                         out.slice(),
                         left.slice(),
                         right.slice(),

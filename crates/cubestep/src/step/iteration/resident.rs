@@ -3,10 +3,10 @@
 use cubestep_kernels::matrix::resident::{self, Piece, iterate_in_cubes};
 
 use super::stack::Stack;
-use crate::runtime::launch::{Binding, Launch};
-use crate::step::slab::SlabStep;
+use crate::runtime::launch::{Binding, Launch, call_kernel};
+use crate::step::slab::SlabOperands;
 
-pub(super) fn launch<'a>(step: &SlabStep<'a>, stack: Stack<'a>, piece: Piece) -> Launch<'a> {
+pub(super) fn launch<'a>(step: &SlabOperands<'a>, stack: Stack<'a>, piece: Piece) -> Launch<'a> {
     let shape = stack.limits().cubes_of(resident::UNITS, stack.count(), step.batches.address);
     let bindings = [
         Binding::updates([&stack.work.buffers[0]]),
@@ -22,11 +22,9 @@ pub(super) fn launch<'a>(step: &SlabStep<'a>, stack: Stack<'a>, piece: Piece) ->
             (stack.program, piece),
             move |call, [data, factors, table], (program, piece)| {
                 let stack = stack.argument(&call);
-                iterate_in_cubes::launch_unchecked(
-                    call.client,
-                    call.cubes,
-                    call.units,
-                    call.address,
+                call_kernel!(
+                    call,
+                    iterate_in_cubes::launch_unchecked,
                     data.slice(),
                     factors.slice(),
                     table.slice(),

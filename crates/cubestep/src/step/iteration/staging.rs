@@ -17,8 +17,8 @@ use crate::plan::batch::Round;
 use crate::plan::limits::{LaunchShape, Work};
 use crate::plan::rounds::BlockRun;
 use crate::runtime::Buffer;
-use crate::runtime::launch::{Binding, Call, Launch};
-use crate::step::slab::SlabStep;
+use crate::runtime::launch::{Binding, Call, Launch, call_kernel};
+use crate::step::slab::SlabOperands;
 
 /// The blocks of one run, in each matrix that a round has in the stage.
 #[derive(Clone, Copy)]
@@ -33,14 +33,15 @@ pub(super) struct StagedBlocks<'a> {
 
 impl<'a> StagedBlocks<'a> {
     /// Appends the launches that fill the stack.
-    pub fn gather(self, step: &SlabStep<'a>, launches: &mut Vec<Launch<'a>>) {
+    pub fn gather(self, step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
         launches.extend([self.measure(step), self.scale(step), self.copy_in(step)]);
     }
 
     /// Appends the launches that bring the stack back from buffer number `result`.
-    pub fn scatter(self, step: &SlabStep<'a>, result: usize, launches: &mut Vec<Launch<'a>>) {
+    pub fn scatter(self, step: &SlabOperands<'a>, result: usize, launches: &mut Vec<Launch<'a>>) {
         let buffers = &self.stack.work.buffers;
-        let (stack, sums) = (&buffers[result], &buffers[1 - result]);
+        let stack = &buffers[result];
+        let sums = &buffers[1 - result];
         if let Some(variances) = step.variances {
             launches.push(self.track(step, variances, sums, stack));
             launches.push(self.rescale(step, variances, sums));
@@ -57,7 +58,8 @@ impl<'a> StagedBlocks<'a> {
     }
 
     fn argument(&self, call: &Call) -> BlocksLaunch {
-        let (matrices, run) = (&self.round.matrices, self.run);
+        let matrices = &self.round.matrices;
+        let run = self.run;
         BlocksLaunch::new(
             call.jobs(self.stack.count()),
             run.rows,
@@ -77,8 +79,9 @@ impl<'a> StagedBlocks<'a> {
     }
 
     /// The shape of a launch with `jobs` for each block.
-    fn shape(&self, step: &SlabStep, jobs: usize) -> LaunchShape {
-        let (limits, count) = (self.stack.limits(), self.stack.count());
+    fn shape(&self, step: &SlabOperands, jobs: usize) -> LaunchShape {
+        let limits = self.stack.limits();
+        let count = self.stack.count();
         let elements = count * self.run.rows * self.run.columns;
         limits.shape(
             limits.vectors(false),
@@ -93,7 +96,7 @@ impl<'a> StagedBlocks<'a> {
         (self.run.rows * self.run.columns).div_ceil(TILE)
     }
 
-    fn measure(self, step: &SlabStep<'a>) -> Launch<'a> {
+    fn measure(self, step: &SlabOperands<'a>) -> Launch<'a> {
         let bindings =
             [Binding::updates([self.partials()]), Binding::reads([&self.stack.work.stage])];
         // SAFETY: the round was planned to fit the stage and the stack, and the module's heading says
@@ -105,11 +108,9 @@ impl<'a> StagedBlocks<'a> {
                 (),
                 move |call, [partials, stage], ()| {
                     let blocks = self.argument(&call);
-                    measure_blocks::launch_unchecked(
-                        call.client,
-                        call.cubes,
-                        call.units,
-                        call.address,
+                    call_kernel!(
+                        call,
+                        measure_blocks::launch_unchecked,
                         partials.slice(),
                         stage.slice(),
                         blocks,
@@ -120,7 +121,7 @@ impl<'a> StagedBlocks<'a> {
         }
     }
 
-    fn scale(self, step: &SlabStep<'a>) -> Launch<'a> {
+    fn scale(self, step: &SlabOperands<'a>) -> Launch<'a> {
         let bindings = [
             Binding::updates([self.scales()]),
             Binding::reads([self.partials()]),
@@ -135,11 +136,9 @@ impl<'a> StagedBlocks<'a> {
                 (),
                 move |call, [scales, partials, factors, table], ()| {
                     let blocks = self.argument(&call);
-                    scale_blocks::launch_unchecked(
-                        call.client,
-                        call.cubes,
-                        call.units,
-                        call.address,
+                    call_kernel!(
+                        call,
+                        scale_blocks::launch_unchecked,
                         scales.slice(),
                         partials.slice(),
                         factors.slice(),
@@ -152,8 +151,9 @@ impl<'a> StagedBlocks<'a> {
         }
     }
 
-    fn copy_in(self, step: &SlabStep<'a>) -> Launch<'a> {
-        let (kind, work) = (self.run.kind, self.stack.work);
+    fn copy_in(self, step: &SlabOperands<'a>) -> Launch<'a> {
+        let kind = self.run.kind;
+        let work = self.stack.work;
         let shape = self.shape(step, (kind.rows * kind.columns).div_ceil(TILE));
         let bindings = [
             Binding::updates([&work.buffers[0]]),
@@ -190,7 +190,7 @@ impl<'a> StagedBlocks<'a> {
 
     fn track(
         self,
-        step: &SlabStep<'a>,
+        step: &SlabOperands<'a>,
         variances: &'a Buffer,
         sums: &'a Buffer,
         stack: &'a Buffer,
@@ -235,7 +235,12 @@ impl<'a> StagedBlocks<'a> {
         }
     }
 
-    fn rescale(self, step: &SlabStep<'a>, variances: &'a Buffer, sums: &'a Buffer) -> Launch<'a> {
+    fn rescale(
+        self,
+        step: &SlabOperands<'a>,
+        variances: &'a Buffer,
+        sums: &'a Buffer,
+    ) -> Launch<'a> {
         let bindings = [
             Binding::updates([self.scales()]),
             Binding::reads([variances]),
@@ -250,11 +255,9 @@ impl<'a> StagedBlocks<'a> {
                 (),
                 move |call, [scales, variances, sums, table], ()| {
                     let blocks = self.argument(&call);
-                    rescale_blocks::launch_unchecked(
-                        call.client,
-                        call.cubes,
-                        call.units,
-                        call.address,
+                    call_kernel!(
+                        call,
+                        rescale_blocks::launch_unchecked,
                         scales.slice(),
                         variances.slice(),
                         sums.slice(),
@@ -267,7 +270,7 @@ impl<'a> StagedBlocks<'a> {
         }
     }
 
-    fn copy_out(self, step: &SlabStep<'a>, stack: &'a Buffer) -> Launch<'a> {
+    fn copy_out(self, step: &SlabOperands<'a>, stack: &'a Buffer) -> Launch<'a> {
         let bindings = [
             Binding::updates([&self.stack.work.stage]),
             Binding::reads([stack]),

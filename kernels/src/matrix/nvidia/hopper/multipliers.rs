@@ -57,7 +57,8 @@ fn add_lower_powers(
     multiplier: u32,
     #[comptime] across: u32,
 ) {
-    let (plane, lane) = (UNIT_POS / 32 % 4, UNIT_POS % 32);
+    let plane = UNIT_POS / 32 % 4;
+    let lane = UNIT_POS % 32;
     let first_row = ticket.row + multiplier * BOX + plane * 16 + lane / 4;
     let first_column = ticket.column + across * BOX + lane % 4 * 2;
     let mut quarters = Array::<u32>::new(4usize);

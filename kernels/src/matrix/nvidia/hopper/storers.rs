@@ -34,7 +34,8 @@ fn transpose(address: u32) {
 /// `pair`, with the elements that lie above the diagonal of its quarter replaced by their mirror images.
 #[cube]
 fn symmetric_pair(pair: u32) -> u32 {
-    let (row, column) = (UNIT_POS % 32 / 4, UNIT_POS % 4 * 2);
+    let row = UNIT_POS % 32 / 4;
+    let column = UNIT_POS % 4 * 2;
     let kept = select(column <= row, 0xffffu32, 0u32) | select(column < row, 0xffff_0000u32, 0u32);
     pair & kept | ptx::transposed_pair(pair) & !kept
 }

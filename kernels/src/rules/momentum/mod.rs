@@ -1,0 +1,4 @@
+//! Rules that keep no second moment.
+
+pub mod lion;
+pub mod sgd;
