@@ -5,6 +5,7 @@
 //! wave starts with.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::memory::{Memory, POISON};
@@ -37,6 +38,8 @@ struct Descriptor {
     wants_position: [bool; 3],
     /// A bit for each of the pointers that the first scalar registers can hold.
     wanted_pointers: u64,
+    /// The words of the arguments that the scalar registers after those pointers hold. HIP's own copy has some.
+    preloaded: Range<usize>,
     lanes: usize,
 }
 
@@ -53,10 +56,14 @@ impl Descriptor {
         let resources_2 = field(52, 4);
         let properties = field(56, 2);
         assert_eq!((resources_1 >> 12) & 0xff, 0xf0, "it rounds or flushes unlike IEEE 754");
-        assert_eq!(field(58, 2), 0, "it preloads its arguments");
+        let preload = field(58, 2) as usize;
+        let preloaded = (preload >> 7)..(preload >> 7) + (preload & 0x7f);
+        // The first 256 bytes of such a kernel are for cards that cannot preload.
+        let skipped = if preloaded.is_empty() { 0 } else { 256 };
         Self {
             private_bytes: field(4, 4) as usize,
-            entry: address.wrapping_add(field(16, 8)),
+            entry: address.wrapping_add(field(16, 8)) + skipped,
+            preloaded,
             // CDNA's accumulators are kept after all 256 ordinary registers.
             vector_registers: match module.family {
                 Family::Cdna => 512,
@@ -89,6 +96,10 @@ impl Descriptor {
                 scalars[next + 1] = (value >> 32) as u32;
                 next += registers;
             }
+        }
+        for (register, word) in (next..).zip(self.preloaded.clone()) {
+            // SAFETY: the arguments are in the host's memory, and the compiler preloads only words that they have.
+            scalars[register] = unsafe { (packet.arguments as *const u32).add(word).read() };
         }
 
         if family == Family::Rdna4 {
