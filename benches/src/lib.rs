@@ -21,9 +21,10 @@ mod widths;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::Parser;
 use cubestep::{Backend, Device};
+use cubestep_tests::foreign;
 
 use choice::Choice;
 pub use model::gpt2;
@@ -97,6 +98,9 @@ struct Args {
     /// Do without the kernel that only Hopper runs
     #[arg(long)]
     portable: bool,
+    /// Take the device of `cubestep-foreign` for the backend, which must be cpu or cuda
+    #[arg(long, requires = "backend")]
+    foreign: bool,
     /// Also write the rows to this file, as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -111,7 +115,12 @@ struct Args {
 /// Measures what the command line asks for, and prints a table.
 pub fn main() -> Result<()> {
     let args = Args::parse();
-    let device = args.backend.map_or_else(Device::best, Device::open)?;
+    let device = match (args.backend, args.foreign) {
+        (Some(Backend::Cpu), true) => foreign::open_cpu()?,
+        (Some(Backend::Cuda), true) => foreign::open_cuda()?,
+        (_, true) => bail!("only cpu and cuda have a foreign device"),
+        (backend, false) => backend.map_or_else(Device::best, Device::open)?,
+    };
     let device = if args.portable { device.portable() } else { device };
     if let Some(model) = args.first_step_of {
         return whole_loop::print_first_step(&device, model);

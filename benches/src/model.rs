@@ -3,6 +3,7 @@
 use anyhow::Result;
 use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter, Recording, Rule};
 use cubestep_tests::compare::close;
+use cubestep_tests::foreign::by_pointer;
 use cubestep_tests::oracle::{self, Tensor};
 
 use crate::input::{self, ends};
@@ -161,5 +162,44 @@ pub fn measure(
             optimizer.sync()?;
         }
     }
+    if lengths.iter().all(|&len| 4 * len as u64 <= device.max_buffer_bytes()) {
+        table.push(time_lent(device, workload, lengths)?);
+    }
     Ok(())
+}
+
+/// A buffer of the same memory that knows nothing of `buffer`, as an adapter makes for each of a framework's tensors.
+fn taken_anew(buffer: &Buffer) -> Result<Buffer> {
+    if buffer.device().backend().is_none() {
+        // SAFETY: the caller's buffer outlives the step.
+        return unsafe { by_pointer(buffer.clone()) };
+    }
+    let handle = buffer.handle().0.clone();
+    Ok(Buffer::adopt(buffer.device(), handle, buffer.dtype(), &[buffer.len()], &[1])?)
+}
+
+/// A step as an adapter takes it: it lends all weights and gradients, and the gradients lie elsewhere than last time.
+fn time_lent(device: &Device, workload: &str, lengths: &[usize]) -> Result<Row> {
+    let mut optimizer = Optimizer::new(device, AdamW::new(), Options::new())?;
+    let tensors = || lengths.iter().enumerate();
+    optimizer.add(tensors().map(|(i, &len)| Parameter::lent(&i.to_string(), len)))?;
+    let weights = tensors().map(|(i, &len)| input::upload(device, 2 * i, 0..len));
+    let weights = weights.collect::<Result<Vec<_>, _>>()?;
+    let mut grads = [gradients(&optimizer, Mode::Plain)?, gradients(&optimizer, Mode::Plain)?];
+    let mut step = || -> Result<()> {
+        grads.swap(0, 1);
+        let pairs = weights.iter().zip(&grads[0]);
+        let pairs = pairs.map(|(own, grad)| Ok((taken_anew(own)?, taken_anew(grad)?)));
+        let pairs = pairs.collect::<Result<Vec<_>>>()?;
+        Ok(optimizer.step_lent(pairs.iter().map(|(own, grad)| Some((own, grad))))?)
+    };
+    step()?;
+    let last = lengths.len() - 1;
+    for range in ends(lengths[last]) {
+        let mut want = Tensor::new(&input::values(2 * last, range.clone()));
+        want.advance(&AdamW::new().into(), &input::values(2 * last + 1, range.clone()), 1.0);
+        close("weights", &weights[last].slice(range)?.read::<f32>()?, &want.weights, 5e-6)?;
+    }
+    let bytes = 28 * lengths.iter().sum::<usize>();
+    Row::time(device, (workload, "lent_step"), bytes, step, || device.sync())
 }

@@ -39,14 +39,16 @@ pub(crate) fn cases_of(backend: &str) -> impl Iterator<Item = &'static Case> + u
     lists.iter().copied().flatten()
 }
 
-pub(crate) fn open_cpu() -> Result<Device> {
+/// The foreign device of the host.
+pub fn open_cpu() -> Result<Device> {
     #[cfg(feature = "foreign-cpu")]
     return Ok(CpuDevice::new()?.device().clone());
     #[cfg(not(feature = "foreign-cpu"))]
     anyhow::bail!("turn on the feature `foreign-cpu` of cubestep-tests")
 }
 
-pub(crate) fn open_cuda() -> Result<Device> {
+/// A foreign device of the first GPU, on a new stream.
+pub fn open_cuda() -> Result<Device> {
     #[cfg(feature = "foreign-cuda")]
     {
         let context = std::panic::catch_unwind(|| CudaContext::new(0))

@@ -25,8 +25,8 @@ xflags::xflags! {
 }
 
 /// The tests of a foreign device's own code. Its kernels are those of the other backends.
-const FOREIGN_SAMPLE: [&str; 4] =
-    ["::buffers::", "::failures::", "::custom::", "::programs::adam_and_sgd"];
+const FOREIGN_SAMPLE: [&str; 5] =
+    ["::addresses::", "::buffers::", "::failures::", "::custom::", "::programs::adam_and_sgd"];
 
 /// The tests that depend most on the order of arithmetic. The two that are skipped take minutes.
 const METAL_SAMPLE: [&str; 8] = [
@@ -48,6 +48,7 @@ const CDNA_SAMPLE: &[&str] = &[
     "callers_graph",
     "recording",
     "::adam::",
+    "::addresses::",
     "::failures::",
     "::pinned::",
     "::muon::muon_in_f32",

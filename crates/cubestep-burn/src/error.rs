@@ -49,6 +49,12 @@ pub enum Error {
         "the optimizer has no average of this model's parameters; see `OptimizerConfig::average_all`"
     )]
     NoAverage,
+    /// A step was taken, and must not be taken again. This error then kept some averages from moving, and they catch up
+    /// in the next step.
+    #[error(
+        "the step was taken, but the averages of parameters with no gradient did not move: {0}"
+    )]
+    IdleAverages(Box<Error>),
     /// The checkpoint has an average of this tensor, whose group here keeps none.
     #[error(
         "the checkpoint has an average of {0:?}, and this optimizer keeps none of it; call `OptimizerConfig::average_all`, or drop the average with `allow_extra()`"

@@ -60,6 +60,10 @@ pub enum Error {
         "there is no average to swap {0} for these variables; `average_all` keeps one, and `swap_in_average` swaps it in"
     )]
     NoAverage(&'static str),
+    /// A step was taken, and must not be taken again. This error then kept some averages from moving, and they catch up
+    /// in the next step.
+    #[error("the step was taken, but the averages of variables with no gradient did not move: {0}")]
+    IdleAverages(Box<Error>),
     /// The optimizer trains another variable under this name.
     #[error(
         "{0:?} has been replaced by a new variable; give the old variable its values with `Var::set`, or make a new optimizer"

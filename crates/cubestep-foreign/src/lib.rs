@@ -3,8 +3,6 @@
 //!
 //! A `CudaDevice` needs the `cuda` feature, and a `CpuDevice` the `cpu` feature. Each gives a [`cubestep::Device`], on
 //! which all of cubestep works, and *wraps* your memory in a [`cubestep::Buffer`] with no copy.
-//!
-//! Such a device has no graphs, so a replay of a recording is a plain step.
 
 #![cfg(any(feature = "cpu", feature = "cuda"))]
 

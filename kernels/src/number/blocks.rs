@@ -8,7 +8,8 @@
 //!   span 63 powers of two and all of f32, respectively. A block takes this grid while one second moment dwarfs
 //!   another. On the fine grid the smaller moment would be raised to the window, and its weight would stand still
 //!   until the larger moment had decayed. On the coarse grid an element's moments share their noise, and so tend
-//!   to round the same way. That keeps a rounding from raising `m / sqrt(v)` more than 1.5 times.
+//!   to round the same way. That keeps a rounding from raising `m / sqrt(v)` more than 1.5 times. A second moment's
+//!   logarithm is right on average there: see `as_logarithm`.
 //!
 //! Neither grid moves with the window, so coding a block twice changes nothing. The functions that take only
 //! scalars are called on the host too.
@@ -16,7 +17,7 @@
 use cubecl::prelude::*;
 
 use crate::number::format::{MAGNITUDE, SIGN, bits_of, float_of};
-use crate::number::lanes::{per_block, per_lane};
+use crate::number::lanes::{LaneOrder, per_block, per_lane};
 use crate::number::noise::draw;
 
 /// How a state array is held in 8 bits. Elements share a range in blocks of 16. Either code has eight numbers in
@@ -197,13 +198,30 @@ pub fn is_spread<N: Size>(rows: &Sequence<Vector<f32, N>>, largest: &Sequence<u3
     is_spread
 }
 
+/// `bits`, with about `log2(1 + f)` in the place of their fraction `f`.
+///
+/// Stochastic rounding of the result to a power of two keeps the mean of the logarithm. If it kept the mean of a second
+/// moment itself, the spread would raise the mean of `1 / sqrt(v)`, and so of the step, by a tenth. This way the mean
+/// step is a few hundredths too small. Integers give every backend the same bits.
+#[cube]
+fn as_logarithm<N: Size>(bits: Vector<u32, N>) -> Vector<u32, N> {
+    let one = Vector::<u32, N>::new(1u32 << 23);
+    let fraction = bits & Vector::new((1u32 << 23) - 1);
+    // This is f * (1 - f). The smaller factor keeps all its bits.
+    let smaller = min(fraction, one - fraction);
+    let bulge = (smaller * ((one - smaller) >> Vector::new(14))) >> Vector::new(9);
+    // In 256ths. It falls from 1 / ln(2) - 1 to 1 - 1 / ln(4), which gives the logarithm's slope at both ends.
+    let factor = Vector::new(113) - ((fraction * Vector::new(42)) >> Vector::new(23));
+    bits + ((bulge * factor) >> Vector::new(8))
+}
+
 /// The codes and the headers of a vector's blocks on `grid`, rounded stochastically. The rows take the noise that
-/// each block's hash gives from draw number `first_draw` on.
+/// the `hashes` of their lanes give from draw number `first_draw` on.
 #[cube]
 pub fn encode<N: Size>(
     rows: &Sequence<Vector<f32, N>>,
     largest: &Sequence<u32>,
-    hashes: &Sequence<u32>,
+    hashes: Vector<u32, N>,
     #[comptime] first_draw: usize,
     #[comptime] code: Code,
     #[comptime] grid: u32,
@@ -213,36 +231,35 @@ pub fn encode<N: Size>(
     let mut headers = Sequence::<u32>::new();
     let mut bottoms = Sequence::<u32>::new();
     let mut floors = Sequence::<u32>::new();
-    let mut seeds = Sequence::<u32>::new();
+    let mut noise_masks = Sequence::<u32>::new();
     #[unroll]
     for block in 0..largest.len() {
         let largest = largest[block];
-        let hash = hashes[block];
         if comptime!(grid == FINE) {
             let header = fine_header(largest, comptime!(top_code(code)));
             headers.push(header);
             bottoms.push(header << 23);
             // A fine block near infinity has only huge numbers. A coarse block's small numbers still need their noise.
-            seeds.push(select(largest < LAST_BINADE, hash, 0u32));
+            noise_masks.push(select(largest < LAST_BINADE, u32::MAX, 0u32));
         } else {
             let header = coarse_header(largest, comptime!(top_code(code)), grid);
             headers.push(header);
             bottoms.push(bottom(header));
-            seeds.push(hash);
         }
         floors.push(select(largest == 0, 0u32, comptime!(u32::from(!signed) << grid)));
     }
     let bottom = per_lane::<N>(&bottoms);
-    let hash = per_lane::<N>(&seeds);
+    let hash = if comptime!(grid == FINE) { hashes & per_lane::<N>(&noise_masks) } else { hashes };
     let least = Vector::<i32, N>::reinterpret(per_lane::<N>(&floors));
 
     let mut codes = Vector::<u32, N>::zeroed();
     #[unroll]
     for turn in 0..count {
         let row = comptime!(count - 1 - turn);
-        let noise = draw::<N>(hash, comptime!(first_draw + row));
+        let noise = draw::<N>(hash, comptime!(first_draw + row), comptime!(LaneOrder::InMemory));
         let given = magnitudes(rows[row], code);
-        let mut nudged = given + (noise >> Vector::new(comptime!(32 - grid)));
+        let exact = if comptime!(grid != FINE && !signed) { as_logarithm(given) } else { given };
+        let mut nudged = exact + (noise >> Vector::new(comptime!(32 - grid)));
         if comptime!(grid != FINE) {
             nudged = select_many(given.less_than(&Vector::new(LAST_BINADE)), nudged, given);
         }

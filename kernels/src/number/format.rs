@@ -6,6 +6,7 @@
 use cubecl::prelude::*;
 
 use crate::number::order::settled_one;
+use crate::number::target::is_cpu;
 
 /// How an array holds each element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,6 +49,18 @@ pub fn float_of<N: Size>(bits: Vector<u32, N>) -> Vector<f32, N> {
 #[cube]
 pub fn magnitude_bits<N: Size>(x: Vector<f32, N>) -> Vector<u32, N> {
     bits_of(x) & Vector::new(MAGNITUDE)
+}
+
+/// Whether the magnitude of `x` is below the number that has the bits `limit`. That of a NaN is not.
+#[cube]
+fn is_below<N: Size>(x: Vector<f32, N>, #[comptime] limit: u32) -> Vector<bool, N> {
+    let is_cpu = is_cpu();
+    // AVX2 takes two instructions to compare unsigned numbers. A GPU may flush a subnormal limit, or overlook a NaN.
+    if comptime!(is_cpu) {
+        x.abs().less_than(&Vector::new(comptime!(f32::from_bits(limit))))
+    } else {
+        magnitude_bits(x).less_than(&Vector::new(limit))
+    }
 }
 
 /// The numbers that `bits` stand for. The lower half of a 16-bit number's lane must be 0.
@@ -132,8 +145,8 @@ pub fn bf16_moment<N: Size>(
     noise: Vector<u32, N>,
     #[comptime] is_ordinary: bool,
 ) -> Vector<u32, N> {
-    let is_tiny = magnitude_bits(x).less_than(&Vector::new(1u32 << 16));
-    to_bf16(x, select_many(is_tiny, Vector::new(0xffff), noise >> Vector::new(16)), is_ordinary)
+    let noise = select_many(is_below(x, 1u32 << 16), Vector::new(u32::MAX), noise);
+    to_bf16(x, noise >> Vector::new(16), is_ordinary)
 }
 
 /// `x` as a bf16, cut off after `nudge` has been added to the bits that go. A number that the nudge could take to
@@ -147,8 +160,7 @@ fn to_bf16<N: Size>(
     if comptime!(is_ordinary) {
         bits_of(x) + nudge
     } else {
-        let has_room = magnitude_bits(x).less_than(&Vector::new(BF16_LARGEST));
-        select_many(has_room, bits_of(x) + nudge, bits_of(x))
+        select_many(is_below(x, BF16_LARGEST), bits_of(x) + nudge, bits_of(x))
     }
 }
 

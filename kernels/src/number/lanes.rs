@@ -8,6 +8,23 @@ use cubecl::prelude::*;
 /// The lanes that a block has in each of its rows.
 pub const BLOCK_LANES: usize = 4;
 
+/// Which of a vector's neighbouring elements each lane holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum LaneOrder {
+    InMemory,
+    /// The even elements, and then the odd ones. A CPU splits and joins words of two elements with no shuffle.
+    EvensFirst,
+}
+
+impl LaneOrder {
+    pub fn element(self, lane: usize, lanes: usize) -> usize {
+        match self {
+            Self::InMemory => lane,
+            Self::EvensFirst => 2 * lane % lanes + 2 * lane / lanes,
+        }
+    }
+}
+
 /// A vector in which each block's lanes have that block's value.
 #[cube]
 pub fn per_lane<N: Size>(values: &Sequence<u32>) -> Vector<u32, N> {

@@ -2,14 +2,14 @@
 
 use cubecl::prelude::*;
 
-use crate::number::lanes::BLOCK_LANES;
+use crate::number::lanes::{BLOCK_LANES, LaneOrder};
 
 /// The finaliser of MurmurHash3, in which each bit of the result depends on every bit of `x`.
 #[cube]
-fn mix(x: u32) -> u32 {
-    let x = (x ^ (x >> 16)) * 0x85eb_ca6bu32;
-    let x = (x ^ (x >> 13)) * 0xc2b2_ae35u32;
-    x ^ (x >> 16)
+fn mix<N: Size>(x: Vector<u32, N>) -> Vector<u32, N> {
+    let x = (x ^ (x >> Vector::new(16))) * Vector::new(0x85eb_ca6bu32);
+    let x = (x ^ (x >> Vector::new(13))) * Vector::new(0xc2b2_ae35u32);
+    x ^ (x >> Vector::new(16))
 }
 
 /// The noise of one tensor in one step.
@@ -22,12 +22,31 @@ pub struct Noise {
 #[cube]
 impl Noise {
     pub fn new(key_low: u32, key_high: u32, step: u32) -> Noise {
-        Noise { key: key_low, step: mix(step ^ key_high) }
+        Noise { key: key_low, step: mix::<Const<1>>(Vector::new(step ^ key_high)).extract(0usize) }
     }
 
     /// The hash from which block number `block` of the tensor draws all its noise.
     pub fn of_block(&self, block: u32) -> u32 {
-        mix(mix(block ^ self.key) + self.step)
+        self.of_blocks::<Const<1>>(Vector::new(block)).extract(0usize)
+    }
+
+    /// For each lane of a vector, the hash of its block. The vector's first block has the number `first`.
+    pub fn of_lanes<N: Size>(&self, first: u32, #[comptime] order: LaneOrder) -> Vector<u32, N> {
+        let lanes = N::value();
+        if comptime!(lanes <= BLOCK_LANES) {
+            Vector::new(self.of_block(first))
+        } else {
+            let mut later = Vector::<u32, N>::zeroed();
+            #[unroll]
+            for lane in 0..lanes {
+                later.insert(lane, comptime!((order.element(lane, lanes) / BLOCK_LANES) as u32));
+            }
+            self.of_blocks::<N>(Vector::new(first) + later)
+        }
+    }
+
+    fn of_blocks<N: Size>(&self, blocks: Vector<u32, N>) -> Vector<u32, N> {
+        mix(mix(blocks ^ Vector::new(self.key)) + Vector::new(self.step))
     }
 }
 
@@ -44,11 +63,17 @@ fn multiplier(index: usize) -> u32 {
 /// A hash for each lane would take more instructions than the step has time for. An odd multiple of a
 /// uniform number is uniform, and the upper bits of different multiples are all but uncorrelated.
 #[cube]
-pub fn draw<N: Size>(hashes: Vector<u32, N>, #[comptime] index: usize) -> Vector<u32, N> {
+pub fn draw<N: Size>(
+    hashes: Vector<u32, N>,
+    #[comptime] index: usize,
+    #[comptime] order: LaneOrder,
+) -> Vector<u32, N> {
+    let lanes = N::value();
     let mut multipliers = Vector::<u32, N>::zeroed();
     #[unroll]
-    for lane in 0..N::value() {
-        multipliers.insert(lane, comptime!(multiplier(index * BLOCK_LANES + lane % BLOCK_LANES)));
+    for lane in 0..lanes {
+        let in_block = comptime!(order.element(lane, lanes) % BLOCK_LANES);
+        multipliers.insert(lane, comptime!(multiplier(index * BLOCK_LANES + in_block)));
     }
     hashes * multipliers
 }

@@ -5,22 +5,14 @@
 
 use cubecl::prelude::*;
 
-/// Whether the compiler may reorder arithmetic. Those of CUDA, ROCm and the CPU do not, and only they state a count of
-/// processors.
-#[cube]
-fn reorders() -> comptime_type!(bool) {
-    intrinsic!(|scope| {
-        let state = scope.state();
-        let hardware = state.device_properties.as_ref().map(|properties| &properties.hardware);
-        hardware.is_none_or(|of| of.num_cpu_cores.or(of.num_streaming_multiprocessors).is_none())
-    })
-}
+use crate::number::target::is_shader;
 
 /// `x`, as a number of which the compiler knows nothing. So `x` is computed in full before any use of it.
 #[cube]
 pub fn settled<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
-    let reorders = reorders();
-    if comptime!(reorders) {
+    let is_shader = is_shader();
+    // The compilers of CUDA, ROCm and the CPU keep the order.
+    if comptime!(is_shader) {
         // A compiler knows that this is 0 or 1, so `|` would leave an odd constant known.
         let zero = (CUBE_COUNT_X - CUBE_POS_X) >> 31;
         Vector::<f32, N>::reinterpret(Vector::<u32, N>::reinterpret(x) ^ Vector::new(zero))

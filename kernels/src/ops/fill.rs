@@ -56,6 +56,10 @@ pub fn touch(out: &mut [u32], count: usize) {
     }
 }
 
+/// Does nothing, so a launch only tells CubeCL of the allocations that it binds.
+#[cube(launch_unchecked)]
+pub fn mention(_allocations: &Words) {}
+
 /// Copies `count` words, on a grid of any size.
 #[cube(launch_unchecked)]
 pub fn copy_words(to: &mut [u32], from: &[u32], count: usize) {

@@ -13,7 +13,7 @@ use cubecl::prelude::*;
 
 use crate::number::format::{SIGN, bits_of, float_of};
 use crate::number::order::{settled, settled_one};
-use crate::number::{mode, newton};
+use crate::number::{mode, roots};
 
 /// The mathematics of an update rule for each element: f32 in, f32 out.
 #[cube]
@@ -151,12 +151,9 @@ pub fn over_root<N: Size>(
     eps: f32,
 ) -> Vector<f32, N> {
     let is_approximate = mode::is_approximate();
-    let pays = newton::pays();
-    // The floor holds on every device, so that a tiny eps means the same on all.
-    let square = if comptime!(is_approximate) { newton::floored(square) } else { square };
-    let quick = comptime!(is_approximate && pays);
-    let root = if comptime!(quick) { newton::scaled_sqrt(square) } else { square.sqrt() };
-    let boost = if comptime!(quick) { newton::ROOT_SCALE * boost } else { boost };
-    let denominator = root * Vector::new(boost) + Vector::new(eps);
-    settled(if comptime!(quick) { newton::divide(x, denominator) } else { x / denominator })
+    settled(if comptime!(is_approximate) {
+        roots::over_root(x, square, boost, eps)
+    } else {
+        x / (square.sqrt() * Vector::new(boost) + Vector::new(eps))
+    })
 }

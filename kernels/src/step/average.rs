@@ -5,9 +5,10 @@
 //! average += rate * (new weights - average)
 //! ```
 //!
-//! An average moves at every step, also at a step that has no gradient for its tensor. The weights
-//! stand still in such steps, so the first line can make up for all of them at once, in the next
-//! update's own pass. Until then, a [clock] notes what the average owes.
+//! An average moves at every step, also at a step that has no gradient for its tensor. A [clock] counts the step, and
+//! notes what the average *owes* for it. The update pays that debt, or else the pass over [idle](super::idle) parts.
+//! Only if a step is not given a tensor's lent weights does the debt last. The first line then makes up for all such
+//! steps at once.
 
 use cubecl::prelude::*;
 
@@ -87,12 +88,26 @@ pub fn tick(
 /// debt. The part's factors begin at index `first`.
 #[cube]
 pub(super) fn take_missed(factors: &mut [u32], first: usize) {
-    let own = first + factor::CLOCK;
-    let earlier_steps = max(factors[own + clock::RUN_LEN], 1u32) - 1;
-    let missed = owed(&*factors, own, earlier_steps);
+    let earlier_steps = max(factors[first + factor::CLOCK + clock::RUN_LEN], 1u32) - 1;
+    let missed = take_owed(factors, first, earlier_steps);
     factors[first + factor::AVERAGE_MISSED] = u32::reinterpret(missed);
+}
+
+/// Clears a part's debt, and returns the share that was owed. The part's factors begin at index `first`.
+#[cube]
+pub(super) fn take_debt(factors: &mut [u32], first: usize) -> f32 {
+    let run_len = factors[first + factor::CLOCK + clock::RUN_LEN];
+    take_owed(factors, first, run_len)
+}
+
+/// Clears a part's debt, and returns the share that was owed up to the first `run_len` steps of the run.
+#[cube]
+fn take_owed(factors: &mut [u32], first: usize, run_len: u32) -> f32 {
+    let own = first + factor::CLOCK;
+    let share = owed(&*factors, own, run_len);
     factors[own + clock::BEFORE_RUN] = 0;
     factors[own + clock::RUN_LEN] = 0;
+    share
 }
 
 /// The [seed](Averaging::seed) of a segment that begins `tiles_before` tiles into its tensor.

@@ -50,7 +50,7 @@ pub mod factor {
     pub const GRAD_SCALE: usize = 1;
     pub const SECOND_SCALE: usize = 2;
     pub const LR: usize = 3;
-    /// The share that the average takes from the old weights, for the steps that had no gradient.
+    /// The share that the average takes from weights that stood still, for the steps that had no gradient.
     pub const AVERAGE_MISSED: usize = 4;
     /// Where the part's settings begin among the controls. The host writes this word.
     pub const CONTROLS: usize = 5;

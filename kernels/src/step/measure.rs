@@ -23,7 +23,7 @@ pub fn measure_many<N: Size>(
     let (first, end) = team_jobs(tiles.count, team);
     for job in first..end {
         let segment = Segment::of_tile(words, tiles, job);
-        let grads = grads.for_slot(segment.grad.slot, team);
+        let grads = grads.for_slot(segment.grad.slot, words);
         let at = &segment.grad;
         let span = &segment.span;
         let own = if comptime!(team.goes_wide()) {

@@ -6,13 +6,15 @@
 //! 4. [`update`] applies the rule to every tile.
 //!
 //! Some rules look at whole tensors between the last two phases: first at their [`lines`], and then in a [`survey`].
-//! An [`average`] of the weights counts the step just before the third phase.
+//! An [`average`] of the weights counts the step just before the third phase. The average of an [`idle`] part moves
+//! after the fourth.
 //!
 //! Whatever changes between steps lives in device memory, so that a recorded graph stays right.
 
 pub mod advance;
 pub mod average;
 pub mod decide;
+pub mod idle;
 pub mod layout;
 pub mod lines;
 pub mod measure;

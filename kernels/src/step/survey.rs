@@ -1,9 +1,11 @@
-//! The *survey*, which finds two norms over each tensor before its update, and changes no array.
+//! The *survey*, which finds two norms over each tensor before its update.
 //!
-//! An element moves the size of each array that the rule's terms depend on.
+//! An element moves the size of each array that the rule's terms depend on. Where that saves the update a read of the
+//! gradient, the survey also stores the new state, which must then be f32.
 
 use cubecl::prelude::*;
 
+use crate::number::mode::allow_ptx;
 use crate::reduce::squares::{self, Lanes, Squares, merged};
 use crate::reduce::sum::{team_sum, unit_sum};
 use crate::rules::{Survey, Surveyed};
@@ -32,24 +34,37 @@ struct Sums<N: Size> {
 fn add_rows<U: Survey, N: Size>(
     sums: &mut Sums<N>,
     weights: &Words,
-    arrays: &Words,
+    arrays: &mut Words,
     extras: &Words,
     grads: &Words,
-    state: &State,
+    state: &mut State,
     at: &Origins,
     factors: &Factors,
     rows: &UnitRows,
     #[comptime] formats: Formats,
 ) {
-    let loaded = fetch::<N>(weights, arrays, extras, grads, state, at, rows, formats);
+    let loaded = fetch::<N>(weights, &*arrays, extras, grads, &*state, at, rows, formats);
     let mut firsts = Sequence::<Vector<f32, N>>::new();
     let mut seconds = Sequence::<Vector<f32, N>>::new();
+    let mut new_state = Sequence::<Vector<f32, N>>::new();
     #[unroll]
     for row in 0..comptime!(rows.burst.rows) {
-        let given = inputs::<N>(extras, &loaded, state, at, factors, rows, row, formats, false);
+        let given = inputs::<N>(extras, &loaded, &*state, at, factors, rows, row, formats, false);
         let (first, second) = U::terms::<N>(given.weights, given.grad, &given.state, &factors.k);
         firsts.push(rows.masked::<N>(row, first, 0.0f32));
         seconds.push(rows.masked::<N>(row, second, 0.0f32));
+        if comptime!(formats.stores_state) {
+            let mut values = given.state;
+            U::apply::<N>(given.weights, given.grad, &mut values, factors.lr, &factors.k);
+            #[unroll]
+            for array in 0..at.state.len() {
+                new_state.push(values[array]);
+            }
+        }
+    }
+    if comptime!(formats.stores_state) {
+        let no_noise = Vector::zeroed();
+        state.store::<N>(arrays, rows, &new_state, no_noise, false);
     }
     sums.first.push_all(&firsts);
     sums.second.push_all(&seconds);
@@ -77,9 +92,13 @@ pub fn survey_many<U: Survey, N: Size>(
     // With few arrays to read, one row would keep too few bytes in flight.
     let burst = comptime!(match team.narrow || team.solo() {
         true => Burst::of_update(team, lanes),
-        false => Burst::new(team, 4),
+        false => Burst::new(team, 2),
     });
     let width = comptime!(burst.positions(lanes));
+    // The registers of the rare path would lower the whole kernel's occupancy, so it takes few rows at a time.
+    let guarded = comptime!(Burst::of_update(team, lanes));
+    let guarded_width = comptime!(guarded.positions(lanes));
+    allow_ptx(team.has_ptx);
     let (first_job, end_job) = team_jobs(tiles.count, team);
     for job in first_job..end_job {
         let segment = Segment::of_tile(words, tiles, job);
@@ -88,23 +107,28 @@ pub fn survey_many<U: Survey, N: Size>(
         let tile = segment.tile;
         let mut sums = Sums::<N> { first: Lanes::<N>::zero(), second: Lanes::<N>::zero() };
         if step != 0 {
-            let weights = weights.for_slot(at.weights.slot, team);
-            let grads = grads.for_slot(at.grad.slot, team);
+            let weights = weights.for_slot(at.weights.slot, words);
+            let grads = grads.for_slot(at.grad.slot, words);
             for turn in 0..comptime!(burst.units / team.units) {
                 let unit = turn * team.units + member(team);
-                let state = State::open(&*arrays, &at.state, tile, unit, 1usize, formats.state);
-                for first in range_stepped(tile * TILE, at.span.tile_end(tile), width) {
-                    if at.span.is_whole(first, width) && factors.second_scale == 1.0 {
-                        let rows = UnitRows::new(&at.span, first, unit, burst, true);
+                let mut state = State::open(&*arrays, &at.state, tile, unit, 1usize, formats.state);
+                let start = tile * TILE;
+                let end = at.span.tile_end(tile);
+                let (first_whole, aligned_end) = at.span.whole_bursts(start, end, width);
+                let whole_end = select(factors.second_scale == 1.0, aligned_end, 0);
+                for first in range_stepped(first_whole, whole_end, width) {
+                    let rows = UnitRows::new(&at.span, first, unit, burst, true);
+                    add_rows::<U, N>(
+                        &mut sums, &weights, arrays, &*extras, &grads, &mut state, &at, &factors,
+                        &rows, formats,
+                    );
+                }
+                for first in range_stepped(start, end, guarded_width) {
+                    if first < first_whole || first >= whole_end {
+                        let rows = UnitRows::new(&at.span, first, unit, guarded, false);
                         add_rows::<U, N>(
-                            &mut sums, &weights, &*arrays, &*extras, &grads, &state, &at, &factors,
-                            &rows, formats,
-                        );
-                    } else {
-                        let rows = UnitRows::new(&at.span, first, unit, burst, false);
-                        add_rows::<U, N>(
-                            &mut sums, &weights, &*arrays, &*extras, &grads, &state, &at, &factors,
-                            &rows, formats,
+                            &mut sums, &weights, arrays, &*extras, &grads, &mut state, &at,
+                            &factors, &rows, formats,
                         );
                     }
                 }

@@ -64,13 +64,16 @@ fn update_in_shape<U: Update, N: Size>(
 }
 
 /// Updates one segment, whose weights and state are f32. If they are bound, `lr` replaces `factors.lr`, and
-/// `grad_scale` multiplies `factors.grad_scale`. `extras` binds nothing.
+/// `grad_scale` multiplies `factors.grad_scale`. No word of `extras` is used.
+///
+/// On the CPU, `on_host` may have the addresses of the weights, the gradient and the state, which are then not bound.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn update_one<U: Update, N: Size>(
     weights: &mut Words,
     state: &mut Words,
     extras: &mut Words,
     grad: &Words,
+    on_host: &Sequence<u64>,
     lr: &Cell,
     grad_scale: &Cell,
     at: &Origins,
@@ -79,6 +82,9 @@ pub fn update_one<U: Update, N: Size>(
     #[comptime] formats: Formats,
     #[comptime] team: Team,
 ) {
+    let mut weights = weights.and_at(on_host, comptime!(0usize..1));
+    let grad = grad.and_at(on_host, comptime!(1usize..2));
+    let mut state = state.and_at(on_host, comptime!(2usize..usize::MAX));
     let (first, end) = team_jobs(tiles, team);
     for tile in first..end {
         let factors = Factors {
@@ -90,7 +96,17 @@ pub fn update_one<U: Update, N: Size>(
         };
         let unused = Noise::new(0, 0, 0);
         update_in_shape::<U, N>(
-            weights, state, extras, grad, at, &factors, &unused, tile, tile, formats, team,
+            &mut weights,
+            &mut state,
+            extras,
+            &grad,
+            at,
+            &factors,
+            &unused,
+            tile,
+            tile,
+            formats,
+            team,
         );
     }
 }
@@ -199,11 +215,15 @@ fn unscaled(factors: &Factors) -> Factors {
 
 /// Updates the segments of a table. `all_factors` has the factors of each part, with `coefficients`
 /// coefficients among them.
+///
+/// CubeCL reports a kernel's failure only on the buffers that the kernel may write. A launch that binds no such buffer
+/// must give `witness` a slot.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn update_many<U: Update, N: Size>(
     weights: &mut Words,
     state: &mut Words,
     extras: &mut Words,
+    witness: &mut Words,
     grads: &Words,
     all_factors: &[u32],
     words: &[u32],
@@ -213,6 +233,13 @@ pub fn update_many<U: Update, N: Size>(
     #[comptime] route: Route,
     #[comptime] team: Team,
 ) {
+    let witnesses = witness.count();
+    if comptime!(witnesses > 0) {
+        // No launch has so many tiles, but the compiler cannot know that.
+        if tiles.count == u32::MAX as usize {
+            witness.set_word(0, 0, 0);
+        }
+    }
     let arrays = state.count();
     let (first, end) = team_jobs(tiles.count, team);
     for job in first..end {
@@ -229,8 +256,8 @@ pub fn update_many<U: Update, N: Size>(
                 average: factors.average.seeded(seed_of(&noise, segment.tiles_before)),
                 k: factors.k.clone(),
             };
-            let mut weights = weights.for_slot(at.weights.slot, team);
-            let grads = grads.for_slot(at.grad.slot, team);
+            let mut weights = weights.for_slot(at.weights.slot, words);
+            let grads = grads.for_slot(at.grad.slot, words);
             let tile = segment.tile;
             let of_tensor = segment.tiles_before + segment.tile;
             update_in_shape::<U, N>(

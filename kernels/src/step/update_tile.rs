@@ -7,9 +7,10 @@ use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 
 use crate::number::format::{
-    Format, UPPER_HALF, are_ordinary, bits_of, nearest, nearest_of, stochastic,
+    Format, UPPER_HALF, are_ordinary, bits_of, nearest, nearest_of, stochastic, widen,
 };
-use crate::number::lanes::per_lane;
+use crate::number::lanes::BLOCK_LANES;
+use crate::number::mode::allow_ptx;
 use crate::number::noise::{Noise, draw};
 use crate::number::order::settled;
 use crate::rules::Update;
@@ -31,12 +32,21 @@ pub struct Formats {
     pub master: bool,
     /// Whether the weights have an average in f32.
     pub average: bool,
+    /// Whether the launch stores any state that it has. Of a survey and its update, only one does.
+    pub stores_state: bool,
 }
 
 impl Formats {
     /// Whether any array has fewer than 32 bits an element.
     pub fn narrow(self) -> bool {
         (self.weights, self.grad, self.state) != (Format::F32, Format::F32, StateFormat::F32)
+    }
+
+    /// Whether every array has 16 bits an element.
+    pub(super) fn are_all_halves(self) -> bool {
+        let has_singles =
+            [self.weights, self.grad].contains(&Format::F32) || self.master || self.average;
+        self.state == StateFormat::Bf16 && !has_singles
     }
 
     /// Whether a unit loads its next burst before it works on the present one. With narrow state there is
@@ -102,6 +112,18 @@ pub(super) fn fetch<N: Size>(
     loaded
 }
 
+/// The weights that have these `bits`, as exactly as their `master` copy knows them. A weight that differs from its rounded
+/// master copy was written by the caller, and replaces the copy.
+#[cube]
+pub(super) fn refined<N: Size>(
+    bits: Vector<u32, N>,
+    master: Vector<f32, N>,
+    #[comptime] format: Format,
+) -> Vector<f32, N> {
+    let rounded = nearest(master, format) & Vector::new(UPPER_HALF);
+    select_many(rounded.equal(&bits), master, widen(bits, format))
+}
+
 /// What a rule gets for one row of a burst.
 #[derive(CubeType)]
 pub(super) struct Inputs<N: Size> {
@@ -128,10 +150,8 @@ pub(super) fn inputs<N: Size>(
     let grad = loaded.index(comptime!(count + 1));
     let mut weights = old.row(row);
     if comptime!(formats.master) {
-        // A weight that differs from its rounded master copy was written by the caller, and replaces the copy.
-        let exact = loaded[comptime!(count + 2)].row(row);
-        let rounded = nearest(exact, formats.weights) & Vector::new(UPPER_HALF);
-        weights = select_many(rounded.equal(&old.bits(row)), exact, weights);
+        let master = loaded[comptime!(count + 2)].row(row);
+        weights = refined::<N>(old.bits(row), master, formats.weights);
     }
     let mut values = state.values::<N>(loaded, rows, row, is_draft);
     #[unroll]
@@ -145,11 +165,12 @@ pub(super) fn inputs<N: Size>(
     Inputs::<N> { weights, grad: scaled, state: values }
 }
 
-/// Updates what [`fetch()`] loaded, and returns whether it stored the result. `hashes` has each block's
-/// [noise](Noise::of_block).
+/// Updates what [`fetch()`] loaded, and returns whether it stored the result. `hashes` has each lane's
+/// [noise](Noise::of_lanes).
 ///
 /// With narrow state, the common loop has no time to test each number for a rare case. It computes a
 /// [draft](crate::number::mode::is_draft()), and leaves the burst to the guarded loop unless all of it is ordinary.
+/// For a single row, that would cost more than the tests do.
 #[cube]
 pub(super) fn update_rows<U: Update, N: Size>(
     weights: &mut Words,
@@ -160,10 +181,13 @@ pub(super) fn update_rows<U: Update, N: Size>(
     at: &Origins,
     factors: &Factors,
     rows: &UnitRows,
-    hashes: &Sequence<u32>,
+    hashes: Vector<u32, N>,
     #[comptime] formats: Formats,
 ) -> bool {
-    let is_draft = comptime!(rows.whole && formats.state != StateFormat::F32);
+    let is_draft =
+        comptime!(rows.whole && rows.burst.rows > 1 && formats.state != StateFormat::F32);
+    let team = comptime!(rows.burst.team);
+    allow_ptx(team.has_ptx);
     let mut new_weights = Sequence::<Vector<f32, N>>::new();
     let mut new_state = Sequence::<Vector<f32, N>>::new();
     let mut old_weights = Sequence::<Vector<f32, N>>::new();
@@ -178,9 +202,9 @@ pub(super) fn update_rows<U: Update, N: Size>(
         new_weights.push(if comptime!(formats.state == StateFormat::F32) {
             U::apply::<N>(before, scaled, &mut values, factors.lr, &factors.k)
         } else if comptime!(is_draft) {
-            apply_as_draft::<U, N>(before, scaled, &mut values, factors)
+            apply_as_draft::<U, N>(before, scaled, &mut values, factors, team)
         } else {
-            apply_approximately::<U, N>(before, scaled, &mut values, factors)
+            apply_approximately::<U, N>(before, scaled, &mut values, factors, team)
         });
         #[unroll]
         for array in 0..at.state.len() {
@@ -194,7 +218,9 @@ pub(super) fn update_rows<U: Update, N: Size>(
     }
     if is_stored {
         store_weights::<N>(weights, extras, &new_weights, at, rows, hashes, formats, is_draft);
-        state.store::<N>(arrays, rows, &new_state, hashes, is_draft);
+        if comptime!(formats.stores_state) {
+            state.store::<N>(arrays, rows, &new_state, hashes, is_draft);
+        }
         if comptime!(formats.average) {
             let (old, mut new) =
                 (loaded.index(comptime!(loaded.len() - 1)), Sequence::<Vector<u32, N>>::new());
@@ -222,7 +248,7 @@ fn store_weights<N: Size>(
     new: &Sequence<Vector<f32, N>>,
     at: &Origins,
     rows: &UnitRows,
-    hashes: &Sequence<u32>,
+    hashes: Vector<u32, N>,
     #[comptime] formats: Formats,
     #[comptime] is_ordinary: bool,
 ) {
@@ -236,7 +262,11 @@ fn store_weights<N: Size>(
         } else {
             rounded.push(stochastic(
                 new[row],
-                draw::<N>(per_lane::<N>(hashes), row),
+                draw::<N>(
+                    hashes,
+                    comptime!(rows.burst.rows_before + row),
+                    comptime!(rows.burst.order),
+                ),
                 formats.weights,
                 is_ordinary,
             ));
@@ -255,7 +285,9 @@ fn apply_approximately<U: Update, N: Size>(
     grad: Vector<f32, N>,
     state: &mut Sequence<Vector<f32, N>>,
     factors: &Factors,
+    #[comptime] team: Team,
 ) -> Vector<f32, N> {
+    allow_ptx(team.has_ptx);
     U::apply::<N>(weights, grad, state, factors.lr, &factors.k)
 }
 
@@ -265,7 +297,9 @@ fn apply_as_draft<U: Update, N: Size>(
     grad: Vector<f32, N>,
     state: &mut Sequence<Vector<f32, N>>,
     factors: &Factors,
+    #[comptime] team: Team,
 ) -> Vector<f32, N> {
+    allow_ptx(team.has_ptx);
     U::apply::<N>(weights, grad, state, factors.lr, &factors.k)
 }
 
@@ -289,21 +323,19 @@ fn copies<N: Size>(loaded: &Sequence<Loaded<N>>) -> Sequence<Loaded<N>> {
     copies
 }
 
-/// The hashes of a unit's `blocks` blocks in the burst of `rows`, in tile number `of_tensor` of the whole tensor.
+/// The hashes of the lanes of `unit`, in the narrow burst at `first` in tile number `of_tensor` of the whole tensor.
 #[cube]
-pub(super) fn hashes_of(
+pub(super) fn hashes_of<N: Size>(
     noise: &Noise,
     of_tensor: usize,
-    rows: &UnitRows,
-    #[comptime] blocks: usize,
-) -> Sequence<u32> {
-    let burst = of_tensor * (TILE / NARROW_BURST) + rows.first % TILE / NARROW_BURST;
-    let mut hashes = Sequence::<u32>::new();
-    #[unroll]
-    for block in 0..blocks {
-        hashes.push(noise.of_block((burst * NARROW_UNITS + rows.unit * blocks + block) as u32));
-    }
-    hashes
+    first: usize,
+    unit: usize,
+    #[comptime] burst: Burst,
+) -> Vector<u32, N> {
+    let lanes = N::value();
+    let blocks = comptime!(lanes.div_ceil(BLOCK_LANES));
+    let number = of_tensor * (TILE / NARROW_BURST) + first % TILE / NARROW_BURST;
+    noise.of_lanes::<N>((number * NARROW_UNITS + unit * blocks) as u32, comptime!(burst.order))
 }
 
 /// The bit for the narrow burst at `first`, in a mask with one bit for each burst of a tile.
@@ -374,9 +406,9 @@ pub fn update_tile<U: Update, N: Size>(
                         }
                     }
                 }
-                let hashes = hashes_of(noise, of_tensor, &rows, 1usize);
+                let hashes = hashes_of::<N>(noise, of_tensor, first, unit, burst);
                 let is_stored = update_rows::<U, N>(
-                    weights, arrays, extras, &loaded, &mut state, at, factors, &rows, &hashes,
+                    weights, arrays, extras, &loaded, &mut state, at, factors, &rows, hashes,
                     formats,
                 );
                 dropped |= select(is_stored, 0u32, burst_bit(first));
@@ -389,9 +421,9 @@ pub fn update_tile<U: Update, N: Size>(
                 let rows = UnitRows::new(&at.span, first, unit, burst, false);
                 let loaded =
                     fetch::<N>(&*weights, &*arrays, &*extras, grads, &state, at, &rows, formats);
-                let hashes = hashes_of(noise, of_tensor, &rows, 1usize);
+                let hashes = hashes_of::<N>(noise, of_tensor, first, unit, burst);
                 update_rows::<U, N>(
-                    weights, arrays, extras, &loaded, &mut state, at, factors, &rows, &hashes,
+                    weights, arrays, extras, &loaded, &mut state, at, factors, &rows, hashes,
                     formats,
                 );
             }

@@ -15,7 +15,7 @@ use cubecl::prelude::*;
 use crate::tile::rows::UnitRows;
 use crate::tile::table::{field, word};
 use crate::tile::walk::{TILE, WIDE_LANES};
-use crate::tile::words::Words;
+use crate::tile::words::{Words, load_run};
 
 /// The size of a panel, which one team sums at a time.
 pub const PANEL_ROWS: usize = 128;
@@ -41,6 +41,8 @@ pub struct LineKind {
     /// The arrays of the lines' state that the survey and the update bind, to work out the terms
     /// for themselves. With 0, they read the terms from scratch memory.
     pub state_arrays: usize,
+    /// Whether the tensor is one matrix, and no vector of a whole burst crosses the end of a row.
+    pub has_whole_vectors: bool,
 }
 
 impl LineKind {
@@ -240,14 +242,19 @@ impl Lines {
         let scratch = comptime!(slots - 1);
         let mut of_rows = Vector::<u32, N>::zeroed();
         let mut of_columns = Vector::<u32, N>::zeroed();
-        if comptime!(rows.whole && rows.burst.team.adjacent_lanes()) {
+        let is_run = comptime!(rows.whole && rows.burst.team.adjacent_lanes());
+        if comptime!(is_run && self.kind.has_whole_vectors) {
+            // With no branch, these loads are in flight together with those of the burst.
+            let element = rows.element(lanes, row * lanes);
+            let line = element / self.columns;
+            let of_column = self.first + self.rows + (element - line * self.columns);
+            of_rows = Vector::new(extras.word(scratch, self.first + line));
+            of_columns = load_run::<N>(extras, scratch, of_column);
+        } else if comptime!(is_run) {
             let (of_row, of_column, rest) = self.terms_of(rows.element(lanes, row * lanes));
             if rest >= lanes {
                 of_rows = Vector::new(extras.word(scratch, of_row));
-                #[unroll]
-                for lane in 0..lanes {
-                    of_columns.insert(lane, extras.word(scratch, of_column + lane));
-                }
+                of_columns = load_run::<N>(extras, scratch, of_column);
             } else {
                 let first_column = self.first + self.all_rows();
                 #[unroll]

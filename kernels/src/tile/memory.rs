@@ -3,6 +3,7 @@
 use cubecl::prelude::*;
 
 use crate::number::format::{Format, UPPER_HALF, widen};
+use crate::number::lanes::LaneOrder;
 use crate::tile::rows::UnitRows;
 use crate::tile::slots::choose;
 use crate::tile::walk::WIDE_LANES;
@@ -10,6 +11,9 @@ use crate::tile::words::{Words, load_run, load_vector, store_run, store_vector};
 
 /// The words of a wide vector of 16-bit elements.
 type WidePairs = Const<{ WIDE_LANES / 2 }>;
+
+/// The words of a CPU's cache line.
+const LINE_WORDS: usize = 16;
 
 /// Where a segment lies in one array.
 #[derive(CubeType, CubeLaunch, Clone, Copy)]
@@ -125,7 +129,7 @@ pub fn load<N: Size>(
             #[unroll]
             for row in 0..burst.rows {
                 let first = at.index + rows.position(lanes, row * lanes);
-                vectors[row] = load_wide::<N>(words, slot, first, format);
+                vectors[row] = load_wide::<N>(words, slot, first, format, burst.order);
             }
         });
     } else if comptime!(rows.whole) {
@@ -155,6 +159,24 @@ pub fn load<N: Size>(
     Loaded::<N> { rows: vectors, pairs, format }
 }
 
+/// Asks the CPU for the cache lines of `count` positions from `first` on.
+#[cube]
+pub fn prefetch(
+    words: &Words,
+    at: &Origin,
+    first: usize,
+    #[comptime] count: usize,
+    #[comptime] format: Format,
+) {
+    let in_word = comptime!(if format == Format::F32 { 1usize } else { 2usize });
+    choose(at.slot, words.count(), |slot| {
+        #[unroll]
+        for line in 0..comptime!(count / in_word / LINE_WORDS) {
+            words.prefetch(slot, (at.index + first) / in_word + line * LINE_WORDS);
+        }
+    });
+}
+
 /// The [bits](Loaded::bits) of the elements from `first` on. Only the CPU goes wide, and it has 16-bit integers.
 #[cube]
 fn load_wide<N: Size>(
@@ -162,9 +184,21 @@ fn load_wide<N: Size>(
     slot: usize,
     first: usize,
     #[comptime] format: Format,
+    #[comptime] order: LaneOrder,
 ) -> Vector<u32, N> {
     if comptime!(format == Format::F32) {
         load_run::<N>(words, slot, first)
+    } else if comptime!(order == LaneOrder::EvensFirst) {
+        let pairs = load_run::<WidePairs>(words, slot, first / 2);
+        let evens = pairs << Vector::new(16);
+        let odds = pairs & Vector::new(UPPER_HALF);
+        let mut bits = Vector::<u32, N>::zeroed();
+        #[unroll]
+        for word in 0..WIDE_LANES / 2 {
+            bits.insert(word, evens.extract(word));
+            bits.insert(comptime!(WIDE_LANES / 2 + word), odds.extract(word));
+        }
+        bits
     } else {
         let halves = Vector::<u16, N>::reinterpret(load_run::<WidePairs>(words, slot, first / 2));
         Vector::<u32, N>::cast_from(halves) << Vector::new(16)
@@ -178,9 +212,20 @@ fn store_wide<N: Size>(
     first: usize,
     bits: Vector<u32, N>,
     #[comptime] format: Format,
+    #[comptime] order: LaneOrder,
 ) {
     if comptime!(format == Format::F32) {
         store_run::<N>(words, slot, first, bits);
+    } else if comptime!(order == LaneOrder::EvensFirst) {
+        let mut evens = Vector::<u32, WidePairs>::zeroed();
+        let mut odds = Vector::<u32, WidePairs>::zeroed();
+        #[unroll]
+        for word in 0..WIDE_LANES / 2 {
+            evens.insert(word, bits.extract(word));
+            odds.insert(word, bits.extract(comptime!(WIDE_LANES / 2 + word)));
+        }
+        let pairs = evens >> Vector::new(16) | odds & Vector::new(UPPER_HALF);
+        store_run::<WidePairs>(words, slot, first / 2, pairs);
     } else {
         let halves = Vector::<u16, N>::cast_from(bits >> Vector::new(16));
         store_run::<WidePairs>(
@@ -249,7 +294,7 @@ pub fn store<N: Size>(
             #[unroll]
             for row in 0..burst.rows {
                 let first = at.index + rows.position(lanes, row * lanes);
-                store_wide::<N>(words, slot, first, bits[row], format);
+                store_wide::<N>(words, slot, first, bits[row], format, burst.order);
             }
         });
     } else if comptime!(rows.whole) {

@@ -1,5 +1,6 @@
 //! How a kernel walks a tensor, and how it loads and stores the elements that it finds.
 
+pub mod address;
 pub mod lines;
 pub mod memory;
 pub mod rows;

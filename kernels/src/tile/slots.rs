@@ -2,14 +2,9 @@
 
 use std::ops::{Deref, DerefMut};
 
-use cubecl::ir::dialect::general::ReinterpretCastOp;
-use cubecl::ir::dialect::memory::{LoadOp, StoreOp};
-use cubecl::ir::pliron::r#type::Typed;
-use cubecl::ir::{AddressSpace, types::PointerType};
 use cubecl::prelude::*;
 
-/// The allocations that an array's segments lie in. CubeCL has no table of pointers, so each allocation takes a
-/// binding of its own, which is called a *slot*.
+/// The allocations that an array's segments lie in. Each takes a binding of its own, which is called a *slot*.
 ///
 /// In a kernel this is a [`Sequence`]. On the host it is much cheaper than a `Sequence`, which looks up the element
 /// type and adds to the kernel's identity for each of hundreds of buffers.
@@ -64,43 +59,6 @@ impl<E: CubePrimitive> LaunchArg for Slots<E> {
         });
         <Sequence<Box<[E]>> as LaunchArg>::expand(&buffers.collect(), builder)
     }
-}
-
-/// The allocation in `slot`, as a list of one. Only CubeCL's LLVM compilers take the pointer that this makes.
-///
-/// CubeCL then sees every access as one to the first slot, and tracks no failure of the others. The launcher
-/// checks every slot itself. CubeCL still orders all slots with other streams, and keeps them alive.
-pub(super) fn pointer_to(
-    scope: &Scope,
-    slots: &SequenceExpand<Box<[u32]>>,
-    slot: NativeExpand<u32>,
-) -> SequenceExpand<Box<[u32]>> {
-    let list_of =
-        |scope: &Scope, slot| slots.__expand_index_method(scope, slot).__extract_list(scope);
-    let cast = |scope: &Scope, to, pointer| {
-        scope.register_with_result(&ReinterpretCastOp::new(scope.ctx_mut(), to, pointer))
-    };
-    // CubeCL cannot store a kernel's argument as it is, so the variable has a type that no slot has.
-    let of_slots = list_of(scope, 0usize.into()).get_type(scope.ctx());
-    let untyped = PointerType::get(scope.ctx_mut(), of_slots, AddressSpace::Global(0)).into();
-    let variable = scope.create_local_mut(untyped, None);
-    // On CUDA, the store and the load differ in their address spaces. LLVM can join them, and CubeCL would fail to. CubeCL
-    // leaves a variable alone whose address is stored.
-    let address = scope.create_local_mut(variable.get_type(scope.ctx()), None);
-    scope.register(&StoreOp::new(scope.ctx_mut(), address, variable));
-
-    choose::expand(scope, slot, slots.len(), |scope, slot| {
-        let pointer = cast(scope, untyped, list_of(scope, slot));
-        scope.register(&StoreOp::new(scope.ctx_mut(), variable, pointer));
-    });
-    let pointer = scope.register_with_result(&LoadOp::new(scope.ctx_mut(), variable));
-    let pointer = cast(scope, of_slots, pointer);
-    // No kernel of ours reads the length of a slot.
-    let slice =
-        cubecl::frontend::from_raw_parts::<u32>(scope, pointer, 0usize.into(), 0usize.into());
-    let mut one = Sequence::<Box<[u32]>>::__expand_new(scope);
-    one.__expand_push_method(scope, slice.expand.into());
-    one
 }
 
 /// Runs `body` with the run-time `slot` as a compile-time constant below `count`.

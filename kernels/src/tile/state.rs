@@ -8,11 +8,10 @@ use cubecl::prelude::*;
 
 use crate::number::blocks::{self, Code, FINE};
 use crate::number::format::{Format, INFINITE, are_ordinary, bf16_moment, bits_of, float_of};
-use crate::number::lanes::per_lane;
 use crate::number::noise::draw;
 use crate::tile::memory::{Loaded, Origin, load, store};
 use crate::tile::rows::UnitRows;
-use crate::tile::walk::{NARROW_BURST, NARROW_UNITS, TILE};
+use crate::tile::walk::{NARROW_BURST, NARROW_ROWS, NARROW_UNITS, TILE};
 use crate::tile::words::{Words, load_run, load_vector, store_run, store_vector};
 
 /// How state arrays hold their numbers. The 16-bit and 8-bit formats round stochastically, since a slow decay
@@ -241,7 +240,7 @@ impl State {
         arrays: &mut Words,
         rows: &UnitRows,
         values: &Sequence<Vector<f32, N>>,
-        hashes: &Sequence<u32>,
+        hashes: Vector<u32, N>,
         #[comptime] is_ordinary: bool,
     ) {
         if comptime!(self.storage.in_blocks() && is_ordinary) {
@@ -263,8 +262,12 @@ impl State {
                 for row in 0..height {
                     let value = values[comptime!(row * count + array)];
                     if comptime!(self.storage == StateFormat::Bf16) {
-                        let noise =
-                            draw::<N>(per_lane::<N>(hashes), comptime!((array + 1) * height + row));
+                        let in_burst = comptime!(rows.burst.rows_before + row);
+                        let noise = draw::<N>(
+                            hashes,
+                            comptime!((array + 1) * NARROW_ROWS + in_burst),
+                            comptime!(rows.burst.order),
+                        );
                         bits.push(bf16_moment(value, noise, is_ordinary));
                     } else {
                         bits.push(bits_of(value));
@@ -345,7 +348,7 @@ impl State {
         arrays: &mut Words,
         rows: &UnitRows,
         values: &Sequence<Vector<f32, N>>,
-        hashes: &Sequence<u32>,
+        hashes: Vector<u32, N>,
         #[comptime] is_coarse: bool,
     ) {
         #[unroll]

@@ -1,7 +1,8 @@
 //! The table that tells a launch over many segments what each tile is.
 //!
 //! It is one array of indices. A segment has a record of [`field::COUNT`] words, and a tile has one
-//! word, which is the index of its segment's record. The host writes the records, and [`index_tiles()`] the rest.
+//! word, which is the index of its segment's record. The host writes the records, and [`index_tiles()`] the tiles' words.
+//! The records are followed by [entries](entry), and those by the [address](crate::tile::address) of each allocation that is not bound.
 
 use cubecl::prelude::*;
 
@@ -17,6 +18,7 @@ pub mod field {
     pub const FIRST_TILE: usize = 3;
     /// The index, in its slab, of the part whose step count and factors the segment takes.
     pub const PART: usize = 4;
+    /// A *slot* is the number of an allocation among those of its argument, or else the index of its address.
     pub const WEIGHTS_SLOT: usize = 5;
     pub const WEIGHTS_ORIGIN: usize = 6;
     pub const GRAD_SLOT: usize = 7;

@@ -5,7 +5,7 @@
 
 use cubecl::prelude::*;
 
-use crate::number::lanes::BLOCK_LANES;
+use crate::number::lanes::{BLOCK_LANES, LaneOrder};
 
 /// Elements in a tile.
 pub const TILE: usize = 4096;
@@ -20,8 +20,8 @@ pub struct Team {
     pub vector_access: bool,
     /// Whether any array has fewer than 32 bits an element. A vector then has four lanes.
     pub narrow: bool,
-    /// Whether a variable may point to any of the bound allocations.
-    pub pointers: bool,
+    /// Whether the compiler takes instructions in NVIDIA's PTX.
+    pub has_ptx: bool,
 }
 
 impl Team {
@@ -59,18 +59,29 @@ pub struct Burst {
     /// Vectors in a row.
     pub units: usize,
     pub rows: usize,
+    /// The rows of a narrow burst that come before these, if it is taken a row at a time.
+    pub rows_before: usize,
+    /// Only a wide vector of a launch whose arrays all have 16 bits may have another order than that of memory.
+    pub order: LaneOrder,
 }
 
 impl Burst {
     pub fn new(team: Team, rows: usize) -> Self {
-        Self { team, units: team.units, rows }
+        Self { team, units: team.units, rows, rows_before: 0, order: LaneOrder::InMemory }
     }
 
     pub fn of_update(team: Team, lanes: usize) -> Self {
         match team.narrow {
-            true => Self { team, units: NARROW_UNITS * NARROW_LANES / lanes, rows: NARROW_ROWS },
+            true => {
+                Self { units: NARROW_UNITS * NARROW_LANES / lanes, ..Self::new(team, NARROW_ROWS) }
+            }
             false => Self::new(team, 1),
         }
+    }
+
+    /// Row number `row` of this burst, as a burst of its own.
+    pub fn only_row(self, row: usize) -> Self {
+        Self { rows: 1, rows_before: row, ..self }
     }
 
     /// Whether vectors of `lanes` are wider than those that the arrays are aligned for.

@@ -1,37 +1,93 @@
 //! Allocations as arrays of 32-bit words, which every backend can bind.
 
+use std::ops::Range;
+
 use cubecl::prelude::*;
 
-use crate::tile::slots::{Slots, pointer_to};
+use crate::tile::address::{address_in, prefetch, slot_at};
+use crate::tile::slots::Slots;
 use crate::tile::walk::Team;
 
-/// The allocations of one argument, as 32-bit words. One of the two lists is empty.
+/// How a kernel finds the allocations of an argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reach {
+    /// Each allocation is bound.
+    Slots,
+    /// No allocation is bound. The [table](crate::tile::table) has their addresses.
+    Addresses { is_atomic: bool },
+}
+
+/// The allocations of one argument, as 32-bit words. At least one of the two lists is empty.
 #[derive(CubeType, CubeLaunch)]
 pub struct Words {
     plain: Slots<u32>,
     /// For 16-bit arrays that are written, and in which a word may have two writers.
     atomic: Slots<Atomic<u32>>,
+    #[cube(comptime)]
+    reach: Reach,
 }
 
 #[cube]
 impl Words {
-    /// The number of allocations.
+    /// The number of bound allocations.
     pub fn count(&self) -> comptime_type!(usize) {
         comptime!(self.plain.len() + self.atomic.len())
     }
 
-    /// These allocations, for code that uses only the one in `slot`.
-    ///
-    /// Where the team has pointers, the result has that allocation alone. So the kernel has one `switch` over the slots,
-    /// and not one for each load and store, which takes many times as long to compile.
+    /// These allocations, for code that uses only the one that a record of `table` calls `slot`.
+    pub fn for_slot(&self, slot: u32, table: &[u32]) -> Words {
+        if comptime!(self.reach == Reach::Slots) {
+            self.same()
+        } else {
+            self.at(address_in(table, slot as usize))
+        }
+    }
+
+    /// These allocations, and after them one for each of the `chosen` items that `addresses` has.
     #[allow(unused_variables, reason = "only the expansion reads them")]
-    pub fn for_slot(&self, slot: u32, #[comptime] team: Team) -> Words {
+    pub fn and_at(&self, addresses: &Sequence<u64>, #[comptime] chosen: Range<usize>) -> Words {
         intrinsic!(|scope| {
-            let plain = match team.pointers && self.plain.len() > 1 {
-                true => pointer_to(scope, &self.plain, slot),
-                false => self.plain.clone_unchecked(),
+            let mut plain = Sequence::<Box<[u32]>>::__expand_new(scope);
+            let bound = self.plain.iter_cloned();
+            let given = addresses.iter_cloned().take(chosen.end).skip(chosen.start);
+            let given: Vec<_> = given.flat_map(|address| slot_at::<u32>(scope, address)).collect();
+            bound.chain(given).for_each(|slot| plain.__expand_push_method(scope, slot));
+            WordsExpand { plain, atomic: self.atomic.clone_unchecked(), reach: self.reach }
+        })
+    }
+
+    /// Asks the CPU for the cache line of a word.
+    #[allow(unused_variables, reason = "only the expansion reads them")]
+    pub fn prefetch(&self, slot: usize, index: usize) {
+        intrinsic!(|scope| {
+            if self.atomic.len() == 0 {
+                prefetch(scope, self.plain.__expand_index_method(scope, slot), index);
+            }
+        })
+    }
+
+    fn same(&self) -> Words {
+        intrinsic!(|_| WordsExpand {
+            plain: self.plain.clone_unchecked(),
+            atomic: self.atomic.clone_unchecked(),
+            reach: self.reach,
+        })
+    }
+
+    /// The allocation at `address` alone, in slot 0.
+    #[allow(unused_variables, reason = "only the expansion reads the address")]
+    fn at(&self, address: u64) -> Words {
+        intrinsic!(|scope| {
+            let mut words = WordsExpand {
+                plain: self.plain.clone_unchecked(),
+                atomic: self.atomic.clone_unchecked(),
+                reach: Reach::Slots,
             };
-            WordsExpand { plain, atomic: self.atomic.clone_unchecked() }
+            match self.reach {
+                Reach::Addresses { is_atomic: true } => words.atomic = slot_at(scope, address),
+                _ => words.plain = slot_at(scope, address),
+            }
+            words
         })
     }
 

@@ -18,6 +18,7 @@ pub const CASES: &[Case] = list![
     a_checkpoint_never_loses_an_average_unasked,
     an_idle_tensors_average_is_that_of_pytorchs_averaged_model,
     written_weights_do_not_change_the_average_of_earlier_steps,
+    an_idle_tensor_may_be_overwritten_wherever_it_is_held,
     a_decay_near_1_does_not_stall,
     dropping_a_swapped_optimizer_puts_the_weights_back,
     weights_that_are_written_while_swapped_stay,
@@ -120,6 +121,46 @@ fn written_weights_do_not_change_the_average_of_earlier_steps(device: &Device) -
     Ok(())
 }
 
+fn an_idle_tensor_may_be_overwritten_wherever_it_is_held(device: &Device) -> Result<()> {
+    const LEN: usize = 4099;
+    for (dtype, is_recorded) in [(DType::F32, false), (DType::Bf16, false), (DType::F32, true)] {
+        let fenced = |offset| Fenced::of(device, dtype, Fence::Finite, &[8.0; LEN], offset);
+        let (adopted, lent) = (fenced(1)?, fenced(0)?);
+        let mut optimizer = averaging(device, Options::new().skip_nonfinite())?;
+        optimizer.add([
+            Parameter::zeros("busy", 1),
+            Parameter::owned("owned", &[8.0; LEN]).dtype(dtype),
+            Parameter::adopted("adopted", &adopted.view),
+            Parameter::lent("lent", LEN).dtype(dtype),
+        ])?;
+        let owned = optimizer.weights("owned")?.clone();
+        let grad = Buffer::zeros(device, 1)?;
+        let mut grads = Gradients::new();
+        grads.insert("busy", &grad).insert_idle("lent", &lent.view);
+        let recording = is_recorded.then(|| optimizer.record(&grads)).transpose()?;
+
+        // The second step is skipped, so the average goes to 8, 10 and 15.5.
+        for (busy, next) in [(1.0, 1000.0), (f32::NAN, 16.0), (1.0, 32.0), (1.0, 64.0)] {
+            grad.write(&[busy])?;
+            match &recording {
+                Some(recording) => optimizer.replay(recording)?,
+                None => optimizer.step(&grads)?,
+            }
+            for weights in [&owned, &adopted.view, &lent.view] {
+                weights.write_f32(&[next; LEN])?;
+            }
+        }
+        for name in ["owned", "adopted", "lent"] {
+            same_bits(name, &optimizer.read(name, AVERAGE, ..)?, &[15.5; LEN])?;
+            equal("its steps", optimizer.step_count(name)?, 0)?;
+        }
+        equal("the measured tensors", optimizer.report()?.tensor_norms.len(), 1)?;
+        same_bits("the weights", &[adopted.read()?, lent.read()?].concat(), &[64.0; 2 * LEN])?;
+        refused(optimizer.step(grads.insert_idle("lent", &lent.view) as &_), "\"lent\"")?;
+    }
+    Ok(())
+}
+
 fn a_checkpoint_never_loses_an_average_unasked(device: &Device) -> Result<()> {
     let mut plain = Optimizer::new(device, Sgd::new(), Options::new())?;
     let [mut saved, mut loaded] =
@@ -189,7 +230,7 @@ fn a_decay_near_1_does_not_stall(device: &Device) -> Result<()> {
     optimizer.add([Parameter::owned("w", &[weight; LEN])])?;
     optimizer.write("w", AVERAGE, 0, &[1.5; LEN])?;
     let grad = Buffer::zeros(device, LEN)?;
-    (0..STEPS).try_for_each(|_| optimizer.step([&grad]))?;
+    (0..STEPS).try_for_each(|step| optimizer.step([(step % 2 == 0).then_some(&grad)]))?;
     let moves = optimizer.read("w", AVERAGE, ..)?.into_iter().map(|own| f64::from(own) - 1.5);
     let got = moves.sum::<f64>() / LEN as f64;
     let want = (1.0 - DECAY.powi(STEPS)) / 1024.0;
@@ -231,7 +272,7 @@ fn weights_that_are_written_while_swapped_stay(device: &Device) -> Result<()> {
 
 fn the_averages_can_become_the_weights(device: &Device) -> Result<()> {
     for is_swapped in [false, true] {
-        let (mut optimizer, [weights, _]) = after_two_steps(device, DType::Bf16)?;
+        let (mut optimizer, [weights, other]) = after_two_steps(device, DType::Bf16)?;
         // An idle step takes the average from 1.25 to 1.4375.
         optimizer.step(&Gradients::new())?;
         if is_swapped {
@@ -239,6 +280,12 @@ fn the_averages_can_become_the_weights(device: &Device) -> Result<()> {
         }
         optimizer.keep_average()?;
         same_bits("the average", &optimizer.read("a", AVERAGE, ..)?, &[1.4375; 5])?;
+        other.write_f32(&[5.4375; 5])?;
+        same_bits(
+            "the written tensor's average",
+            &optimizer.read("b", AVERAGE, ..)?,
+            &[1.4375; 5],
+        )?;
         let grad = Buffer::filled(device, 5, -2.0f32)?;
         optimizer.step([&grad, &grad])?;
         same_bits("the next average", &optimizer.read("a", AVERAGE, ..)?, &[1.6875; 5])?;

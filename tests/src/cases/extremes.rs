@@ -20,6 +20,7 @@ pub const CASES: &[Case] = list![
     finite_gradients_whose_norm_overflows_are_applied,
     narrow_moments_never_overshoot,
     the_neighbours_of_a_spike_move_again,
+    the_coarse_grid_does_not_enlarge_the_mean_step,
     a_run_resumes_with_its_bits_after_a_spike,
     stochastic_rounding_saturates,
     a_small_decay_holds_on_average,
@@ -162,6 +163,37 @@ fn the_neighbours_of_a_spike_move_again(device: &Device) -> Result<()> {
                 "after {spike:e} among {others}, the weights are {:?} ({slow:?})",
                 &weights[..5]
             )
+        })?;
+    }
+    Ok(())
+}
+
+fn the_coarse_grid_does_not_enlarge_the_mean_step(device: &Device) -> Result<()> {
+    const LEN: usize = 2048;
+    const STEPS: u64 = 200;
+    // Each block of 16 has one of these elements.
+    let is_spike = |index: usize| index % 1024 < 256 && index.is_multiple_of(4);
+    for spread in [0.0, 1.5] {
+        let mut narrow =
+            adamw_on(device, with_moments(MomentType::Block8), [Parameter::zeros("w", LEN)])?;
+        let mut exact = Tensor::new(&[0.0; LEN]);
+        let buffer = Buffer::zeros(device, LEN)?;
+        for step in 0..STEPS {
+            let mut grad: Vec<_> =
+                uniform(step, LEN).iter().map(|own| 1.0 + spread * own).collect();
+            (0..LEN)
+                .filter(|&index| step == 0 && is_spike(index))
+                .for_each(|index| grad[index] = 1e8);
+            buffer.write(&grad)?;
+            narrow.step([&buffer])?;
+            exact.advance(&AdamW::new().into(), &grad, 1.0);
+        }
+        let weights = narrow.read("w", "weights", ..)?;
+        let neighbours = || (0..LEN).filter(|&index| !is_spike(index));
+        let moved: f64 = neighbours().map(|index| f64::from(weights[index])).sum();
+        let ratio = moved / neighbours().map(|index| exact.weights[index]).sum::<f64>();
+        expect((0.93..1.0).contains(&ratio), || {
+            format!("the mean step is {ratio} times that in f64")
         })?;
     }
     Ok(())

@@ -1,6 +1,7 @@
 //! The cases, by topic. Each one's name is the promise that it checks.
 
 mod adam;
+mod addresses;
 mod average;
 mod bad_input;
 mod buffers;
@@ -61,6 +62,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         optimizer::CASES,
         clipping::CASES,
         recording::CASES,
+        addresses::CASES,
         sharding::CASES,
         refusals::CASES,
         checkpoints::CASES,
@@ -95,12 +97,11 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
     topics.into_iter().flatten()
 }
 
-/// The CPU has no graphs, whichever source it runs. Nor has a foreign device.
+/// The CPU has no graphs, whichever source it runs.
 fn has_graphs(device: &Device) -> bool {
     let properties = device.client().properties();
     properties.hardware.num_cpu_cores.is_none()
         && properties.identity.name != crate::offline::METAL_ON_CPU
-        && !crate::foreign::is_foreign(device)
 }
 
 /// The device with the smallest limits that cubestep accepts: buffers of 16,384 f32, and 7 bindings.

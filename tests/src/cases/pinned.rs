@@ -308,7 +308,7 @@ fn the_kernel_keeps_its_codes_for_zeros_and_below_the_window(device: &Device) ->
     digests.add("momentum_buffer a step later", &run.read("momentum_buffer")?);
     digests.are(&[
         0xf9ad_5904_d504_7639,
-        0x0881_85ae_0987_ad23,
+        0x7039_6428_c7da_9309,
         0x036c_f0de_57e6_564b,
         0x23f3_5fe9_61f8_af6a,
         0x123e_c907_3ea0_2d9e,

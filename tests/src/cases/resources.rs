@@ -23,6 +23,7 @@ pub const CASES: &[Case] = list![
     state_and_large_buffers_stay_out_of_the_pool,
     a_buffer_does_not_pin_its_page,
     tensors_that_are_added_one_by_one_share_slabs,
+    by_address_a_thousand_allocations_take_one_update,
     a_changing_set_of_experts_compiles_few_kernels,
     a_changing_set_of_gradients_compiles_and_allocates_nothing,
     what_no_device_could_hold_is_refused_at_once,
@@ -62,9 +63,28 @@ fn state_and_large_buffers_stay_out_of_the_pool(device: &Device) -> Result<()> {
 
 fn a_buffer_does_not_pin_its_page(device: &Device) -> Result<()> {
     let buffer = Buffer::filled(device, 100_000, 1.0f32)?;
+    let other = Buffer::filled(device, 100_000, 1.0f32)?;
+    let tensors = ["a", "b"].map(|name| Parameter::zeros(name, 100_000));
+    let mut optimizer = adamw_on(device, Options::new(), tensors)?;
+    optimizer.step([&buffer, &other])?;
     device.sync()?;
     device.client().flush()?;
     expect(!buffer.handle().0.memory.is_bound(), || "the buffer holds a binding".into())
+}
+
+fn by_address_a_thousand_allocations_take_one_update(_: &Device) -> Result<()> {
+    let (sender, launched) = std::sync::mpsc::channel();
+    let device = offline::watched_amd_device("gfx1100", move |name| drop(sender.send(name)))?;
+    let buffers = || (0..1000).map(|_| Buffer::zeros(&device, 8)).collect::<Result<Vec<_>, _>>();
+    let weights = buffers()?;
+    let grads = buffers()?;
+    let adopt = |(index, own): (usize, _)| Parameter::adopted(&index.to_string(), own);
+    let mut optimizer = adamw_on(&device, Options::new(), weights.iter().enumerate().map(adopt))?;
+    optimizer.step(&grads)?;
+    launched.try_iter().for_each(drop);
+    optimizer.step(&grads)?;
+    let updates = launched.try_iter().filter(|kernel| kernel.contains("UpdateMany"));
+    equal("the launches of the update", updates.count(), 1)
 }
 
 /// A device that runs nothing, and the kernel of each launch on it.

@@ -30,6 +30,7 @@ pub const CASES: &[Case] = list![
     a_users_rule_gets_groups_clipping_skipping_graphs_and_checkpoints,
     a_checkpoint_of_one_rule_is_refused_by_another,
     a_rule_that_does_not_compile_leaves_every_group_as_it_was,
+    a_rule_with_no_state_that_does_not_compile_is_refused,
     a_rule_with_unusable_state_or_coefficients_is_refused,
 ];
 
@@ -282,6 +283,16 @@ fn a_rule_that_does_not_compile_leaves_every_group_as_it_was(device: &Device) ->
     model.optimizer.save(tempfile::NamedTempFile::new()?, &BTreeMap::new())?;
     model.step(&vec![Some(vec![1.0; 5]), None], 1.0)?;
     model.check()
+}
+
+/// Where kernels find the weights by their addresses, such a rule has no array of its own for CubeCL to mark as failed.
+fn a_rule_with_no_state_that_does_not_compile_is_refused(device: &Device) -> Result<()> {
+    let rule = Broken { lr: 0.1, state: &[], coefficients: vec![] };
+    let mut optimizer = Optimizer::new(device, rule, Options::new())?;
+    let ones = || Buffer::filled(device, 5, 1.0f32);
+    optimizer.add([Parameter::adopted("a", &ones()?), Parameter::adopted("b", &ones()?)])?;
+    refused(optimizer.step([&ones()?, &ones()?]), ON_PURPOSE)?;
+    equal("the step count", optimizer.step_count("a")?, 0)
 }
 
 fn a_rule_with_unusable_state_or_coefficients_is_refused(device: &Device) -> Result<()> {

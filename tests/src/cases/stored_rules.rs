@@ -63,7 +63,14 @@ fn each_rule_and_the_averages_open_whole_and_train_on(device: &Device) -> Result
         optimizer.step(&grads.collect::<cubestep::Result<Vec<_>>>()?)?;
         for &(tensor, array) in &arrays {
             let key = format!("{tensor}/{array}");
-            close(&key, &optimizer.read(tensor, array, ..)?, &widen(&entry(&[NEXT], &key)?), 1e-5)?;
+            // That release left the average of a tensor that had no gradient unstarted. An average starts at the weights.
+            let source = if key == "idle/average_weights" { "idle/weights" } else { &key };
+            close(
+                &key,
+                &optimizer.read(tensor, array, ..)?,
+                &widen(&entry(&[NEXT], source)?),
+                1e-5,
+            )?;
         }
     }
     Ok(())

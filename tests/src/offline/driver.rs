@@ -80,6 +80,8 @@ pub fn compile_all(target: Target) -> Result<()> {
     // Only a browser needs `copy_words`.
     let is_needed = |function: &&str| match *function {
         "copy_words" => false,
+        // No mock device captures a graph.
+        "mention" => false,
         // No target is a CPU.
         "multiply_on_threads" => false,
         "multiply_on_cores" | "iterate_in_cubes" => target.profile.has_matrix_cores,

@@ -1,5 +1,7 @@
 //! An engine with no memory, which runs nothing and reads zeros.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use cubecl::CubeKernel;
 use cubecl::ir::settings::Dim3;
 use cubecl_server::kernel::BufferIOAttr;
@@ -38,7 +40,10 @@ impl Engine for Idle {
         if bytes as u64 > self.capacity {
             return Err("no memory is left".into());
         }
-        Ok((0, Box::new(())))
+        // No two allocations overlap.
+        static NEXT_ADDRESS: AtomicU64 = AtomicU64::new(0);
+        let room = (bytes as u64).next_multiple_of(256);
+        Ok((NEXT_ADDRESS.fetch_add(room, Ordering::Relaxed), Box::new(())))
     }
 
     fn compile(&self, kernel: &dyn CubeKernel) -> Outcome<(String, Vec<BufferIOAttr>)> {

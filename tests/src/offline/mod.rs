@@ -10,13 +10,18 @@ mod idle;
 mod metal;
 mod profile;
 #[path = "../../../crates/cubestep-foreign/src/server/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "no mock device wraps a caller's memory")]
+#[allow(
+    dead_code,
+    unused_imports,
+    reason = "no mock device wraps a caller's memory, or has graphs"
+)]
 mod server;
 #[cfg(feature = "compile")]
 mod targets;
 
 use anyhow::Result;
 use cubestep::Device;
+use cubestep::adapter::DeviceExt;
 use libtest_mimic::Trial;
 
 use idle::Idle;
@@ -26,8 +31,13 @@ use server::Engine;
 /// A device on the server of `cubestep-foreign`, which says of itself what `profile` has.
 fn open(profile: Profile, engine: impl Engine) -> cubestep::Result<Device> {
     const DEVICE_TYPE: u16 = 0x7000;
-    let (client, _) = server::serve(engine, DEVICE_TYPE, profile.runtime, profile.properties());
-    Device::from_client(client)
+    let (client, memory) =
+        server::serve(engine, DEVICE_TYPE, profile.runtime, profile.properties());
+    // The runtimes that have the LLVM compiler also tell an allocation's address.
+    match profile.runtime {
+        "cuda" | "hip" => Device::from_foreign_client(client, memory),
+        _ => Device::from_client(client),
+    }
 }
 
 /// The message of a kernel that a case means not to compile.

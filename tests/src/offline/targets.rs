@@ -82,8 +82,7 @@ fn ptx(function: &str, identity: &str, kernel: KernelDefinition) -> Result<()> {
     let narrow = identity.contains("narrow: true");
     let wide = [".v4.f32", ".v4.b32", ".v2.b64", ".v2.b32"];
     let is_wide_load = |line: &str| {
-        // A load through a pointer that the kernel has picked names no address space.
-        (line.contains("ld.global") || line.contains("ld.v"))
+        line.contains("ld.global")
             && wide[..3 + usize::from(narrow)].iter().any(|ty| line.contains(ty))
     };
     ensure!(!HOT.contains(&function) || text.lines().any(is_wide_load), "it loads no vector");

@@ -9,6 +9,7 @@ use crate::suite::list;
 
 pub const CASES: &[Case] = list![
     an_average_moves_on_without_a_gradient_and_across_a_load,
+    an_average_keeps_the_weights_that_an_idle_tensor_had,
     an_average_warms_up_and_starts_late,
     an_average_of_the_default_group_covers_a_group_with_no_decay,
 ];
@@ -51,6 +52,26 @@ fn an_average_moves_on_without_a_gradient_and_across_a_load(
         all_are(&trainer.averaged()?, |name| average_of(&path_of(name, step + 1), |_| 0.75))?;
     }
     all_are(&trainer.weights()?, |name| path_of(name, 9)[8])
+}
+
+fn an_average_keeps_the_weights_that_an_idle_tensor_had(framework: &dyn Framework) -> Result<()> {
+    let recipe = Recipe::new(Sgd::new().lr(1.0)).average_all(0.75);
+    let mut trainer = framework.start(recipe, Model::filled(0.0))?;
+    let but_head = |name: &str| (!is_head(name)).then_some(-1.0);
+    trainer.step(&upwards)?;
+    trainer.fill_head_bias(9.0)?;
+    trainer.step(&but_head)?;
+    trainer.fill_head_bias(-5.0)?;
+    trainer.accumulate(&but_head)?;
+    trainer.step_accumulated()?;
+    trainer.fill_head_bias(20.0)?;
+    trainer.step(&upwards)?;
+    let path = |name: &str| match name {
+        "head.bias" => [1.0, 9.0, -5.0, 21.0],
+        "head.weight" => [1.0, 1.0, 1.0, 2.0],
+        _ => [1.0, 2.0, 3.0, 4.0],
+    };
+    all_are(&trainer.averaged()?, |name| average_of(&path(name), |_| 0.75))
 }
 
 fn an_average_warms_up_and_starts_late(framework: &dyn Framework) -> Result<()> {

@@ -88,6 +88,10 @@ impl Trainer for CoreTrainer {
         Ok(self.optimizer.add(parameters(&self.weights, |name| name.starts_with("head.")))?)
     }
 
+    fn fill_head_bias(&mut self, value: f32) -> Result<()> {
+        Ok(self.weights["head.bias"].fill(value)?)
+    }
+
     fn overview(&self) -> Overview {
         self.optimizer.overview()
     }

@@ -62,6 +62,8 @@ pub trait Trainer {
     fn accumulate(&mut self, grads: Grads) -> Result<()>;
     fn step_accumulated(&mut self) -> Result<()>;
     fn unfreeze_head(&mut self) -> Result<()>;
+    /// Overwrites the head's bias in the way of the framework, without a word to the optimizer.
+    fn fill_head_bias(&mut self, value: f32) -> Result<()>;
     fn overview(&self) -> Overview;
     fn loss_scale(&mut self) -> Result<f32>;
     fn weights(&mut self) -> Result<BTreeMap<String, Vec<f32>>>;

@@ -67,6 +67,8 @@ struct HookCall {
     /// The new weights that have not been asked for yet, once the whole step has been taken.
     answers: Option<Vec<Option<Primitive>>>,
     questions: usize,
+    /// The slots of the parameters that have been stepped.
+    stepped: Vec<usize>,
     is_plain: bool,
 }
 
@@ -127,6 +129,7 @@ impl Relay {
             may_step_whole: is_measured || burns.is_plain == Some(true),
             answers: None,
             questions: 0,
+            stepped: Vec::new(),
             is_plain: true,
         }));
         let model = own(model, &mut burns.optimizer, lr, grads);
@@ -144,6 +147,7 @@ impl Relay {
         if round.questions > 0 {
             let is_plain = round.is_plain && round.questions == round.identities.len();
             burns.is_plain = Some(is_plain && burns.is_plain != Some(false));
+            locked(&self.hook.optimizer).move_idle_averages(&model, &round.stepped);
         }
         Ok(model)
     }
@@ -197,6 +201,7 @@ impl HookCall {
                 Some(_) => {}
                 None => {
                     let job = optimizer.job(&self.given.parameters, self.rates.clone())?;
+                    self.stepped.extend(&job.tensors);
                     let weights = std::mem::take(&mut self.given.weights);
                     let grads = std::mem::take(&mut self.given.grads);
                     self.answers = Some(
@@ -216,6 +221,7 @@ impl HookCall {
         let parameter =
             Parameter { shape: weights.shape(), dtype, ..self.parameter(index).clone() };
         let mut job = optimizer.job(&[parameter], vec![lr])?;
+        self.stepped.extend(&job.tensors);
         if self.questions > 1 {
             job.kind = JobKind::LaterPiece;
         }

@@ -1,4 +1,4 @@
-//! A model with the averaged weights.
+//! The averages of the weights: a model that has them, and the steps that have no gradient for a parameter.
 
 use burn::backend::TensorMetadata;
 use burn::module::Module;
@@ -9,10 +9,44 @@ use crate::tensors::{adopt, between_streams};
 use crate::walk::{self, Census};
 
 impl Optimizer {
+    /// Follows a step on the slots `stepped`. It lends the weights of `model`'s other parameters that have an average,
+    /// so that those averages move too.
+    pub(crate) fn move_idle_averages(&mut self, model: &impl Module, stepped: &[usize]) {
+        let mut is_wanted: Vec<_> = self.roster.slots.iter().map(|slot| slot.has_average).collect();
+        stepped.iter().for_each(|&slot| is_wanted[slot] = false);
+        if !is_wanted.contains(&true) {
+            return;
+        }
+        let may_be_wanted = |id| self.roster.claimed_by(id).is_none_or(|slot| is_wanted[slot]);
+        let mut slots = Vec::new();
+        let mut weights = Vec::new();
+        let chosen = walk::chosen_weights(model, &self.device, may_be_wanted);
+        let parameters: Vec<_> = chosen.iter().map(|(parameter, _)| parameter).collect();
+        // If the model does not say whose state is whose, `averaged` and the first gradient report that.
+        let found = self.roster.find(&parameters).unwrap_or_default();
+        for ((parameter, own), entry) in chosen.into_iter().zip(found) {
+            let fitting = entry.filter(|entry| {
+                let known = &entry.parameter;
+                (known.shape.num_elements(), known.dtype)
+                    == (parameter.shape.num_elements(), parameter.dtype)
+            });
+            let Some(slot) = fitting.and_then(|entry| self.roster.named(&entry.name)) else {
+                continue;
+            };
+            if std::mem::take(&mut is_wanted[slot]) {
+                slots.push(slot);
+                weights.push(own);
+            }
+        }
+        if !slots.is_empty() {
+            self.engine.move_idle_averages(slots, weights);
+        }
+    }
+
     /// `model.valid()`, with the [averages](crate::OptimizerConfig::average_all) in place of the weights. `model` and
     /// the optimizer stay as they are. It waits for the fusion thread, but not for the device.
     ///
-    /// A parameter that has no average, or that has not had a step, has its present weights. All that the
+    /// A parameter that has no average, or whose average has not started, has its present weights. All that the
     /// optimizer trains is copied, so later steps in place leave it alone. Running statistics are those of `model`.
     ///
     /// ```no_run

@@ -66,7 +66,10 @@ impl Failure {
 impl Handover {
     fn fail(&self, error: Error) {
         locked(&self.failure.0).get_or_insert_with(|| {
-            eprintln!("cubestep: the optimizer's step was not taken: {error}");
+            match error {
+                Error::IdleAverages(_) => eprintln!("cubestep: {error}"),
+                _ => eprintln!("cubestep: the optimizer's step was not taken: {error}"),
+            }
             error
         });
     }
@@ -154,6 +157,20 @@ impl Engine {
             .consume(Vec::new(), move |_| locked(&shared.optimizer).as_ref().map_or((), look));
     }
 
+    /// Queues a move of the averages of `tensors`, which had no gradient in the last step, towards their `weights`.
+    pub fn move_idle_averages(&mut self, tensors: Vec<usize>, weights: Vec<Primitive>) {
+        let shared = self.lend();
+        let queue = self.queue.clone();
+        self.queue.consume(weights, move |weights| {
+            if let Some(optimizer) = locked(&shared.optimizer).as_mut() {
+                let lend = || lend_idle(optimizer, &queue, &tensors, &weights);
+                let outcome = between_streams(&queue, weights.iter(), lend);
+                outcome.unwrap_or_else(|error| shared.fail(Error::IdleAverages(error.into())));
+            }
+        });
+        Cube::start(&self.queue.device);
+    }
+
     /// Queues the first half of a step, and returns its number. The gradients have a task of their own, so that the
     /// weights stay whole if a gradient has failed.
     fn hand_over(&self, grads: Vec<Primitive>) -> u64 {
@@ -229,6 +246,20 @@ impl Drop for Engine {
             or_stop(self.settle());
         }
     }
+}
+
+fn lend_idle(
+    optimizer: &mut cubestep::Optimizer,
+    queue: &Queue,
+    tensors: &[usize],
+    weights: &[CubeTensor],
+) -> Result {
+    let device = &queue.pinned;
+    let mut lent = vec![None; optimizer.parts().len()];
+    for (&tensor, own) in tensors.iter().zip(weights) {
+        lent[tensor] = Some(adopt(device, fit(device, queue.stream, own).as_ref().unwrap_or(own))?);
+    }
+    Ok(optimizer.move_idle_averages(lent.iter().map(Option::as_ref))?)
 }
 
 /// Steps `weights` in place where nothing else holds them, and replaces the others with stepped copies.

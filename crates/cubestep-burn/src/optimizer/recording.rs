@@ -247,7 +247,7 @@ impl Optimizer {
         let (ids, statistics): (Vec<_>, Vec<_>) = changed.unzip();
         pass.statistics = ids.into_iter().zip(queue.fix(statistics)?).collect();
         pass.store_statistics(self, model, before)?;
-        // This run uploads the step's settings and its table, which a graph must not do.
+        // This run uploads the step's settings and its plan, which a graph must not do.
         let mut run = || pass.run(self, None, model, batch.clone());
         run()?;
 

@@ -17,6 +17,7 @@ pub(crate) struct RosterEntry {
     pub name: String,
     pub parameter: Parameter,
     pub group: String,
+    pub has_average: bool,
     /// Whether the parameter has had a gradient since the state was made or loaded.
     pub is_claimed: bool,
     pub is_loaded: bool,
@@ -75,6 +76,7 @@ impl Roster {
             self.by_id.insert(parameter.id, self.slots.len());
             self.by_name.insert(name.clone(), self.slots.len());
             self.slots.push(RosterEntry {
+                has_average: optimizer.has_average(&name)?,
                 name,
                 parameter,
                 group: assignment.group.clone(),

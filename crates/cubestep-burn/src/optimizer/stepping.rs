@@ -91,7 +91,10 @@ impl Optimizer {
         let Gathered { weights, grads, .. } = gathered;
         match job {
             Ok(job) => {
-                (places.apply(model, self.step_weights(job, weights, grads, refused)), Ok(()))
+                let stepped = job.tensors.clone();
+                let model = places.apply(model, self.step_weights(job, weights, grads, refused));
+                self.move_idle_averages(&model, &stepped);
+                (model, Ok(()))
             }
             Err(error) => (places.apply(model, weights), Err(error)),
         }
@@ -258,7 +261,9 @@ impl Optimizer {
         let slots = job.tensors.iter().flat_map(|&slot| &self.roster.slots[slot].fixed);
         let weights = slots.map(|(_, buffer)| buffer.clone()).collect();
 
+        let stepped = job.tensors.clone();
         self.engine.step_in_place(job, weights, grads)?;
+        self.move_idle_averages(model, &stepped);
         Ok(parameters)
     }
 

@@ -298,6 +298,50 @@ fn visit(model: &impl Module, grads: Source, device: &Device) -> (Gathered, FxHa
     (visit.gathered, visit.parted)
 }
 
+/// The parameters on `device` whose ids are chosen, with their weights. Those that require a gradient come first.
+///
+/// An id has no frozen place in the list if those places differ: any of them may be a stale clone, as in a target network.
+pub(crate) fn chosen_weights(
+    model: &impl Module,
+    device: &Device,
+    is_chosen: impl Fn(ParamId) -> bool,
+) -> Vec<(Parameter, Primitive)> {
+    struct Choose<'a, F> {
+        device: &'a Device,
+        trail: Trail,
+        is_chosen: F,
+        trained: Vec<(Parameter, Primitive)>,
+        frozen: Vec<(Parameter, Primitive)>,
+    }
+
+    impl<F: Fn(ParamId) -> bool> ModuleVisitor for Choose<'_, F> {
+        follow_trail!();
+
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            if (self.is_chosen)(param.id) && param.device() == *self.device {
+                let list =
+                    if param.is_require_grad() { &mut self.trained } else { &mut self.frozen };
+                list.extend(self.trail.parameter(param.id, param.base()));
+            }
+        }
+    }
+
+    let (trail, trained, frozen) = Default::default();
+    let mut choose = Choose { device, trail, is_chosen, trained, frozen };
+    model.visit(&mut choose);
+    let mut first_places = FxHashMap::default();
+    let mut in_doubt = FxHashSet::default();
+    for (parameter, weights) in &choose.frozen {
+        let identity = Cube::identity(weights);
+        if *first_places.entry(parameter.id).or_insert(identity) != identity {
+            in_doubt.insert(parameter.id);
+        }
+    }
+    choose.frozen.retain(|(parameter, _)| !in_doubt.contains(&parameter.id));
+    choose.trained.extend(choose.frozen);
+    choose.trained
+}
+
 /// Gathers clones, and leaves the tensors in `model` and `grads`. It also lists the parameters with no gradient.
 ///
 /// A tensor from another thread gets a new identity with each clone. So both are given tensors of this thread.

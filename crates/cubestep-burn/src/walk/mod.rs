@@ -15,7 +15,8 @@ pub(crate) use census::{Census, Identities, Place, TorchLayout, trained, untrain
 #[cfg(feature = "train")]
 pub(crate) use gather::offer;
 pub(crate) use gather::{
-    Gathered, stand_ins, take, visit_stand_ins, visit_with_gradients, warn_of_unreached,
+    Gathered, chosen_weights, stand_ins, take, visit_stand_ins, visit_with_gradients,
+    warn_of_unreached,
 };
 #[cfg(feature = "train")]
 pub(crate) use replace::retie;

@@ -17,6 +17,8 @@ use super::{Case, fails, list, values};
 pub const CASES: &[Case] = list![
     a_groups_rate_needs_a_default_rate_to_compare_with,
     a_step_in_place_takes_the_micro_batches,
+    a_step_in_place_moves_the_average_of_an_idle_parameter,
+    an_idle_average_does_not_follow_a_frozen_clone,
     new_settings_cannot_bring_another_rate,
     a_failed_steps_sums_reach_no_later_step,
 ];
@@ -65,6 +67,12 @@ impl Network {
             all.extend(bias.iter().map(|bias| (format!("{name}.bias"), values(&bias.val()))));
         }
         all
+    }
+
+    fn with_head_bias(mut self, value: f32) -> Self {
+        let filled = |old: Tensor<1>| Tensor::from_data([value; 3], &old.device()).require_grad();
+        self.head.bias = self.head.bias.map(|bias| bias.map(filled));
+        self
     }
 
     fn with_head_trained(mut self, is_trained: bool) -> Self {
@@ -175,6 +183,11 @@ impl Trainer for BurnTrainer {
         Ok(self.optim.add(&self.network)?)
     }
 
+    fn fill_head_bias(&mut self, value: f32) -> Result<()> {
+        self.network = self.network.clone().with_head_bias(value);
+        Ok(())
+    }
+
     fn overview(&self) -> Overview {
         self.optim.overview()
     }
@@ -221,6 +234,33 @@ fn a_step_in_place_takes_the_micro_batches(device: &Device) -> Result<()> {
     let weights = network.weights();
     let firsts = ["embed.weight", "head.weight", "head.bias"].map(|name| weights[name][0]);
     equal("the weights", firsts, [1.0, 1.0, 0.0])
+}
+
+fn a_step_in_place_moves_the_average_of_an_idle_parameter(device: &Device) -> Result<()> {
+    let mut network = zeros(device);
+    let mut optim = OptimizerConfig::new(Sgd::new()).average_all(0.75).init(&network)?;
+    for bias in [8.0, 16.0] {
+        network = network.with_head_bias(bias);
+        let grads = network.embed.weight.val().neg().backward();
+        optim.step_in_place(0.5, &mut network, grads)?;
+    }
+    let averaged = optim.averaged(&network.with_head_bias(1000.0))?;
+    equal("the average", averaged.weights()["head.bias"][0], 10.0)
+}
+
+fn an_idle_average_does_not_follow_a_frozen_clone(device: &Device) -> Result<()> {
+    let mut network = zeros(device).with_head_bias(8.0);
+    let mut optim = OptimizerConfig::new(Sgd::new()).average_all(0.75).init(&network)?;
+    let gradients = |network: &Network| {
+        GradientsParams::from_grads(network.embed.weight.val().neg().backward(), network)
+    };
+    network = optim.step(0.5, network.clone(), gradients(&network));
+
+    let target = network.clone().with_head_bias(1000.0).no_grad();
+    let online = network.with_head_bias(16.0).with_head_trained(false);
+    let grads = gradients(&online);
+    let (_, online) = optim.step(0.5, (target, online), grads);
+    equal("the average", optim.averaged(&online)?.weights()["head.bias"][0], 10.0)
 }
 
 fn new_settings_cannot_bring_another_rate(device: &Device) -> Result<()> {

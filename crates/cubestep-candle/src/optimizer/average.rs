@@ -60,7 +60,7 @@ impl Optimizer {
     }
 
     /// Sets the weights aside, and gives each variable that has an average the nearest numbers to that
-    /// average, for evaluation. A variable that has had no step keeps its weights.
+    /// average, for evaluation. A variable whose average has not started keeps its weights.
     ///
     /// Until [`swap_out_average`](Self::swap_out_average), a step, a save and a load are errors.
     /// Dropping the optimizer swaps the averages out too.
@@ -104,7 +104,8 @@ impl Optimizer {
             averaged.iter().try_for_each(|(_, own)| self.write_average(own, &own.var))?;
         }
         self.set_aside.clear();
-        Ok(self.inner.note_averages_are_weights()?)
+        self.inner.note_averages_are_weights()?;
+        self.move_idle_averages(&[])
     }
 
     /// Changes how a group's averages move, from the next step on.

@@ -75,7 +75,7 @@ impl Optimizer {
     }
 
     /// Notes that a step has been taken on the variables `stepped`. The first step warns of the others.
-    fn finish_step(&mut self, stepped: &[usize]) {
+    fn finish_step(&mut self, stepped: &[usize]) -> Result {
         *self.scaled_losses.get_mut() = 0;
         if !std::mem::replace(&mut self.has_stepped, true) {
             let idle = self.trained().filter(|(index, _)| stepped.binary_search(index).is_err());
@@ -88,6 +88,26 @@ impl Optimizer {
                     &names[..names.len().min(5)],
                 );
             }
+        }
+        self.move_idle_averages(stepped).map_err(|error| Error::IdleAverages(error.into()))
+    }
+
+    /// Lends the weights of each variable that has an average and is not among `stepped`, so that its average moves.
+    pub(super) fn move_idle_averages(&mut self, stepped: &[usize]) -> Result {
+        let idle = self
+            .trained()
+            .filter(|(index, own)| own.has_average && stepped.binary_search(index).is_err());
+        let (indices, weights): (Vec<_>, Vec<_>) =
+            idle.map(|(index, own)| (index, own.var.as_tensor().clone())).unzip();
+        if indices.is_empty() {
+            return Ok(());
+        }
+        let inner = &mut self.inner;
+        // SAFETY: the call only reads the weights, and keeps no view of them.
+        unsafe {
+            self.memory.0.lend(&[], &weights, |_, weights| {
+                Ok(inner.move_idle_averages(spread(&indices, weights, inner.parts().len()))?)
+            })
         }
     }
 
@@ -108,8 +128,7 @@ impl Optimizer {
                 Ok(inner.step_lent(pairs)?)
             })
         }?;
-        self.finish_step(&indices);
-        Ok(())
+        self.finish_step(&indices)
     }
 
     /// Adds one micro-batch's gradients to sums in f32, so that you can drop them and their graph.
@@ -150,8 +169,7 @@ impl Optimizer {
                 Ok(inner.step_accumulated_lent(spread(&indices, weights, inner.parts().len()))?)
             })
         }?;
-        self.finish_step(&indices);
-        Ok(())
+        self.finish_step(&indices)
     }
 
     /// Forgets the gradients that have been [accumulated](Self::accumulate) since the last step.

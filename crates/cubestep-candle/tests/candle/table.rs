@@ -94,6 +94,10 @@ impl Trainer for CandleTrainer {
         Ok(self.optimizer.add(&self.vars)?)
     }
 
+    fn fill_head_bias(&mut self, value: f32) -> Result<()> {
+        Ok(self.vars.set_one("head.bias", Tensor::full(value, 3, &self.device)?)?)
+    }
+
     fn overview(&self) -> Overview {
         self.optimizer.overview()
     }

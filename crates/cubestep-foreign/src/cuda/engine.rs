@@ -1,6 +1,7 @@
 //! Compiles kernels to PTX with CubeCL's compiler, and launches them through cudarc.
 
 use std::ffi::{CString, c_void};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use cubecl::Compiler;
@@ -9,23 +10,14 @@ use cubecl::ir::settings::Dim3;
 use cubecl_llvm::{LlvmTarget, PlironArtifact, PlironCompiler, PlironOptions};
 use cubecl_server::kernel::BufferIOAttr;
 use cubecl_server::server::MetadataBindingInfo;
+use cudarc::driver::sys::CUfunction;
 use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-use cudarc::driver::sys::{CUfunction, CUstreamCaptureStatus};
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, result};
+use cudarc::driver::{CudaStream, DevicePtr, result};
 
 use super::download::{Download, SMALL, Spare};
-use crate::device::ForeignEngine;
-use crate::server::{Engine, Later, Outcome, Owner};
-
-/// Memory of our stream, which any thread can drop.
-pub(super) struct Owned(pub CudaSlice<u8>);
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        let context = self.0.context();
-        context.record_err(context.bind_to_thread());
-    }
-}
+use super::graphs::Streams;
+use crate::device::{CaptureProbe, ForeignEngine};
+use crate::server::{Engine, Graphs, Later, Outcome, Owner};
 
 /// A kernel whose module is never unloaded.
 pub(super) struct Kernel {
@@ -38,42 +30,45 @@ unsafe impl Send for Kernel {}
 
 pub(super) struct Stream {
     stream: Arc<CudaStream>,
+    streams: Arc<Streams>,
     options: PlironOptions,
     spare: Spare,
 }
 
 impl Stream {
-    pub fn new(stream: Arc<CudaStream>, options: PlironOptions) -> Self {
-        Self { stream, options, spare: Spare::default() }
-    }
-
-    fn bind(&self) -> Outcome {
-        Ok(self.stream.context().bind_to_thread()?)
+    pub fn new(streams: Arc<Streams>, options: PlironOptions) -> Self {
+        Self { stream: streams.callers.clone(), streams, options, spare: Spare::default() }
     }
 }
 
 impl ForeignEngine for Stream {
     const NAME: &'static str = "foreign-cuda";
     const ALIGNMENT: u64 = 16;
+
+    fn capture_probe(&self) -> CaptureProbe {
+        let streams = AssertUnwindSafe(self.streams.clone());
+        Box::new(move || streams.capture().map(|capture| capture.id))
+    }
 }
 
 impl Engine for Stream {
     type Kernel = Kernel;
 
-    /// A graph would freeze the settings, and point to tables that a later step overwrites.
-    fn check(&self) -> Outcome {
-        match self.stream.capture_status()? {
-            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
-            _ => Err("the stream is capturing a graph, which cannot hold cubestep's work".into()),
-        }
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        Some(&*self.streams)
     }
 
     fn allocate(&self, bytes: usize) -> Outcome<(u64, Owner)> {
-        self.check()?;
-        // SAFETY: any bits are a valid element of a buffer.
-        let memory = Owned(unsafe { self.stream.alloc(bytes) }?);
-        let address = memory.0.device_ptr(&self.stream).0;
-        Ok((address, Box::new(memory)))
+        self.free_unused()?;
+        let (address, slice) = if self.streams.is_capturing() {
+            self.streams.allocate_now(bytes)?
+        } else {
+            // SAFETY: any bits are a valid element of a buffer.
+            let slice = unsafe { self.stream.alloc(bytes) }?;
+            let address = slice.device_ptr(&self.stream).0;
+            (address, slice)
+        };
+        Ok((address, self.streams.unused.owner_of(slice)))
     }
 
     fn compile(&self, kernel: &dyn CubeKernel) -> Outcome<(Kernel, Vec<BufferIOAttr>)> {
@@ -85,7 +80,7 @@ impl Engine for Stream {
         };
         let name = CString::new(module.entrypoint)?;
         let shared_bytes = module.shared_memory_size.try_into()?;
-        self.bind()?;
+        self.streams.bind()?;
         // SAFETY: the PTX ends with a zero, and each handle comes from the call before it.
         let function = unsafe {
             let function = result::module::get_function(
@@ -111,16 +106,21 @@ impl Engine for Stream {
         mut addresses: Vec<u64>,
         info: &MetadataBindingInfo,
     ) -> Outcome {
-        self.bind()?;
+        self.free_unused()?;
         let shapes =
             info.data.get(info.dynamic_metadata_offset..).filter(|shapes| !shapes.is_empty());
-        let shapes = shapes.map(|shapes| self.stream.clone_htod(shapes)).transpose()?;
-        addresses.extend(shapes.as_ref().map(|shapes| shapes.device_ptr(&self.stream).0));
+        let mut uploaded = None;
+        if let Some(shapes) = shapes {
+            addresses.push(match self.streams.capture() {
+                Some(capture) => self.streams.stage(capture, bytemuck::cast_slice(shapes))?,
+                None => uploaded.insert(self.stream.clone_htod(shapes)?).device_ptr(&self.stream).0,
+            });
+        }
         let buffers =
             addresses.iter_mut().map(|address| std::ptr::from_mut(address).cast::<c_void>());
         let mut arguments: Vec<_> = buffers.chain([info.data.as_ptr().cast_mut().cast()]).collect();
         let units = (units.x, units.y, units.z);
-        let stream = self.stream.cu_stream();
+        let stream = self.streams.target();
         // SAFETY: the arguments are those that the compiler gave the kernel, and the caller has promised the rest.
         Ok(unsafe {
             result::launch_kernel(
@@ -135,7 +135,14 @@ impl Engine for Stream {
     }
 
     unsafe fn write(&self, address: u64, bytes: &[u8]) -> Outcome {
-        self.check()?;
+        self.streams.bind()?;
+        if let Some(capture) = self.streams.capture().filter(|_| !bytes.is_empty()) {
+            let staged = self.streams.stage(capture, bytes)?;
+            // SAFETY: the graph keeps the staged copy, and the caller has promised the room.
+            return Ok(unsafe {
+                result::memcpy_dtod_async(address, staged, bytes.len(), self.streams.target())
+            }?);
+        }
         // A copy of this size travels in the stream itself. The driver may wait for the device before a larger copy.
         const INLINE: usize = 1 << 16;
         let size = if bytes.len() <= 16 * INLINE { INLINE } else { bytes.len() };
@@ -147,7 +154,7 @@ impl Engine for Stream {
     }
 
     unsafe fn read(&self, address: u64, len: usize) -> Outcome<Later<Vec<u8>>> {
-        self.check()?;
+        self.streams.bind()?;
         if (1..=SMALL).contains(&len) {
             // SAFETY: the caller makes the same promise.
             let download = unsafe { Download::start(&self.stream, &self.spare, address, len) }?;
@@ -161,8 +168,15 @@ impl Engine for Stream {
     }
 
     fn sync(&self) -> Outcome<Later<()>> {
-        self.check()?;
+        self.free_unused()?;
         let end = self.stream.record_event(None)?;
         Ok(Box::new(move || Ok(end.synchronize()?)))
+    }
+
+    /// It also binds the thread.
+    fn free_unused(&self) -> Outcome {
+        self.streams.bind()?;
+        self.streams.free_unused();
+        Ok(())
     }
 }

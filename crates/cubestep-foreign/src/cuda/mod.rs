@@ -1,7 +1,10 @@
 //! The caller's CUDA pointers, on the caller's stream.
 
+mod capture;
 mod download;
 mod engine;
+mod graphs;
+mod memory;
 mod properties;
 
 use std::sync::{Arc, Mutex};
@@ -13,7 +16,8 @@ use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 
 use crate::device::Foreign;
 use crate::error::Result;
-use engine::{Owned, Stream};
+use engine::Stream;
+use graphs::Streams;
 
 /// An NVIDIA GPU, whose work goes on a stream of yours.
 ///
@@ -40,7 +44,7 @@ use engine::{Owned, Stream};
 #[derive(Clone)]
 pub struct CudaDevice {
     foreign: Foreign,
-    stream: Arc<CudaStream>,
+    streams: Arc<Streams>,
 }
 
 static OPENED: Mutex<Vec<CudaDevice>> = Mutex::new(Vec::new());
@@ -61,14 +65,15 @@ impl CudaDevice {
             return Err(ErrorKind::Mismatch { name: "the stream".into(), found, expected }.into());
         }
         let mut opened = locked(&OPENED);
-        if let Some(device) = opened.iter().find(|device| device.stream == stream) {
+        if let Some(device) = opened.iter().find(|device| *device.stream() == stream) {
             return Ok(device.clone());
         }
+        capture::check_driver()
+            .map_err(|error| ErrorKind::NoDevice { reason: error.to_string() })?;
         let (properties, options) = properties::of(context)?;
-        let device = Self {
-            foreign: Foreign::open(Stream::new(stream.clone(), options), properties)?,
-            stream,
-        };
+        let streams = Arc::new(Streams::new(stream)?);
+        let foreign = Foreign::open(Stream::new(streams.clone(), options), properties)?;
+        let device = Self { foreign, streams };
         opened.push(device.clone());
         Ok(device)
     }
@@ -85,28 +90,37 @@ impl CudaDevice {
 
     /// The stream that the work goes on.
     pub fn stream(&self) -> &Arc<CudaStream> {
-        &self.stream
+        &self.streams.callers
     }
 
     /// A buffer that owns `slice`, with no copy. Its work follows all that is queued on the slice's own stream.
     ///
     /// The memory is freed once no view of the buffer lives and the queued work has ended. The device looks for such
     /// memory when it allocates or wraps more, and in each `sync`.
+    ///
+    /// It is an error while a graph is being captured, since a graph cannot wait for the slice's earlier work.
     pub fn wrap<T: Element>(&self, slice: CudaSlice<T>) -> Result<Buffer> {
-        if slice.context() != self.stream.context() {
+        if slice.context() != self.stream().context() {
             return Err(ErrorKind::ForeignDevice { name: "the slice".into() }.into());
+        }
+        if self.streams.capture().is_some() {
+            // The slice is freed after the capture, which its own drop would spoil.
+            drop(self.streams.unused.owner_of(slice));
+            let cause = "the stream is capturing a graph, which cannot take over a slice".into();
+            let remedy = "wrap the slice before the capture".into();
+            return Err(ErrorKind::Misuse { cause, remedy }.into());
         }
         let earlier = slice.stream().clone();
         let span = self.foreign.span(slice.device_ptr(&earlier).0, T::DTYPE, slice.len())?;
         earlier.context().bind_to_thread()?;
         // Leaking makes the slice's stream wait for the slice's uses on all other streams.
         // SAFETY: the pointer has just left its one owner, and has this size.
-        let owned = Owned(unsafe {
-            self.stream.upgrade_device_ptr(slice.leak(), (span.end - span.start) as usize)
+        let owned = self.streams.unused.owner_of(unsafe {
+            self.stream().upgrade_device_ptr::<u8>(slice.leak(), (span.end - span.start) as usize)
         });
-        self.stream.join(&earlier)?;
+        self.stream().join(&earlier)?;
         // SAFETY: the owner frees the memory on our stream. CUDA allocates at least whole words.
-        unsafe { self.foreign.wrap(span, T::DTYPE, Some(Box::new(owned))) }
+        unsafe { self.foreign.wrap(span, T::DTYPE, Some(owned)) }
     }
 
     /// A buffer of the `len` elements at `pointer`, with no copy.

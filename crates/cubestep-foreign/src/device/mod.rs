@@ -3,17 +3,17 @@
 mod properties;
 
 use std::ops::Range;
-use std::sync::Mutex;
+use std::panic::RefUnwindSafe;
 
 use cubecl::ir::DeviceProperties;
 use cubecl::server::Handle;
-use cubestep::adapter::{DeviceExt, locked};
+use cubestep::adapter::{DeviceExt, ForeignMemory};
 use cubestep::{Buffer, DType, Device, ErrorKind};
 
 pub(crate) use properties::properties;
 
 use crate::error::Result;
-use crate::server::{Engine, HandleMemory, Owner, Regions, serve};
+use crate::server::{Engine, HandleMemory, Owner, SharedRegions, serve};
 
 const DEVICE_TYPE: u16 = 0x7100;
 
@@ -23,12 +23,41 @@ pub(crate) trait ForeignEngine: Engine {
     const NAME: &'static str;
     /// What a kernel takes the address of each buffer to be a multiple of.
     const ALIGNMENT: u64;
+
+    /// What tells any thread of a capture that the engine's work goes into.
+    fn capture_probe(&self) -> CaptureProbe {
+        Box::new(|| None)
+    }
+}
+
+/// See [`ForeignMemory::drivers_capture`].
+pub(crate) type CaptureProbe = Box<dyn Fn() -> Option<u64> + Send + Sync + RefUnwindSafe>;
+
+/// What cubestep asks of a device's server without going through CubeCL.
+struct Shortcuts {
+    regions: &'static SharedRegions,
+    capture_probe: CaptureProbe,
+}
+
+// SAFETY: the addresses are those that the regions give.
+unsafe impl ForeignMemory for Shortcuts {
+    fn address_of(&self, id: usize) -> Option<u64> {
+        self.regions.address_of(id)
+    }
+
+    fn attach(&self, handle: &Handle, address: u64, bytes: Range<u64>) {
+        self.regions.attach(handle, address, bytes);
+    }
+
+    fn drivers_capture(&self) -> Option<u64> {
+        (self.capture_probe)()
+    }
 }
 
 #[derive(Clone)]
 pub(crate) struct Foreign {
     pub device: Device,
-    regions: &'static Mutex<Regions>,
+    regions: &'static SharedRegions,
     /// Any handle of the device: it has the identity of the server and of the stream.
     witness: Handle,
     alignment: u64,
@@ -36,9 +65,10 @@ pub(crate) struct Foreign {
 
 impl Foreign {
     pub fn open<E: ForeignEngine>(engine: E, properties: DeviceProperties) -> Result<Self> {
+        let capture_probe = engine.capture_probe();
         let (client, regions) = serve(engine, DEVICE_TYPE, E::NAME, properties);
-        let locator = move |id| locked(regions).address_of(id).map(|address| address as usize);
-        let device = Device::from_foreign_client(client, Box::leak(Box::new(locator)))?;
+        let shortcuts = Box::leak(Box::new(Shortcuts { regions, capture_probe }));
+        let device = Device::from_foreign_client(client, shortcuts)?;
         Ok(Self { witness: device.client().empty(4), device, regions, alignment: E::ALIGNMENT })
     }
 
@@ -85,10 +115,14 @@ impl Foreign {
         // Kernels find a vector's boundary by the index of an element, so the handle begins at such a boundary.
         let address = span.start / self.alignment * self.alignment;
         let bytes = span.start - address..span.end - address;
+        if owner.is_none() {
+            // SAFETY: the span has been checked, and the caller has promised the rest.
+            return Ok(unsafe { self.device.buffer_at(address, bytes, dtype) }?);
+        }
         let handle =
             Handle::new(self.witness.service, self.witness.stream, bytes.end.next_multiple_of(4));
-        let mut regions = locked(self.regions);
-        regions.make_room(if owner.is_some() { bytes.end } else { 0 });
+        let mut regions = self.regions.lock();
+        regions.make_room(bytes.end);
         regions.insert(
             handle.memory.clone(),
             Ok(HandleMemory { address, bytes: bytes.clone(), owner, is_pooled: false }),
@@ -100,12 +134,10 @@ impl Foreign {
 
     /// The address of `buffer`'s first element.
     pub fn address(&self, buffer: &Buffer) -> Result<u64> {
-        let (handle, offset) = buffer.handle();
         if !self.is(buffer.device()) {
             return Err(ErrorKind::ForeignDevice { name: "the buffer".into() }.into());
         }
-        let address = locked(self.regions).address(&handle.clone().binding());
-        let address = address.map_err(|error| ErrorKind::Device { reason: error.to_string() })?;
-        Ok(address + (offset * buffer.dtype().size()) as u64)
+        let no_memory = || ErrorKind::Device { reason: "the buffer has no memory".into() }.into();
+        self.device.address_in(buffer).ok_or_else(no_memory)
     }
 }

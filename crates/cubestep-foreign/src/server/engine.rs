@@ -3,7 +3,7 @@
 use cubecl::CubeKernel;
 use cubecl::ir::settings::Dim3;
 use cubecl_server::kernel::BufferIOAttr;
-use cubecl_server::server::MetadataBindingInfo;
+use cubecl_server::server::{BufferBinding, MetadataBindingInfo};
 
 /// The result of a server's work. CubeCL takes only its text.
 pub(crate) type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -14,13 +14,16 @@ pub(crate) type Owner = Box<dyn Send>;
 /// Waits for some work that has been queued, on any thread, and returns its result.
 pub(crate) type Later<T> = Box<dyn FnOnce() -> Outcome<T> + Send>;
 
+/// Queues the work that a graph has recorded.
+pub(crate) type Replay = Box<dyn Fn() -> Outcome + Send>;
+
 /// Does a server's work, in the order in which it is asked for.
 pub(crate) trait Engine: Send + 'static {
     type Kernel: Send;
 
-    /// Fails if no work may be queued now.
-    fn check(&self) -> Outcome {
-        Ok(())
+    /// The engine's graphs, if it has any.
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        None
     }
 
     fn allocate(&self, bytes: usize) -> Outcome<(u64, Owner)>;
@@ -52,4 +55,22 @@ pub(crate) trait Engine: Send + 'static {
     unsafe fn read(&self, address: u64, len: usize) -> Outcome<Later<Vec<u8>>>;
 
     fn sync(&self) -> Outcome<Later<()>>;
+
+    /// Frees the memory whose owner is gone, if dropping the owner could not.
+    fn free_unused(&self) -> Outcome {
+        Ok(())
+    }
+}
+
+/// An engine's graphs. While it *captures*, its launches and writes go into a graph, and do not run.
+pub(crate) trait Graphs {
+    /// Whether it captures, since [`begin`](Self::begin) or because the caller has told the driver to.
+    fn is_capturing(&self) -> bool;
+
+    fn begin(&self) -> Outcome;
+
+    fn end(&self) -> Outcome<Replay>;
+
+    /// Drops `kept` once the graph that is being captured is gone, and its work has ended.
+    fn keep(&self, kept: Vec<BufferBinding>) -> Outcome;
 }

@@ -1,10 +1,11 @@
 //! The memory behind each of CubeCL's handles, and which bytes of that memory a failure has left unwritten.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use cubecl_server::memory_management::ManagedMemoryHandle;
-use cubecl_server::server::BufferBinding;
+use cubecl_server::server::{BufferBinding, Handle};
+use cubestep::adapter::{ForeignMemory, locked};
 use rustc_hash::FxHashMap;
 
 use super::engine::{Outcome, Owner};
@@ -35,6 +36,30 @@ pub(crate) struct Regions {
     new_bytes: u64,
 }
 
+/// The [`Regions`] of a server, which its device uses too.
+#[derive(Default)]
+pub(crate) struct SharedRegions(Mutex<Regions>);
+
+impl SharedRegions {
+    pub fn lock(&self) -> MutexGuard<'_, Regions> {
+        locked(&self.0)
+    }
+}
+
+// SAFETY: memory is freed only once no handle is left, and then after the work that has been queued.
+unsafe impl ForeignMemory for SharedRegions {
+    fn address_of(&self, id: usize) -> Option<u64> {
+        Some(self.lock().entries.get(&id)?.region.as_ref().ok()?.address)
+    }
+
+    fn attach(&self, handle: &Handle, address: u64, bytes: Range<u64>) {
+        let mut regions = self.lock();
+        regions.make_room(0);
+        let memory = HandleMemory { address, bytes, owner: None, is_pooled: false };
+        regions.insert(handle.memory.clone(), Ok(memory));
+    }
+}
+
 impl Regions {
     pub fn insert(&mut self, handle: ManagedMemoryHandle, region: Result<HandleMemory, String>) {
         let owned = region.as_ref().ok().filter(|region| region.owner.is_some());
@@ -54,10 +79,6 @@ impl Regions {
         if self.entries.len() > 2 * self.kept || self.new_bytes.saturating_add(bytes) >= 16 << 20 {
             self.sweep();
         }
-    }
-
-    pub fn address_of(&self, id: usize) -> Option<u64> {
-        Some(self.entries.get(&id)?.region.as_ref().ok()?.address)
     }
 
     /// The bytes that are owned, in the pool or outside it.

@@ -2,8 +2,8 @@
 //! should have written.
 
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
-use std::sync::{Arc, Mutex};
 
 use cubecl::CubeKernel;
 use cubecl::bytes::Bytes;
@@ -14,7 +14,7 @@ use cubecl::profile::ProfileDuration;
 use cubecl_common::device::{DeviceId, DeviceService, ServerUtilitiesHandle, ServiceId};
 use cubecl_environment::backtrace::BackTrace;
 use cubecl_environment::stream::StreamId;
-use cubecl_runtime::id::KernelId;
+use cubecl_runtime::id::{GraphId, KernelId};
 use cubecl_server::allocator::ContiguousMemoryLayoutPolicy;
 use cubecl_server::dry_run::LaunchMode;
 use cubecl_server::kernel::BufferIOAttr;
@@ -26,11 +26,11 @@ use cubecl_server::memory_management::{
 use cubecl_server::server::*;
 use cubecl_server::storage::{BytesResource, BytesStorage, ManagedResource};
 use cubecl_server::validation::{validate_cube_dim, validate_units};
-use cubestep::adapter::locked;
 use rustc_hash::FxHashMap;
 
-use super::engine::{Engine, Later, Outcome};
-use super::regions::{HandleMemory, Regions};
+use super::engine::{Engine, Graphs, Later, Outcome, Owner};
+use super::recorder::Recorder;
+use super::regions::{HandleMemory, SharedRegions};
 
 type Compiled<E> = (<E as Engine>::Kernel, Vec<BufferIOAttr>);
 
@@ -43,10 +43,10 @@ pub(crate) fn serve<E: Engine>(
     device_type: u16,
     runtime_name: &'static str,
     properties: DeviceProperties,
-) -> (Client, &'static Mutex<Regions>) {
+) -> (Client, &'static SharedRegions) {
     static NEXT_NUMBER: AtomicU16 = AtomicU16::new(0);
     let id = DeviceId::new(device_type, NEXT_NUMBER.fetch_add(1, Ordering::Relaxed));
-    let (utilities, _) = ServerUtilities::init(
+    let (utilities, captures) = ServerUtilities::init(
         ServiceId::of::<Serving<E>>(id),
         runtime_name,
         properties.clone(),
@@ -54,11 +54,12 @@ pub(crate) fn serve<E: Engine>(
         Arc::new(ServerLogger::default()),
         ContiguousMemoryLayoutPolicy::new(256),
     );
-    let regions: &'static Mutex<Regions> = Box::leak(Box::default());
+    let regions: &'static SharedRegions = Box::leak(Box::default());
     let server = Serving {
         engine,
         regions,
         kernels: FxHashMap::default(),
+        recorder: Recorder::new(captures.stream()),
         is_pooled: true,
         properties,
         utilities: Arc::new(utilities),
@@ -68,9 +69,10 @@ pub(crate) fn serve<E: Engine>(
 
 struct Serving<E: Engine> {
     engine: E,
-    regions: &'static Mutex<Regions>,
+    regions: &'static SharedRegions,
     kernels: FxHashMap<KernelId, Compiled<E>>,
-    /// Whether CubeCL would take the next allocation from its pool. Only the report of the memory depends on this.
+    recorder: Recorder,
+    /// Whether CubeCL would take the next allocation from its pool. If not, the allocation is meant to last.
     is_pooled: bool,
     properties: DeviceProperties,
     utilities: Arc<ServerUtilities>,
@@ -100,13 +102,38 @@ fn dense_len(
 
 impl<E: Engine> Serving<E> {
     fn check_all<'a>(&self, mut buffers: impl Iterator<Item = &'a BufferBinding>) -> Outcome {
-        let regions = locked(self.regions);
+        let regions = self.regions.lock();
         buffers.try_for_each(|buffer| regions.check(buffer))
     }
 
+    /// The engine's graphs, if its work now goes into one.
+    fn capture(&self) -> Option<&dyn Graphs> {
+        self.engine.graphs().filter(|graphs| graphs.is_capturing())
+    }
+
+    /// A graph has only the addresses of `buffers`, so it must keep their memory.
+    fn keep_for_graph<'a>(&self, buffers: impl Iterator<Item = &'a BufferBinding>) -> Outcome {
+        self.capture().map_or(Ok(()), |graphs| graphs.keep(buffers.cloned().collect()))
+    }
+
+    fn check_not_capturing(&self, deed: &str) -> Outcome {
+        let refusal =
+            |_| Err(format!("the stream is capturing a graph, which cannot hold {deed}").into());
+        self.capture().map_or(Ok(()), refusal)
+    }
+
+    fn allocate(&self, bytes: usize) -> Outcome<(u64, Owner)> {
+        if !self.is_pooled {
+            // Each replay would set such memory to its first values again.
+            self.check_not_capturing("the making of an optimizer's state")?;
+        }
+        self.engine.allocate(bytes.max(1))
+    }
+
     fn start_read(&self, buffer: &BufferBinding, len: usize) -> Outcome<Later<Vec<u8>>> {
+        self.check_not_capturing("a read")?;
         self.check_all([buffer].into_iter())?;
-        let (range, address) = locked(self.regions).existing(buffer, len)?;
+        let (range, address) = self.regions.lock().existing(buffer, len)?;
         // SAFETY: these bytes exist.
         let wait = unsafe { self.engine.read(address, range.len()) }?;
         Ok(Box::new(move || {
@@ -119,7 +146,8 @@ impl<E: Engine> Serving<E> {
 
     fn start_write(&self, copy: &CopyDescriptor, bytes: &[u8]) -> Outcome {
         let (range, address) =
-            locked(self.regions).existing(&copy.handle, dense_len(copy)?.min(bytes.len()))?;
+            self.regions.lock().existing(&copy.handle, dense_len(copy)?.min(bytes.len()))?;
+        self.keep_for_graph([&copy.handle].into_iter())?;
         // SAFETY: there is room for these bytes.
         unsafe { self.engine.write(address, &bytes[range]) }
     }
@@ -152,13 +180,14 @@ impl<E: Engine> Serving<E> {
             }
         };
         self.check_all(arguments.buffers_read(Some(io)))?;
-        let regions = locked(self.regions);
+        let regions = self.regions.lock();
         let addresses =
             arguments.buffers().map(|buffer| regions.address(buffer)).collect::<Outcome<_>>()?;
         drop(regions);
         if cubes.contains(&0) {
             return Ok(());
         }
+        self.keep_for_graph(arguments.buffers())?;
         // SAFETY: the caller makes the same promise, and `arguments` hold the memory until the launch is queued.
         unsafe { self.engine.launch(kernel, cubes, id.cube_dim, addresses, &arguments.info) }
     }
@@ -179,10 +208,9 @@ impl<E: Engine> Server for Serving<E> {
         size: u64,
         _: StreamId,
     ) -> Result<(), ServerError> {
-        let mut regions = locked(self.regions);
+        let mut regions = self.regions.lock();
         regions.make_room(size);
-        let allocated =
-            self.engine.allocate(size.max(1) as usize).map_err(|error| error.to_string());
+        let allocated = self.allocate(size as usize).map_err(|error| error.to_string());
         let outcome = allocated.as_ref().map(drop).map_err(failure);
         let is_pooled = self.is_pooled;
         let region = |(address, owner)| HandleMemory {
@@ -196,7 +224,7 @@ impl<E: Engine> Server for Serving<E> {
     }
 
     fn check(&mut self, handles: Vec<BufferBinding>, _: StreamId) -> Result<(), ServerError> {
-        self.engine.check().and_then(|()| self.check_all(handles.iter())).map_err(failure)
+        self.check_all(handles.iter()).map_err(failure)
     }
 
     fn read(
@@ -205,7 +233,9 @@ impl<E: Engine> Server for Serving<E> {
         _: StreamId,
     ) -> DynFut<Result<Vec<Bytes>, ServerError>> {
         let reads = copies.iter().map(|copy| self.start_read(&copy.handle, dense_len(copy)?));
-        future(reads.collect::<Outcome<Vec<_>>>().map(|reads| -> Later<_> {
+        let reads = reads.collect::<Outcome<Vec<_>>>();
+        self.recorder.note(&reads);
+        future(reads.map(|reads| -> Later<_> {
             Box::new(|| reads.into_iter().map(|wait| wait().map(Bytes::from_bytes_vec)).collect())
         }))
     }
@@ -213,7 +243,8 @@ impl<E: Engine> Server for Serving<E> {
     fn write(&mut self, copies: Vec<(CopyDescriptor, Bytes)>, _: StreamId) {
         for (copy, bytes) in &copies {
             let outcome = self.start_write(copy, bytes);
-            locked(self.regions).note([&copy.handle].into_iter(), outcome);
+            self.recorder.note(&outcome);
+            self.regions.lock().note([&copy.handle].into_iter(), outcome);
         }
     }
 
@@ -222,8 +253,10 @@ impl<E: Engine> Server for Serving<E> {
         handles: Vec<BufferBinding>,
         _: StreamId,
     ) -> DynFut<Result<(), ServerError>> {
-        locked(self.regions).sweep();
-        future(self.check_all(handles.iter()).and_then(|()| self.engine.sync()))
+        self.regions.lock().sweep();
+        let checked = self.check_not_capturing("a wait").and(self.check_all(handles.iter()));
+        self.recorder.note(&checked);
+        future(checked.and_then(|()| self.engine.sync()))
     }
 
     unsafe fn launch(
@@ -244,16 +277,41 @@ impl<E: Engine> Server for Serving<E> {
         let outcome = compiled.map_or(outcome, |compiled| unsafe {
             self.start_launch(&id, compiled, cubes, &arguments)
         });
-        locked(self.regions)
-            .note(arguments.buffers_written(compiled.map(|(_, io)| &**io)), outcome);
+        self.recorder.note(&outcome);
+        self.regions.lock().note(arguments.buffers_written(compiled.map(|(_, io)| &**io)), outcome);
     }
 
     fn flush(&mut self, _: StreamId) -> Result<(), ServerError> {
         Ok(())
     }
 
+    fn graph_prepare(&mut self, stream: StreamId) -> Result<(), ServerError> {
+        let graphs = self.engine.graphs();
+        graphs.map_or(Ok(()), |graphs| self.recorder.prepare(graphs, stream)).map_err(failure)
+    }
+
+    fn begin_capture(&mut self, _: StreamId) -> Result<(), ServerError> {
+        let graphs = self.engine.graphs().ok_or_else(ServerError::graph_capture_unsupported)?;
+        self.recorder.begin(graphs).map_err(failure)
+    }
+
+    fn end_capture(&mut self, _: StreamId) -> Result<GraphId, ServerError> {
+        let graphs = self.engine.graphs().ok_or_else(ServerError::graph_capture_unsupported)?;
+        self.recorder.end(graphs).map_err(failure)
+    }
+
+    fn replay(&mut self, graph: GraphId, _: StreamId) -> Result<(), ServerError> {
+        self.check_not_capturing("a replay")
+            .and_then(|()| self.recorder.replay(graph))
+            .map_err(failure)
+    }
+
+    fn graph_destroy(&mut self, graph: GraphId, _: StreamId) {
+        self.recorder.destroy(graph);
+    }
+
     fn memory_report(&mut self, stream: StreamId) -> Option<StreamMemoryReport> {
-        let mut regions = locked(self.regions);
+        let mut regions = self.regions.lock();
         regions.sweep();
         let holding = |bytes| MemoryPoolReport {
             kind: MemoryPoolKind::Direct,
@@ -270,8 +328,8 @@ impl<E: Engine> Server for Serving<E> {
     }
 
     fn memory_cleanup(&mut self, _: StreamId) -> Result<(), ServerError> {
-        locked(self.regions).sweep();
-        Ok(())
+        self.regions.lock().sweep();
+        self.engine.free_unused().map_err(failure)
     }
 
     fn start_profile(&mut self, _: StreamId) -> Result<ProfilingToken, ServerError> {

@@ -4,7 +4,7 @@ mod average;
 mod persist;
 mod stepping;
 
-use cubestep::adapter::{DisjointRanges, OptimizerExt};
+use cubestep::adapter::{DeviceExt, DisjointRanges, OptimizerExt};
 use cubestep::{AnyRule, Buffer, ErrorKind, Overview};
 use mpi::collective::SystemOperation;
 
@@ -71,9 +71,19 @@ impl Optimizer {
         Ok(())
     }
 
+    /// A graph would replay a rank's own work without the exchange between the ranks.
+    fn check_not_capturing(&self) -> Result {
+        if !self.model.local.device().is_capturing() {
+            return Ok(());
+        }
+        let second = "the capture of a graph; step outside the capture".into();
+        Err(ErrorKind::Combination { first: "a sharded step".into(), second }.into())
+    }
+
     /// Refuses a step or a save while the weights or the state are not what training has left.
     fn check_can_train(&self) -> Result {
         self.check_not_swapped()?;
+        self.check_not_capturing()?;
         if !self.is_torn {
             return Ok(());
         }

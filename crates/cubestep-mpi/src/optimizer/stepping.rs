@@ -112,6 +112,7 @@ impl Optimizer {
             Ok((*self.model.indices.get(name.as_ref()).ok_or_else(missing)?, grad))
         });
         self.exchange.check()?;
+        self.check_not_capturing()?;
         if self.model.sums.has_sums() {
             return Err(mixes_hand_over());
         }

@@ -92,6 +92,10 @@ impl Trainer for ShardedTrainer {
         Ok(self.optimizer.add(tensors(&self.weights, |name| name.starts_with("head.")))?)
     }
 
+    fn fill_head_bias(&mut self, value: f32) -> Result<()> {
+        Ok(self.weights["head.bias"].fill(value)?)
+    }
+
     fn overview(&self) -> Overview {
         self.optimizer.overview()
     }

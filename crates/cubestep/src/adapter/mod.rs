@@ -49,7 +49,7 @@ pub use crate::recipe::Layer;
 pub use crate::recipe_methods;
 #[cfg(target_family = "wasm")]
 pub use crate::runtime::set_executor;
-pub use crate::runtime::{DisjointRanges, locked};
+pub use crate::runtime::{DisjointRanges, ForeignMemory, locked};
 
 /// What an adapter's users need of this crate, for the adapter to export with `pub use prelude::*`.
 pub mod prelude {

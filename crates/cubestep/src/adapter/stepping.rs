@@ -37,6 +37,14 @@ pub trait OptimizerExt: Sized {
         pairs: impl IntoIterator<Item = Option<(&'a Buffer, &'a Buffer)>>,
     ) -> Result<()>;
 
+    /// Call this after each step that has left out a lent tensor with an average. `lent` has the weights of such
+    /// parts, and `None` for each other part. Their averages then move as with
+    /// [`insert_idle`](crate::Gradients::insert_idle).
+    fn move_idle_averages<'a>(
+        &mut self,
+        lent: impl IntoIterator<Item = Option<&'a Buffer>>,
+    ) -> Result<()>;
+
     /// [`measure`](Optimizer::measure), with no wait. The measurement goes to the four f32 of `out`.
     fn measure_into<'a>(&mut self, grads: impl IntoGradients<'a>, out: &Buffer) -> Result<()>;
 
@@ -52,7 +60,7 @@ pub trait OptimizerExt: Sized {
     fn overwrite_with_averages(&mut self) -> Result<()>;
 
     /// Lets each average go on from the weights, once the averages have become the weights for good.
-    /// What an average owed for steps with no gradient, it owed of the trained weights.
+    /// For lent weights, [`move_idle_averages`](Self::move_idle_averages) must follow.
     fn note_averages_are_weights(&mut self) -> Result<()>;
 
     /// Makes steps change nothing, until [`end_warm_up`](Self::end_warm_up). A framework's graph that
@@ -96,6 +104,13 @@ impl OptimizerExt for Optimizer {
         pairs: impl IntoIterator<Item = Option<(&'a Buffer, &'a Buffer)>>,
     ) -> Result<()> {
         Self::continue_step_lent(self, pairs)
+    }
+
+    fn move_idle_averages<'a>(
+        &mut self,
+        lent: impl IntoIterator<Item = Option<&'a Buffer>>,
+    ) -> Result<()> {
+        Self::move_idle_averages(self, lent)
     }
 
     fn measure_into<'a>(&mut self, grads: impl IntoGradients<'a>, out: &Buffer) -> Result<()> {

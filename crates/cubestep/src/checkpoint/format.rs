@@ -86,7 +86,7 @@ pub(super) struct TensorRecord {
     pub average: Option<ClockRecord>,
 }
 
-/// How far the average of a tensor has come, and what it owes for steps with no gradient.
+/// How far the average of a tensor has come, and what it owes for steps that lacked its weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ClockRecord {
     /// All the steps that the average has seen.

@@ -3,12 +3,13 @@
 use cubestep_kernels::rules::adam::{AdamUpdate, k};
 use cubestep_kernels::step::average::AveragingLaunch;
 use cubestep_kernels::step::update::{CellLaunch, update_one};
-use cubestep_kernels::step::update_tile::{FactorsLaunch, OriginsLaunch};
+use cubestep_kernels::step::update_tile::{FactorsLaunch, Formats, OriginsLaunch};
+use cubestep_kernels::tile::memory::OriginLaunch;
 
 use crate::check;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
-use crate::plan::limits::Work;
+use crate::plan::limits::{Vectors, Work};
 use crate::plan::span::Span;
 use crate::rules::{self, Adam, AdamW, Rule};
 use crate::runtime::launch::{self, Argument, Binding, Launch, call_kernel};
@@ -209,7 +210,7 @@ impl<'a> CheckedStep<'a> {
     /// A graph freezes the bias corrections, which is right only if they no longer change.
     fn check_capture(&self, device: &Device) -> Checked {
         let is_one = |boost: usize| self.coefficients[boost] as f32 == 1.0;
-        if !device.client().is_capturing() || (is_one(k::BOOST1) && is_one(k::BOOST2)) {
+        if !device.is_capturing() || (is_one(k::BOOST1) && is_one(k::BOOST2)) {
             return Ok(());
         }
         Err(ErrorKind::Combination {
@@ -220,6 +221,13 @@ impl<'a> CheckedStep<'a> {
         })
     }
 
+    /// The numbers that the step reads on the device.
+    fn scalars(&self, device: &Device) -> Checked<Vec<Named<'a>>> {
+        let all = [("lr", &self.step.device_lr), ("grad_scale", &self.step.device_grad_scale)];
+        let given = all.into_iter().filter_map(|(name, scalar)| Some((name, scalar.as_ref()?)));
+        given.map(|(name, own)| operand::scalar(name, own, device).map(|()| (name, own))).collect()
+    }
+
     pub fn run<'b>(
         &self,
         weights: &'b Buffer,
@@ -228,19 +236,12 @@ impl<'a> CheckedStep<'a> {
     ) -> Checked {
         let device = weights.device();
         let written: Vec<Named> = [("weights", weights)].into_iter().chain(state).collect();
-        let lr = self.step.device_lr.as_ref();
-        let grad_scale = self.step.device_grad_scale.as_ref();
-        let mut read = vec![("grad", grad)];
         operand::typed("weights", weights, device, DType::F32)?;
         operand::floats("grad", grad, device)?;
         check::length("grad", grad.len(), "weights", weights.len())?;
         operand::alike(written.iter().copied(), DType::F32)?;
-        for (name, scalar) in [("lr", lr), ("grad_scale", grad_scale)] {
-            if let Some(scalar) = scalar {
-                operand::scalar(name, scalar, device)?;
-                read.push((name, scalar));
-            }
-        }
+        let mut read = self.scalars(device)?;
+        read.push(("grad", grad));
         check_disjoint(&written, &read)?;
         self.check_capture(device)?;
         if weights.is_empty() {
@@ -248,55 +249,91 @@ impl<'a> CheckedStep<'a> {
         }
 
         let formats = TensorFormat::F32.with_grad(grad.dtype());
-        let state = &written[1..];
-        let offsets = written.iter().map(|(_, array)| array.offset()).chain([grad.offset()]);
-        let span = Span::new(weights.len(), offsets, device.limits().vectors(formats.narrow()));
-        let shape = span.shape(
-            device.limits(),
-            Work::UpdateOne,
-            Buffer::reach(lr.into_iter().chain(grad_scale)),
-        );
-        let bindings = [
-            Binding::updates([weights]),
-            Binding::updates(state.iter().map(|&(_, array)| array)),
-            Binding::updates(None),
-            Binding::reads([grad]),
-            Binding::reads(lr),
-            Binding::reads(grad_scale),
-        ];
+        let state = || written[1..].iter().map(|&(_, array)| array);
+        let all = [weights, grad].into_iter().chain(state());
+        let offsets: Vec<_> = all.map(Buffer::offset).collect();
+        let vectors = device.limits().vectors(formats.narrow());
+        let arrays = Arrays {
+            span: Span::new(weights.len(), offsets.iter().copied(), vectors),
+            formats,
+            offsets,
+            bindings: [
+                Binding::updates([weights]),
+                Binding::updates(state()),
+                Binding::updates(None),
+                Binding::reads([grad]),
+            ],
+            on_host: Vec::new(),
+        };
+        // SAFETY: every array has the span's length, and nothing that is written overlaps another argument.
+        unsafe { self.queue(device, arrays) }
+    }
+
+    /// Takes the step in the host's own memory, on a CPU that [has addresses](crate::plan::limits::Limits). `written`
+    /// has the weights and then the state, each as long as `grad`.
+    pub fn run_in_place(&self, device: &Device, written: &mut [Vec<f32>], grad: &[f32]) -> Checked {
+        assert!(written.iter().all(|array| array.len() == grad.len()));
+        self.scalars(device)?;
+        let mut on_host: Vec<_> =
+            written.iter_mut().map(|array| array.as_mut_ptr() as u64).collect();
+        on_host.insert(1, grad.as_ptr() as u64);
+        // A `Vec` has only the alignment of its elements.
+        let vectors = Vectors { access: false, ..device.limits().vectors(false) };
+        device.with_scratch(1, |witness| {
+            let arrays = Arrays {
+                span: Span::new(grad.len(), [0], vectors),
+                formats: TensorFormat::F32.with_grad(DType::F32),
+                offsets: vec![0; on_host.len()],
+                // CubeCL reports a kernel's failure to compile only on the buffers that the kernel may write.
+                bindings: [None, None, Some(witness), None].map(Binding::updates),
+                on_host,
+            };
+            // SAFETY: the arrays are separate, have the span's length, and are borrowed until the work has ended.
+            let queued = unsafe { self.queue(device, arrays) };
+            // On the CPU, a flush waits for the work.
+            queued.and(device.exclusive(|client| Ok(client.flush()?)))
+        })
+    }
+
+    /// # Safety
+    ///
+    /// Each array must have the span's length from its offset on, and none that is written may overlap another. The
+    /// [`scalars`](Self::scalars) must have been checked.
+    unsafe fn queue(&self, device: &Device, arrays: Arrays) -> Checked {
+        let Arrays { span, formats, offsets, bindings: [weights, state, extras, grad], on_host } =
+            arrays;
+        let lr = self.step.device_lr.as_ref();
+        let grad_scale = self.step.device_grad_scale.as_ref();
+        let reach = Buffer::reach(lr.into_iter().chain(grad_scale));
+        let shape = span.shape(device.limits(), Work::UpdateOne, reach);
+        let bindings =
+            [weights, state, extras, grad, Binding::reads(lr), Binding::reads(grad_scale)];
         let cell = |argument: Argument, scalar: Option<&Buffer>| {
             CellLaunch::new(argument.words(), scalar.map_or(0, Buffer::offset))
         };
-        // SAFETY: every array has the span's length, each scalar has its element, and nothing that
-        // is written overlaps another argument.
+        let origin = |array: usize| OriginLaunch::new(0, span.origin(offsets[array]));
+        // SAFETY: the caller has promised all that the kernel needs.
         let launch = unsafe {
             Launch::new(
                 shape,
                 bindings,
-                (formats, self.coefficients.len()),
-                |call, [w, moments, master, g, rate, scale], (formats, _)| {
-                    let tiles = call.jobs(span.tiles());
-                    let origins =
-                        state.iter().map(|(_, array)| span.origin(array.offset())).collect();
+                (formats, self.coefficients.len(), on_host.len()),
+                |call, [weights, state, extras, grad, rate, scale], (formats, ..)| {
+                    let of_state = offsets[2..].iter().map(|&offset| span.origin(offset)).collect();
+                    let no_lines = std::iter::empty().collect();
                     let k = self.coefficients.iter().map(|&value| value as f32).collect();
                     call_kernel!(
                         call,
                         update_one::launch_unchecked::<AdamUpdate>,
                         call.lanes,
-                        w.words(),
-                        moments.words(),
-                        master.words(),
-                        g.words(),
+                        weights.words(),
+                        state.words(),
+                        extras.words(),
+                        grad.words(),
+                        on_host.iter().copied().collect(),
                         cell(rate, lr),
                         cell(scale, grad_scale),
-                        OriginsLaunch::new(
-                            span.arg(),
-                            span.origin_of(weights),
-                            span.origin_of(grad),
-                            origins,
-                            0,
-                            std::iter::empty().collect(),
-                        ),
+                        OriginsLaunch::new(span.arg(), origin(0), origin(1), of_state, 0, no_lines),
                         FactorsLaunch::new(
                             self.step.grad_scale as f32,
                             1.0,
@@ -304,7 +341,7 @@ impl<'a> CheckedStep<'a> {
                             AveragingLaunch::new(0.0, 0.0, 0),
                             k,
                         ),
-                        tiles,
+                        call.jobs(span.tiles()),
                         formats,
                         call.team,
                     );
@@ -313,4 +350,16 @@ impl<'a> CheckedStep<'a> {
         };
         launch::run(device, &[launch])
     }
+}
+
+/// The arrays of one launch, which are either bound or on the host.
+struct Arrays<'a> {
+    span: Span,
+    formats: Formats,
+    /// Where the weights, the gradient and each array of state begin, in that order.
+    offsets: Vec<usize>,
+    /// The weights, the state, any further buffer and the gradient.
+    bindings: [Binding<'a>; 4],
+    /// The addresses of the arrays, in the order of `offsets`, if they are not bound.
+    on_host: Vec<u64>,
 }

@@ -67,12 +67,19 @@ fn update(
     let mut inputs = vec![("weights", weights), ("grad", grad)];
     inputs.extend(moments.arrays().map(|(name, array)| (name, array.as_ref())));
     let mut outputs = vec![Vec::new(); inputs.len() - 1];
-    in_pieces(device, &inputs, &mut outputs, |mut buffers| {
-        let grad = buffers.remove(1);
-        let state = settings.state().iter().copied().zip(&buffers[1..]);
-        update.run(&buffers[0], &grad, state)?;
-        Ok(buffers)
-    })?;
+    if device.limits().is_cpu && device.limits().has_addresses {
+        check_lengths(&inputs)?;
+        inputs.remove(1);
+        outputs = inputs.iter().map(|(_, values)| values.to_vec()).collect();
+        update.run_in_place(device, &mut outputs, grad)?;
+    } else {
+        in_pieces(device, &inputs, &mut outputs, |mut buffers| {
+            let grad = buffers.remove(1);
+            let state = settings.state().iter().copied().zip(&buffers[1..]);
+            update.run(&buffers[0], &grad, state)?;
+            Ok(buffers)
+        })?;
+    }
     let mut outputs = outputs.into_iter();
     let mut next = || outputs.next().unwrap_or_default();
     let weights = next();
@@ -117,6 +124,13 @@ fn divide<T: Element, const N: usize>(
     Ok(outputs)
 }
 
+/// The one length of all `inputs`.
+fn check_lengths<T>(inputs: &[(&str, &[T])]) -> Checked<usize> {
+    let (first, len) = (inputs[0].0, inputs[0].1.len());
+    inputs.iter().try_for_each(|(name, values)| check::length(name, values.len(), first, len))?;
+    Ok(len)
+}
+
 /// Runs an element-wise `operation`, which returns a buffer for each of `outputs`.
 fn in_pieces<T: Element>(
     device: &Device,
@@ -124,12 +138,8 @@ fn in_pieces<T: Element>(
     outputs: &mut [Vec<T>],
     operation: impl Fn(Vec<Buffer>) -> Checked<Vec<Buffer>> + Sync,
 ) -> Checked {
-    let first = inputs[0].0;
-    let len = inputs[0].1.len();
-    for (name, values) in inputs {
-        check::length(name, values.len(), first, len)?;
-    }
-    check::float_type(first, T::DTYPE)?;
+    let len = check_lengths(inputs)?;
+    check::float_type(inputs[0].0, T::DTYPE)?;
     outputs.fill_with(|| vec![bytemuck::Zeroable::zeroed(); len]);
     pieces(len, piece_len(device)).try_for_each(|piece| {
         let mut run = || {

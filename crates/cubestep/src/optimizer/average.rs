@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::Optimizer;
+use super::step::{CheckedGrads, Given};
 use super::store::Part;
 use crate::check;
 use crate::dtype::DType;
@@ -73,7 +74,7 @@ impl Optimizer {
     /// Makes a group keep an exponential average of its weights, or changes how its averages move.
     /// `average` is a decay, or an [`Average`].
     ///
-    /// The average moves in the pass that updates the weights. It is f32, and is the array
+    /// The average moves in every step, in the pass that updates the weights if there is one. It is f32, and is the array
     /// `"average_weights"`. A group can start to keep an average only while it has no tensors. A
     /// group that only changes the weight decay keeps an average whenever the default group does.
     ///
@@ -180,7 +181,7 @@ impl Optimizer {
     /// Sets the weights aside, and puts their averages in their place, for evaluation. It does not
     /// wait for the device.
     ///
-    /// A tensor that has no average, or has not yet had a step, keeps its weights. Until
+    /// A tensor that has no average, or whose average has not started, keeps its weights. Until
     /// [`swap_out_average`](Self::swap_out_average), the optimizer holds a copy of the weights, and
     /// refuses to step, save, load or write. Dropping the optimizer swaps the averages out too. It
     /// cannot reach lent weights: use [`write_average`](Self::write_average) for those.
@@ -253,7 +254,36 @@ impl Optimizer {
 
     /// See `adapter::OptimizerExt`.
     pub(crate) fn note_averages_are_weights(&mut self) -> Result<()> {
-        named("keep_average", || self.store.owe_all())
+        named("keep_average", || {
+            self.store.owe_all()?;
+            self.pay_debts(Vec::new())
+        })
+    }
+
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn move_idle_averages<'a>(
+        &mut self,
+        lent: impl IntoIterator<Item = Option<&'a Buffer>>,
+    ) -> Result<()> {
+        named("step", || {
+            // The step before has been refused, with the reason, and has added no debt.
+            if self.check_can_step().is_err() {
+                return Ok(());
+            }
+            let count = self.parts().len();
+            self.pay_debts(operand::one_for_each_part("the list of weights", lent, count)?)
+        })
+    }
+
+    /// Moves each average by what it owes, if its weights are kept or are among `lent`.
+    fn pay_debts(&mut self, lent: Vec<Option<&Buffer>>) -> Checked {
+        self.upload_for_step()?;
+        let parts = &self.store.parts;
+        let given = Given { grads: vec![None; parts.list.len()], lent };
+        let planned = self.idle_plans.plan(CheckedGrads::new(&given, parts)?, parts)?;
+        let mut launches = Vec::new();
+        self.step_of(&planned).move_idle_averages(&mut launches);
+        launch::run(self.device(), &launches)
     }
 
     /// Each part that has an average, with the index of its tensor. There must be some, and none lent.
@@ -277,8 +307,8 @@ impl Optimizer {
     /// Writes the nearest numbers to a tensor's average into `out`, which may be f32, f16 or bf16. It
     /// does not wait for the device.
     ///
-    /// Give it a copy of the weights. Before the tensor's first step it leaves `out` as it is. For a
-    /// lent tensor it also reads the weights from `out`, to make up for steps with no gradient.
+    /// Give it a copy of the weights. Before the average has started, it leaves `out` as it is. For a
+    /// lent tensor it also reads the weights from `out`, to make up for steps that lacked them.
     pub fn write_average(&self, tensor: &str, out: &Buffer) -> Result<()> {
         named("write_average", || {
             self.store.check_no_unfinished_load()?;

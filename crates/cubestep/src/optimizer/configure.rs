@@ -35,6 +35,18 @@ impl Optimizer {
         }
     }
 
+    /// Refuses a call that uploads weights or state, which each replay of the caller's graph would upload again.
+    pub(super) fn check_no_callers_capture(&self) -> Checked {
+        if !self.controls.is_in_callers_capture() {
+            return Ok(());
+        }
+        Err(ErrorKind::Misuse {
+            cause: "a graph is being captured, whose replays would all start from these values"
+                .into(),
+            remedy: "make this call before the capture".into(),
+        })
+    }
+
     /// Adds a parameter group. Its rule may differ from those of the other groups. If it has the default
     /// group's rule, it takes each setting that it leaves unset from that group, as that now stands.
     pub fn add_group(&mut self, name: &str, rule: impl Into<AnyRule>) -> Result<()> {

@@ -67,6 +67,8 @@ pub struct Optimizer {
     controls: Controls,
     store: Store,
     plans: PlanCache,
+    /// The plans of the passes that only move averages.
+    idle_plans: PlanCache,
     last: LastStep,
     /// The sums of the micro-batches, from the first call of `accumulate` on.
     sums: Option<GradientSlab>,
@@ -126,6 +128,7 @@ impl Optimizer {
                 controls,
                 store: Store::new(parts),
                 plans: PlanCache::default(),
+                idle_plans: PlanCache::default(),
                 last: LastStep::Unmeasured,
                 sums: None,
                 first_shard: None,
@@ -142,6 +145,7 @@ impl Optimizer {
     /// Forgets the plans, and makes every recording stale.
     fn outdate_plans(&mut self) {
         self.plans = PlanCache::default();
+        self.idle_plans = PlanCache::default();
         self.generation = next_generation();
     }
 

@@ -216,6 +216,7 @@ impl Optimizer {
 
     fn check(&self, checkpoint: &mut Checkpoint, options: &LoadOptions) -> Checked<CheckedLoad> {
         self.check_not_swapped()?;
+        self.check_no_callers_capture()?;
         let rules: Vec<_> =
             self.groups.list.iter().map(|group| (&*group.name, group.rule)).collect();
         let variants = self.groups.list.iter().filter(|group| group.variant.decay.is_some());

@@ -2,18 +2,16 @@
 
 use std::sync::Arc;
 
-use cubecl::client::Graph;
-
 use super::step::{BoundPlan, CheckedGrads, Given, IntoGradients, StepPlan};
 use super::{LastStep, Optimizer};
 use crate::error::{ErrorKind, Result, named};
-use crate::runtime::launch;
+use crate::runtime::launch::{self, Recorded};
 
 /// A step on fixed gradient buffers, from [`Optimizer::record`]. It keeps those buffers alive, and any
 /// weights that were lent to it.
 pub struct Recording {
     /// The first field, so that the graph is dropped while the memory that it points to is still held.
-    graph: Option<Graph>,
+    graph: Option<Recorded>,
     generation: u64,
     planned: BoundPlan,
     checks_inputs: bool,
@@ -61,8 +59,11 @@ impl Optimizer {
             self.controls.hold(true);
             let uploaded = self.controls.upload(&self.options, &self.groups);
             self.controls.hold(false);
-            uploaded?;
-            let graph = launch::record(self.device(), &self.step_of(&planned).launches())?;
+            let graph = uploaded
+                .and_then(|()| launch::record(self.device(), &self.step_of(&planned).launches()));
+            // The device still has the settings that hold a step back.
+            let told = self.tell_callers_graph();
+            let graph = graph.and_then(|graph| told.map(|()| graph))?;
             Ok(Recording { graph, generation: self.generation, planned, checks_inputs: true })
         })
     }
@@ -79,13 +80,18 @@ impl Optimizer {
             if *generation != self.generation {
                 return Err(ErrorKind::StaleRecording);
             }
-            let Some(graph) = graph else { return self.run(planned) };
+            // A capture cannot take in a graph, only its launches.
+            let Some(Recorded { graph, .. }) =
+                graph.as_ref().filter(|_| !self.device().is_capturing())
+            else {
+                return self.run(planned);
+            };
             self.controls.upload(&self.options, &self.groups)?;
             // A graph does not look at its inputs, and would use a gradient that a failed kernel never wrote.
             let inputs = planned.allocations.iter().chain(&self.store.parts.allocations);
             let inputs = inputs.take_while(|_| *checks_inputs).chain([self.loss_scale()]);
             self.device().exclusive(|client| {
-                client.check(inputs.map(|buffer| buffer.handle().0))?;
+                client.check(inputs.filter_map(|buffer| buffer.allocation().handle_if_any()))?;
                 // SAFETY: the recording holds the gradients, the lent weights and the plan, and the optimizer,
                 // whose generation is unchanged, holds the rest. All of it is used on this one stream alone.
                 Ok(unsafe { graph.replay() }?)

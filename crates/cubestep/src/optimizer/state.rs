@@ -136,7 +136,7 @@ impl Optimizer {
         .await
     }
 
-    /// Moves `average`, which is `range` of a tensor's average, by what it owes for steps with no gradient.
+    /// Moves `average`, which is `range` of a tensor's average, by what it owes for steps that lacked its weights.
     async fn catch_up(&self, tensor: usize, range: Range<usize>, average: &mut [f32]) -> Checked {
         let owed = self.store.clock(tensor).await?.map_or(0.0, ClockRecord::share_owed);
         if owed == 0.0 || average.iter().all(|number| number.to_bits() == 0) {
@@ -161,7 +161,7 @@ impl Optimizer {
         }
         Err(ErrorKind::Misuse {
             cause: format!(
-                "the average of {:?} needs the lent weights, to make up for steps with no gradient",
+                "the average of {:?} needs the lent weights, to make up for steps that were not given them",
                 tensor.name
             ),
             remedy: "call `write_average`, or an adapter's `averaged`".into(),

@@ -56,7 +56,8 @@ impl Optimizer {
     /// A [`step`](Self::step) on [lent](crate::Parameter::lent) weights, of which the optimizer keeps no view.
     ///
     /// `pairs` has `(weights, gradient)`, or `None`, for each of the [`parts`](Self::parts). To step other tensors
-    /// together with lent ones, use [`Gradients`](crate::Gradients).
+    /// together with lent ones, or to lend the weights of an averaged tensor that has no gradient, use
+    /// [`Gradients`](crate::Gradients).
     pub fn step_lent<'a>(
         &mut self,
         pairs: impl IntoIterator<Item = Option<(&'a Buffer, &'a Buffer)>>,

@@ -31,6 +31,7 @@ impl Optimizer {
     /// Add tied weights once.
     pub fn add<'a>(&mut self, parameters: impl IntoIterator<Item = Parameter<'a>>) -> Result<()> {
         self.change_settings("add", |optimizer| {
+            optimizer.check_no_callers_capture()?;
             let parameters: Vec<_> = parameters.into_iter().take(MAX_TENSORS + 1).collect();
             let mark = optimizer.groups.mark();
             optimizer.seat_and_add(&parameters).inspect_err(|_| optimizer.groups.truncate(mark))

@@ -144,7 +144,7 @@ impl PackedAdam {
     /// Refuses `action` within the caller's capture of a graph. A graph holds only the device's
     /// half of an action, so the host's half would be out of step. `reason` says how.
     fn check_not_capturing(&self, action: &str, reason: &str) -> Checked {
-        if !self.device.client().is_capturing() {
+        if !self.device.is_capturing() {
             return Ok(());
         }
         Err(ErrorKind::Combination {

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use cubecl::prelude::AddressType;
+use cubestep_kernels::tile::address::ADDRESS_WORDS;
 use cubestep_kernels::tile::table::{entry, field};
 use cubestep_kernels::tile::walk::TILE;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -14,7 +15,7 @@ use super::limits::{LaunchShape, Limits, Vectors, Work, address_for};
 use super::lines::arrays_with_lines;
 use super::rounds::{Matrices, Turn, WorkPlan};
 use super::segment::{BatchKey, SegmentSpec, SurveySpec};
-use super::slots::{SlotList, slot_counts};
+use super::slots::{Addressed, SlotList, Slots, slot_counts};
 use super::span::Span;
 use crate::check;
 use crate::error::{Checked, ErrorKind};
@@ -49,16 +50,16 @@ pub(crate) struct Batch {
     pub tiles: Range<usize>,
     /// The words of its records. Records of segments with no elements may lie among them.
     pub records: Range<usize>,
-    pub weights: SlotList,
+    pub weights: Slots,
     /// Empty if the gradients share the weights' slots.
-    grads: SlotList,
+    grads: Slots,
     elements: usize,
     /// The vectors that the segments' spans were planned for.
     vectors: Vectors,
 }
 
 impl Batch {
-    pub fn grads(&self) -> &SlotList {
+    pub fn grads(&self) -> &Slots {
         if self.key.shares_slots { &self.weights } else { &self.grads }
     }
 
@@ -78,6 +79,7 @@ impl Batch {
         segment: &SegmentSpec,
         span: &Span,
         tiles: Range<usize>,
+        addressed: &mut Addressed,
     ) -> [usize; field::COUNT] {
         let mut record = [0; field::COUNT];
         record[field::START] = span.start;
@@ -86,10 +88,10 @@ impl Batch {
         record[field::FIRST_TILE] = tiles.start;
         record[field::END_TILE] = tiles.end;
         record[field::PART] = segment.index_in_slab;
-        record[field::WEIGHTS_SLOT] = self.weights.bind(segment.weights.allocation);
+        record[field::WEIGHTS_SLOT] = self.weights.take(segment.weights.allocation, addressed);
         record[field::WEIGHTS_ORIGIN] = span.origin(segment.weights.offset);
         let grads = if self.key.shares_slots { &mut self.weights } else { &mut self.grads };
-        record[field::GRAD_SLOT] = grads.bind(segment.grad.allocation);
+        record[field::GRAD_SLOT] = grads.take(segment.grad.allocation, addressed);
         record[field::GRAD_ORIGIN] = span.origin(segment.grad.offset);
         record[field::STATE_ORIGIN] = segment.state.map_or(0, |offset| span.origin(offset));
         record[field::MASTER_ORIGIN] = segment.master.map_or(0, |offset| span.origin(offset));
@@ -110,7 +112,7 @@ impl Batch {
     }
 }
 
-/// The segments of one slab, whose step counts advance in one launch.
+/// The segments of one slab whose step counts advance in one launch, or else its idle segments.
 #[derive(Debug)]
 pub(crate) struct AdvanceBatch {
     pub slab: usize,
@@ -139,11 +141,15 @@ pub(crate) struct Round {
 pub(crate) struct Batches {
     pub list: Vec<Batch>,
     pub advances: Vec<AdvanceBatch>,
+    pub idle: Vec<AdvanceBatch>,
     pub rounds: Vec<Round>,
     /// The tiles' words come first in the table, so they also index the partial sums.
     pub tiles: usize,
-    /// Each segment's part, in the order of the records, which follow the tiles' words.
+    /// The records follow the tiles' words. Idle segments come last among both.
+    pub records: usize,
+    /// The part of each segment that has a gradient, in the order of the records.
     pub parts: Vec<usize>,
+    pub addressed: Addressed,
     pub address: AddressType,
     limits: Limits,
 }
@@ -159,24 +165,37 @@ fn span_of(segment: &SegmentSpec, limits: &Limits) -> Span {
     Span::of_update(segment.elements.len(), offsets, vectors_of(segment, limits))
 }
 
-/// The slots for weights and for gradients in each batch of `alike`, which have one key.
-fn slots_of(alike: &[SegmentSpec], limits: &Limits) -> [usize; 2] {
+/// The number of slots for weights and for gradients in each batch of `alike`, which have one key. An argument with no
+/// number goes by address.
+fn slots_of(alike: &[SegmentSpec], limits: &Limits) -> [Option<usize>; 2] {
     let mut weights: FxHashSet<_> =
         alike.iter().map(|segment| segment.weights.allocation).collect();
     let mut grads: FxHashSet<_> = alike.iter().map(|segment| segment.grad.allocation).collect();
     if alike[0].key.shares_slots {
         weights.extend(grads.drain());
     }
+    let allocations = [weights.len(), grads.len()];
+    if limits.has_addresses {
+        // A single allocation is cheaper to bind than to keep an address of.
+        return allocations.map(|count| (count <= 1).then_some(count));
+    }
     let arrays = arrays_with_lines(alike[0].arrays, alike[0].key.lines.unwrap_or_default());
     let room = limits.max_bindings - FIXED_BINDINGS - arrays;
-    slot_counts([weights.len(), grads.len()], alike.len(), alike[0].parts_in_slab, room)
+    slot_counts(allocations, alike.len(), alike[0].parts_in_slab, room).map(Some)
+}
+
+/// The most words that a table has for one part, beside those of its tiles.
+fn words_of_part(limits: &Limits) -> usize {
+    field::COUNT + entry::COUNT + if limits.has_addresses { 2 * ADDRESS_WORDS } else { 0 }
 }
 
 /// The most tiles and the most further words that a table can have, for parts of these lengths.
-pub(crate) fn largest_table(lengths: impl Iterator<Item = usize>) -> (usize, usize) {
-    lengths.fold((0, 0), |(tiles, words), len| {
-        (tiles + len / TILE + 2, words + field::COUNT + entry::COUNT)
-    })
+pub(crate) fn largest_table(
+    lengths: impl Iterator<Item = usize>,
+    limits: &Limits,
+) -> (usize, usize) {
+    lengths
+        .fold((0, 0), |(tiles, words), len| (tiles + len / TILE + 2, words + words_of_part(limits)))
 }
 
 /// What a step's table must describe if every part has a gradient.
@@ -201,7 +220,7 @@ impl TableSize {
             AddressType::U32 => 4,
             AddressType::U64 => 8,
         };
-        let words = self.tiles + self.parts * (field::COUNT + entry::COUNT) as u64;
+        let words = self.tiles + self.parts * words_of_part(limits) as u64;
         let bytes = (word_bytes * words).max(self.tiles * size_of::<[f32; 4]>() as u64);
         let advice = "the table describes every tensor, and must fit one buffer. Join small \
                       tensors, or share the tensors among several optimizers";
@@ -242,23 +261,28 @@ fn link_parts(records: &mut [usize], first: usize, segments: &[SegmentSpec]) {
 }
 
 impl Batches {
-    /// The batches for `segments`, and the words of their table that follow those of the tiles.
+    /// The batches for `segments`, and the records and the entries of their table.
     pub fn plan(
         mut segments: Vec<SegmentSpec>,
         limits: &Limits,
         work: &WorkPlan,
     ) -> (Self, Vec<usize>) {
         segments.sort_by_key(|SegmentSpec { key, .. }| {
-            (key.slab, key.round, key.lines, key.formats.grad as u8, key.ragged, key.shares_slots)
+            let kernel = (key.lines, key.formats.grad as u8, key.ragged, key.shares_slots);
+            (key.is_idle, key.slab, key.round, kernel)
         });
         share_out_rounds(&mut segments, work);
         let tiles = segments.iter().map(|segment| span_of(segment, limits).tiles()).sum();
+        let with_gradients = segments.iter().filter(|segment| !segment.key.is_idle);
         let mut plan = Self {
             list: Vec::new(),
             advances: Vec::new(),
+            idle: Vec::new(),
             rounds: Vec::new(),
             tiles,
-            parts: segments.iter().map(|segment| segment.part).collect(),
+            records: segments.len(),
+            parts: with_gradients.map(|segment| segment.part).collect(),
+            addressed: Addressed::from_word(tiles + (field::COUNT + entry::COUNT) * segments.len()),
             address: AddressType::U32,
             limits: *limits,
         };
@@ -266,7 +290,9 @@ impl Batches {
         let mut reach = 0;
         let mut next_entry = tiles + field::COUNT * segments.len();
 
-        for of_slab in segments.chunk_by(|a, b| a.key.slab == b.key.slab) {
+        for of_slab in
+            segments.chunk_by(|a, b| (a.key.is_idle, a.key.slab) == (b.key.is_idle, b.key.slab))
+        {
             let first = next_entry;
             let first_record = tiles + words.len();
             let first_batch = plan.list.len();
@@ -292,19 +318,23 @@ impl Batches {
             let rounds = first_round..plan.rounds.len();
             let slab = of_slab[0].key.slab;
             let count = of_slab.len();
-            plan.advances.push(AdvanceBatch { slab, first, first_record, count, batches, rounds });
+            let list = if of_slab[0].key.is_idle { &mut plan.idle } else { &mut plan.advances };
+            list.push(AdvanceBatch { slab, first, first_record, count, batches, rounds });
         }
         link_parts(&mut words, tiles, &segments);
         words.extend(segments.iter().flat_map(|segment| {
             [segment.index_in_slab, segment.group_offset, segment.carried.unwrap_or(0)]
         }));
-        plan.address = address_for(reach.max(next_entry));
+        plan.address = address_for(reach.max(plan.addressed.end_word()));
         (plan, words)
     }
 
     /// Puts segments of one key in batches, appends their records to `words`, and returns how far their arrays reach.
     fn push_batches(&mut self, alike: &[SegmentSpec], words: &mut Vec<usize>) -> usize {
-        let ([weights, grads], mut reach) = (slots_of(alike, &self.limits), 0);
+        let [weights, grads] = slots_of(alike, &self.limits);
+        let slots =
+            |count: Option<usize>| count.map(SlotList::new).map_or(Slots::Addressed, Slots::Bound);
+        let mut reach = 0;
         for segment in alike {
             let span = span_of(segment, &self.limits);
             let next_tile = self.list.last().map_or(0, |last| last.tiles.end);
@@ -318,8 +348,8 @@ impl Batches {
                 key: segment.key,
                 tiles: own.clone(),
                 records: record..record,
-                weights: SlotList::new(weights),
-                grads: SlotList::new(grads),
+                weights: slots(weights),
+                grads: slots(grads),
                 elements: 0,
                 vectors: vectors_of(segment, &self.limits),
             });
@@ -329,10 +359,16 @@ impl Batches {
                 // A tensor has no more rows, and no more columns, than elements.
                 reach = reach.max(rows.max(columns) + segment.elements.len());
             }
-            words.extend(batch.push(segment, &span, own));
+            words.extend(batch.push(segment, &span, own, &mut self.addressed));
             self.list.push(batch);
         }
         reach
+    }
+
+    /// The tiles of the segments that have a gradient.
+    pub fn measured_tiles(&self) -> usize {
+        let first_idle = self.list.iter().find(|batch| batch.key.is_idle);
+        first_idle.map_or(self.tiles, |batch| batch.tiles.start)
     }
 
     /// The shape of a launch with `each` jobs for each of `segments` segments.
@@ -344,7 +380,7 @@ impl Batches {
     /// The shape of a launch in which a team goes over the words or the partial sums of one segment's tiles.
     pub fn segments_shape(&self) -> LaunchShape {
         let vectors = self.limits.vectors(false);
-        self.limits.shape(vectors, Work::Measure, self.parts.len(), self.tiles, self.address)
+        self.limits.shape(vectors, Work::Measure, self.records, self.tiles, self.address)
     }
 
     /// The shape of a launch that does `work` on `tiles` tiles of `batch`. Every such launch has the vectors that
@@ -392,6 +428,7 @@ mod tests {
             index_in_slab: index,
             parts_in_slab: count,
             key: BatchKey {
+                is_idle: false,
                 slab: 0,
                 formats,
                 ragged: false,
@@ -414,6 +451,28 @@ mod tests {
         (0..count).map(segment).collect()
     }
 
+    fn bindings(slots: &Slots) -> usize {
+        match slots {
+            Slots::Bound(list) => list.len(),
+            Slots::Addressed => 0,
+        }
+    }
+
+    #[test]
+    fn with_addresses_any_number_of_allocations_take_one_launch() {
+        let (batches, words) = plan(model(1000, 100, true, true), &CPU);
+        assert_eq!(batches.list.len(), 1);
+        let Addressed { first_word, allocations, .. } = &batches.addressed;
+        assert_eq!(*first_word, batches.tiles + words.len());
+        for (index, record) in words.chunks(field::COUNT).take(1000).enumerate() {
+            let allocation = |slot: usize| allocations[(record[slot] - first_word) / ADDRESS_WORDS];
+            assert_eq!(
+                [field::WEIGHTS_SLOT, field::GRAD_SLOT].map(allocation),
+                [index, 1000 + index]
+            );
+        }
+    }
+
     #[test]
     fn no_launch_passes_the_limit_on_bindings() {
         for max_bindings in [7, 28, 272] {
@@ -423,8 +482,8 @@ mod tests {
                 let (batches, _) = plan(segments, &with_bindings(max_bindings));
                 let mut next = 0;
                 for batch in &batches.list {
-                    let grads = if shares_slots { 0 } else { batch.grads().len() };
-                    assert!(FIXED_BINDINGS + 2 + batch.weights.len() + grads <= max_bindings);
+                    let slots = bindings(&batch.weights) + bindings(&batch.grads);
+                    assert!(FIXED_BINDINGS + 2 + slots <= max_bindings);
                     assert_eq!(batch.tiles.start, next);
                     next = batch.tiles.end;
                 }

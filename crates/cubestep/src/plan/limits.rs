@@ -33,10 +33,11 @@ pub(crate) struct Limits {
     pub processors: usize,
     /// Whether it is a CPU with registers of 512 bits.
     pub has_wide_registers: bool,
+    /// Whether a kernel can reach an allocation by its address, with no binding.
+    pub has_addresses: bool,
     /// The f32 elements in a vector.
     lanes: usize,
     vector_access: bool,
-    pointers: bool,
 }
 
 /// The latest of NVIDIA's generations whose own kernel a device runs.
@@ -71,6 +72,8 @@ pub(crate) enum Work {
     Measure,
     /// As `Measure`, for tiles that it looks up in a table.
     MeasureMany,
+    /// As `MeasureMany`, for the terms of a rule.
+    Survey,
     /// Goes over matrices. The team's units form a square.
     Square,
     /// Adds up partial sums.
@@ -101,6 +104,8 @@ impl Limits {
         Self {
             max_buffer_bytes: max_buffer_bytes.min(self.max_buffer_bytes),
             max_bindings: max_bindings.min(self.max_bindings),
+            // The devices that have few bindings have no addresses either.
+            has_addresses: self.has_addresses && max_bindings >= self.max_bindings,
             ..*self
         }
     }
@@ -115,11 +120,10 @@ impl Limits {
         self.max_buffer_bytes as usize / size_of::<f32>()
     }
 
-    /// `pointers` is as in [`Team`].
     pub fn new(
         properties: &DeviceProperties,
         wgsl: bool,
-        pointers: bool,
+        has_addresses: bool,
         nvidia: Option<Nvidia>,
     ) -> Self {
         let hardware = &properties.hardware;
@@ -153,7 +157,7 @@ impl Limits {
             lanes: vector_bytes / size_of::<f32>(),
             // WGSL cannot view an array of scalars as vectors.
             vector_access: !wgsl && properties.memory.alignment >= vector_bytes as u64,
-            pointers,
+            has_addresses,
         }
     }
 
@@ -174,22 +178,23 @@ impl Limits {
             _ if self.is_cpu => 1,
             Work::Scalar => 1,
             // As large as a row of a narrow update, which also keeps enough of its small tiles in flight.
-            Work::UpdateOne | Work::UpdateMany | Work::MeasureMany if vectors.narrow => {
+            Work::UpdateOne | Work::UpdateMany | Work::MeasureMany | Work::Survey
+                if vectors.narrow =>
+            {
                 NARROW_UNITS
             }
             Work::Stream | Work::UpdateOne => 512,
             Work::UpdateMany | Work::Rows => 256,
             Work::Square => 1 << (self.max_units.min(256).ilog2() / 2 * 2),
             Work::Measure | Work::MeasureMany => 128,
+            Work::Survey => 128,
             Work::Reduce => 1024,
         };
         Team {
             units: units.min(1 << self.max_units.ilog2()),
             vector_access: vectors.access,
             narrow: vectors.narrow,
-            // A narrow update on an H100 takes 3% longer through pointers, though it compiles sooner.
-            pointers: self.pointers
-                && (self.is_cpu || !(vectors.narrow && matches!(work, Work::UpdateMany))),
+            has_ptx: self.nvidia.is_some(),
         }
     }
 
@@ -255,10 +260,11 @@ pub(crate) mod tests {
         has_wide_registers: false,
         lanes: 4,
         vector_access: true,
-        pointers: false,
+        has_addresses: false,
     };
     pub const WITH_CORES: Limits = Limits { has_matrix_cores: true, ..METAL };
-    pub const CPU: Limits = Limits { is_cpu: true, lanes: 16, max_units: 8, ..METAL };
+    pub const CPU: Limits =
+        Limits { is_cpu: true, has_addresses: true, lanes: 16, max_units: 8, ..METAL };
 
     pub fn with_bindings(max_bindings: usize) -> Limits {
         Limits { max_bindings, ..METAL }

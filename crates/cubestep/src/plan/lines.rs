@@ -25,6 +25,8 @@ pub(crate) fn kind_of(
         short_columns: (columns <= SHORT).then_some(columns),
         by_units: is_thin || columns < LEAST_PANEL_COLUMNS || rows * columns <= TILE,
         state_arrays: if reads_state { state_arrays } else { 0 },
+        // That depends on where a step finds the weights.
+        has_whole_vectors: false,
     }
 }
 

@@ -1,4 +1,5 @@
-//! What the planner of a step is told. A *segment* is a part that has a gradient in this step.
+//! What the planner of a step is told. A *segment* is a part that has a gradient in this step, or that is
+//! *idle*: it has no gradient, and its average must move.
 
 use std::ops::Range;
 
@@ -19,6 +20,7 @@ pub(crate) struct Location {
 /// What the segments of one launch have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct BatchKey {
+    pub is_idle: bool,
     pub slab: usize,
     pub formats: Formats,
     /// Whether the weights may share their first or last word with another array.
@@ -93,5 +95,6 @@ pub(crate) struct SegmentSpec {
     /// The elements of its tensor that the segment covers.
     pub elements: Range<usize>,
     pub weights: Location,
+    /// For an idle segment, the same as `weights`.
     pub grad: Location,
 }

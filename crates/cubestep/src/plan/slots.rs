@@ -1,6 +1,64 @@
-//! The slots of a launch's argument: how many there are, and the allocation that each binds.
+//! How a launch's argument reaches its allocations: in slots, each of which binds one, or by their addresses.
 
-/// The allocations that one argument of a launch binds.
+use cubestep_kernels::tile::address::ADDRESS_WORDS;
+use rustc_hash::FxHashMap;
+
+/// The allocations of one argument of a launch.
+#[derive(Debug)]
+pub(crate) enum Slots {
+    Bound(SlotList),
+    /// Any number of allocations, whose addresses are in the table.
+    Addressed,
+}
+
+impl Slots {
+    /// Whether each of `allocations` has a slot, or can get one.
+    pub fn has_room(&self, allocations: &[usize]) -> bool {
+        match self {
+            Self::Bound(list) => list.has_room(allocations),
+            Self::Addressed => true,
+        }
+    }
+
+    /// Gives `allocation` a slot if it has none, and returns what a record calls that slot.
+    pub fn take(&mut self, allocation: usize, addressed: &mut Addressed) -> usize {
+        match self {
+            Self::Bound(list) => list.bind(allocation),
+            Self::Addressed => addressed.word_of(allocation),
+        }
+    }
+}
+
+/// The allocations whose addresses a step's table has.
+#[derive(Debug)]
+pub(crate) struct Addressed {
+    /// The word of the table at which the first address begins.
+    pub first_word: usize,
+    /// In the order of their addresses.
+    pub allocations: Vec<usize>,
+    positions: FxHashMap<usize, usize>,
+}
+
+impl Addressed {
+    pub fn from_word(first_word: usize) -> Self {
+        Self { first_word, allocations: Vec::new(), positions: FxHashMap::default() }
+    }
+
+    fn word_of(&mut self, allocation: usize) -> usize {
+        let position = *self.positions.entry(allocation).or_insert_with(|| {
+            self.allocations.push(allocation);
+            self.allocations.len() - 1
+        });
+        self.first_word + ADDRESS_WORDS * position
+    }
+
+    /// The word that follows the last address.
+    pub fn end_word(&self) -> usize {
+        self.first_word + ADDRESS_WORDS * self.allocations.len()
+    }
+}
+
+/// The allocations that an argument binds.
 #[derive(Debug)]
 pub(crate) struct SlotList {
     bound: Vec<usize>,
@@ -21,8 +79,7 @@ impl SlotList {
         (0..self.len).map(|slot| self.bound.get(slot).copied())
     }
 
-    /// Whether each of `allocations` has a slot, or can get one.
-    pub fn has_room(&self, allocations: &[usize]) -> bool {
+    fn has_room(&self, allocations: &[usize]) -> bool {
         let is_new = |&(index, allocation): &(usize, &usize)| {
             self.find(*allocation) == self.bound.len() && !allocations[..index].contains(allocation)
         };
@@ -36,7 +93,7 @@ impl SlotList {
         self.bound.iter().rposition(|&bound| bound == allocation).unwrap_or(self.bound.len())
     }
 
-    pub fn bind(&mut self, allocation: usize) -> usize {
+    fn bind(&mut self, allocation: usize) -> usize {
         let slot = self.find(allocation);
         self.bound.extend((slot == self.bound.len()).then_some(allocation));
         slot

@@ -76,7 +76,7 @@ impl Buffer {
         // wgpu binds whole words, and at least one element of a kernel's widest type.
         let size = (bytes as usize).next_multiple_of(4).max(16);
         let handle = device.exclusive(|client| {
-            let is_capturing = client.is_capturing();
+            let is_capturing = device.is_capturing();
             let handle = match placement.is_pooled(size, is_capturing) {
                 true => client.empty(size),
                 false => device.dedicated(size),

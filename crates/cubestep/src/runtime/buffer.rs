@@ -2,7 +2,8 @@
 
 use std::fmt;
 use std::ops::{Range, RangeBounds};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use cubecl::server::Handle;
 
@@ -10,7 +11,7 @@ use super::capture::id_of;
 use super::device::Device;
 use crate::check;
 use crate::dtype::DType;
-use crate::error::{Checked, Result, named};
+use crate::error::{Checked, ErrorKind, Result, named};
 use crate::plan::span::overlap;
 
 /// Elements of one type on a [`Device`]: one allocation, or a range of one.
@@ -26,20 +27,47 @@ pub struct Buffer {
 }
 
 /// A whole allocation, which is what a launch binds.
-///
-/// It holds a handle and no binding, since a live binding would stop CubeCL from compacting its page.
 pub(crate) struct Allocation {
-    handle: Handle,
+    memory: Memory,
     id: usize,
-    address: Option<usize>,
     /// The bytes that hold elements. The handle may have a few more.
     len: usize,
     device: Device,
 }
 
+enum Memory {
+    /// Of one of CubeCL's own runtimes. No binding is held, since that would stop CubeCL from compacting the page.
+    Movable(Handle),
+    /// What a foreign device has allocated or owns.
+    Foreign { handle: Handle, address: u64 },
+    /// The caller's, of which only these `bytes` exist. Most such memory is lent for one step, which needs no handle.
+    Callers { handle: OnceLock<Handle>, address: u64, bytes: Range<u64> },
+}
+
 impl Allocation {
     pub fn handle(&self) -> &Handle {
-        &self.handle
+        match &self.memory {
+            Memory::Movable(handle) | Memory::Foreign { handle, .. } => handle,
+            Memory::Callers { handle, address, bytes } => {
+                handle.get_or_init(|| self.device.handle_at(*address, bytes.clone()))
+            }
+        }
+    }
+
+    /// The handle, if there is one yet. Memory with no handle cannot be the result of a failure.
+    pub fn handle_if_any(&self) -> Option<&Handle> {
+        match &self.memory {
+            Memory::Callers { handle, .. } => handle.get(),
+            _ => Some(self.handle()),
+        }
+    }
+
+    /// The address, if the device is foreign. It never changes.
+    pub(super) fn foreign_address(&self) -> Option<u64> {
+        match self.memory {
+            Memory::Movable(_) => None,
+            Memory::Foreign { address, .. } | Memory::Callers { address, .. } => Some(address),
+        }
     }
 
     /// An id that all views of the allocation share, adopted views included.
@@ -68,10 +96,40 @@ impl Buffer {
     pub(super) fn new(device: &Device, mut handle: Handle, dtype: DType, len: usize) -> Self {
         (handle.offset_start, handle.offset_end) = (None, None);
         let id = id_of(&handle);
-        let address = device.address_of(id);
-        let allocation =
-            Allocation { handle, id, address, len: len * dtype.size(), device: device.clone() };
+        let memory = match device.address_of(id) {
+            Some(address) => Memory::Foreign { handle, address },
+            None => Memory::Movable(handle),
+        };
+        let allocation = Allocation { memory, id, len: len * dtype.size(), device: device.clone() };
         Self { allocation: Arc::new(allocation), dtype, offset: 0, len }
+    }
+
+    /// See `adapter::DeviceExt`.
+    pub(crate) unsafe fn of_callers_memory(
+        device: &Device,
+        address: u64,
+        bytes: Range<u64>,
+        dtype: DType,
+    ) -> Checked<Self> {
+        /// CubeCL counts its ids up from 0, and these go down.
+        static NEXT_ID: AtomicUsize = AtomicUsize::new(usize::MAX - 1);
+        if !device.is_foreign() {
+            return Err(ErrorKind::Unsupported { feature: "a way to take outside memory".into() });
+        }
+        let offset = bytes.start as usize / dtype.size();
+        let len = bytes.end as usize / dtype.size() - offset;
+        let allocation = Allocation {
+            id: NEXT_ID.fetch_sub(1, Ordering::Relaxed),
+            len: bytes.end.next_multiple_of(4) as usize,
+            memory: Memory::Callers { handle: OnceLock::new(), address, bytes },
+            device: device.clone(),
+        };
+        Ok(Self { allocation: Arc::new(allocation), dtype, offset, len })
+    }
+
+    /// The address of the first element, if the device is foreign.
+    pub(crate) fn foreign_address(&self) -> Option<u64> {
+        Some(self.allocation.foreign_address()? + self.bytes().start as u64)
     }
 
     /// The number of elements.
@@ -104,6 +162,11 @@ impl Buffer {
     /// Bind the handle and pass the index to your kernel: backends restrict the offsets of bindings.
     pub fn handle(&self) -> (&Handle, usize) {
         (self.allocation.handle(), self.offset)
+    }
+
+    /// Whether the buffer has all of its allocation's elements.
+    pub(super) fn fills_allocation(&self) -> bool {
+        self.bytes() == (0..self.allocation.len)
     }
 
     /// The whole words that hold the bytes `range` of the buffer, and where those bytes lie among them.
@@ -148,11 +211,11 @@ impl Buffer {
     }
 
     /// A space of memory, and the bytes that the buffer covers in it. Each allocation is a space of its own, but
-    /// for those that have an address.
+    /// for those of a foreign device.
     pub(crate) fn place(&self) -> (usize, Range<usize>) {
         let bytes = self.bytes();
-        match self.allocation.address {
-            Some(address) => (usize::MAX, address + bytes.start..address + bytes.end),
+        match self.foreign_address() {
+            Some(first) => (usize::MAX, first as usize..first as usize + bytes.len()),
             None => (self.allocation.id, bytes),
         }
     }

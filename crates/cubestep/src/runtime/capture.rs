@@ -61,18 +61,23 @@ impl Drop for Gate {
     }
 }
 
-/// Whether a table was uploaded within the caller's capture, where an upload is recorded and may never run.
+/// The capture of a graph that is under way.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Capture {
+    /// One that CubeCL knows of. It begins with a warm-up, whose work really runs.
+    OfCubeCl,
+    /// One on a foreign device, with the driver's number for it. It needs no warm-up.
+    OfDriver(u64),
+}
+
+/// The capture within which a table was uploaded, if any. There an upload is recorded, and may never run.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct UploadMark(bool);
+pub(crate) struct UploadMark(pub Option<Capture>);
 
 impl UploadMark {
-    pub fn now(client: &Client) -> Self {
-        Self(client.is_capturing())
-    }
-
     /// Whether that capture has ended, so that the table must be uploaded again.
-    pub fn is_void(self, client: &Client) -> bool {
-        self.0 && !client.is_capturing()
+    pub fn is_void(self, present: Option<Capture>) -> bool {
+        self.0.is_some() && self.0 != present
     }
 }
 
@@ -100,9 +105,9 @@ impl CaptureLog {
         self.is_pending.store(true, Ordering::Release);
     }
 
-    /// Notes a write from the host or a fill, if a capture is under way and the allocation had contents before.
-    pub fn note_write(&self, client: &Client, handle: &Handle) {
-        if client.is_capturing() && !locked(&self.new).contains(&id_of(handle)) {
+    /// Notes a write from the host or a fill, if the allocation had contents before the capture.
+    pub fn note_write(&self, handle: &Handle) {
+        if !locked(&self.new).contains(&id_of(handle)) {
             self.note_update(handle);
         }
     }
@@ -115,13 +120,15 @@ impl CaptureLog {
         std::mem::take(&mut updated)
     }
 
-    /// Once the capture has ended, makes all that it updated readable. The capture may be the caller's own,
-    /// so every use of the device calls this first.
+    pub fn is_pending(&self) -> bool {
+        self.is_pending.load(Ordering::Acquire)
+    }
+
+    /// Makes all that an ended capture updated readable. The capture may be the caller's own, so every use of the
+    /// device looks for that first.
     pub fn recover(&self, client: &Client) {
-        if self.is_pending.load(Ordering::Acquire) && !client.is_capturing() {
-            let live = self.take().into_values().filter_map(|binding| binding.upgrade());
-            live.for_each(|binding| clear_failure(client, binding));
-        }
+        let live = self.take().into_values().filter_map(|binding| binding.upgrade());
+        live.for_each(|binding| clear_failure(client, binding));
     }
 }
 

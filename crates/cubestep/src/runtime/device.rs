@@ -1,6 +1,7 @@
 //! A CubeCL client, pinned to one stream, with its limits.
 
 use std::fmt::{self, Display};
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
@@ -9,12 +10,12 @@ use cubecl::server::Handle;
 use cubestep_kernels::tile::walk::TILE;
 use rustc_hash::FxHashSet;
 
-use super::capture::{CaptureLog, locked, revive_stream};
+use super::capture::{Capture, CaptureLog, locked, revive_stream};
 use super::client::browser::block;
 use super::client::faults;
-use super::client::foreign::{self, Locator};
+use super::client::foreign::{self, ForeignMemory};
 use super::client::nvidia;
-use super::client::{WGSL, check_cache, check_driver, has_pointers, wgpu};
+use super::client::{WGSL, address, check_cache, check_driver, compiles_with_llvm, wgpu};
 use crate::backend::Backend;
 use crate::check;
 use crate::error::{Checked, ErrorKind, Result, named, named_async};
@@ -36,7 +37,7 @@ struct Stream {
     client: Client,
     /// Any handle of the client: it carries the identity of the device and of the stream.
     witness: Handle,
-    locator: Option<Locator>,
+    foreign: Option<&'static dyn ForeignMemory>,
     launches: Mutex<LaunchCache>,
     captures: CaptureLog,
     scratch: Mutex<Option<Handle>>,
@@ -148,17 +149,33 @@ impl Device {
     /// See `adapter::DeviceExt`.
     pub(crate) fn from_foreign_client(
         client: Client,
-        locator: &'static (dyn Fn(usize) -> Option<usize> + Send + Sync),
+        memory: &'static dyn ForeignMemory,
     ) -> Result<Self> {
-        foreign::register(&client, locator);
+        foreign::register(&client, memory);
         Self::from_client(client)
     }
 
-    /// The address of the allocation with `id`, if the device's allocations can overlap.
-    pub(super) fn address_of(&self, id: usize) -> Option<usize> {
-        let locate = self.stream.locator?;
+    pub(super) fn is_foreign(&self) -> bool {
+        self.stream.foreign.is_some()
+    }
+
+    /// The address of the allocation with `id`, if the device is foreign.
+    pub(super) fn address_of(&self, id: usize) -> Option<u64> {
+        let memory = self.stream.foreign?;
         // The allocation may still wait in CubeCL's queue.
-        locate(id).or_else(|| self.client().flush().ok().and_then(|()| locate(id)))
+        memory
+            .address_of(id)
+            .or_else(|| self.client().flush().ok().and_then(|()| memory.address_of(id)))
+    }
+
+    /// A handle of a foreign device for the caller's memory at `address`, of which these `bytes` exist.
+    pub(super) fn handle_at(&self, address: u64, bytes: Range<u64>) -> Handle {
+        let witness = &self.stream.witness;
+        let handle = Handle::new(witness.service, witness.stream, bytes.end.next_multiple_of(4));
+        if let Some(memory) = self.stream.foreign {
+            memory.attach(&handle, address, bytes);
+        }
+        handle
     }
 
     async fn of_backend(backend: Backend, number: usize) -> Checked<Self> {
@@ -177,14 +194,16 @@ impl Device {
         // SAFETY: a stream may be shared by threads as long as its work is submitted in order,
         // which the one queue to the device's thread sees to.
         unsafe { client.set_stream(witness.stream) };
+        let foreign = foreign::memory_of(&client);
+        let knows_addresses = foreign.is_some() || address::tells_addresses(&client);
         let limits = Limits::new(
             client.properties(),
             wgpu::runs_wgsl(&client),
-            has_pointers(&client),
+            knows_addresses && compiles_with_llvm(&client),
             nvidia::generation(&client),
         );
         let stream = Stream {
-            locator: foreign::locator_of(&client),
+            foreign,
             client,
             witness,
             launches: Mutex::default(),
@@ -198,7 +217,8 @@ impl Device {
     /// The same device and stream, with limits no higher than these.
     ///
     /// Use it to see on a large GPU how a program behaves on a small GPU: WebGPU promises only 128 MiB and 7
-    /// bindings. The lowest limits that are accepted are 64 KiB and 7 bindings.
+    /// bindings. The lowest limits that are accepted are 64 KiB and 7 bindings. With fewer bindings than the device
+    /// has, a step binds each allocation, as it does on WebGPU, and goes by no address.
     pub fn restricted(&self, max_buffer_bytes: u64, max_bindings: usize) -> Result<Self> {
         named("restricted", || {
             let bytes = max_buffer_bytes as f64;
@@ -255,6 +275,31 @@ impl Device {
         locked(&self.stream.scratch)
     }
 
+    /// The capture of a graph that the device's work now goes into, if any.
+    pub(crate) fn capture(&self) -> Option<Capture> {
+        let of_driver = self.stream.foreign.and_then(|foreign| foreign.drivers_capture());
+        let of_cubecl = || self.client().is_capturing().then_some(Capture::OfCubeCl);
+        of_driver.map(Capture::OfDriver).or_else(of_cubecl)
+    }
+
+    /// See `adapter::DeviceExt`.
+    pub(crate) fn is_capturing(&self) -> bool {
+        self.capture().is_some()
+    }
+
+    /// Notes a write from the host or a fill, in case a capture is under way and fails.
+    pub(super) fn note_write(&self, handle: &Handle) {
+        if self.is_capturing() {
+            self.captures().note_write(handle);
+        }
+    }
+
+    fn recover(&self) {
+        if self.captures().is_pending() && !self.is_capturing() {
+            self.captures().recover(self.client());
+        }
+    }
+
     pub(crate) fn captures(&self) -> &CaptureLog {
         &self.stream.captures
     }
@@ -265,7 +310,7 @@ impl Device {
             // Another thread's launch must not fall into the capture that revives the stream.
             return self.exclusive(|_| Ok(()));
         }
-        self.captures().recover(self.client());
+        self.recover();
         Ok(())
     }
 
@@ -290,6 +335,11 @@ impl Device {
         Ok(())
     }
 
+    /// Checks that the buffers of `other` belong to this device and stream.
+    pub(crate) fn owns_buffers_of(&self, name: impl Display, other: &Self) -> Checked {
+        self.owns(name, &other.stream.witness)
+    }
+
     /// Runs `task` on the thread that feeds the device, with no other thread's work in between.
     ///
     /// It waits for that thread, not for the device. Launches made there reach the driver at once,
@@ -303,7 +353,7 @@ impl Device {
         client.exclusive(move || {
             caught(|| {
                 revive_stream(client, &self.stream.witness);
-                self.captures().recover(client);
+                self.recover();
                 task(client)
             })
         })?

@@ -55,7 +55,7 @@ impl Buffer {
                 );
             })
         }];
-        device.captures().note_write(device.client(), self.allocation().handle());
+        device.note_write(self.allocation().handle());
         match launch::run(device, &launches) {
             // The fill replaces every element, so an earlier failure to write this allocation does not matter.
             Err(ErrorKind::Device { .. }) if self.is_whole_allocation() => {

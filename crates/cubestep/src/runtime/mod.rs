@@ -19,6 +19,7 @@ pub use capture::locked;
 #[cfg(target_family = "wasm")]
 pub use client::browser::set_executor;
 pub(crate) use client::browser::{IN_BROWSER, block};
+pub use client::foreign::ForeignMemory;
 pub use device::Device;
 pub(crate) use device::caught;
 pub use disjoint::DisjointRanges;

@@ -32,13 +32,13 @@ pub(crate) fn computes<T: Element>(device: &Device) -> Checked {
 
 /// Checks that `buffer` holds `dtype` on `device`.
 pub(crate) fn typed(name: impl Display, buffer: &Buffer, device: &Device, dtype: DType) -> Checked {
-    device.owns(&name, buffer.allocation().handle())?;
+    device.owns_buffers_of(&name, buffer.device())?;
     element_type(name, buffer, dtype)
 }
 
 /// Checks that `buffer` holds f32, f16 or bf16 on `device`.
 pub(crate) fn floats(name: impl Display, buffer: &Buffer, device: &Device) -> Checked {
-    device.owns(&name, buffer.allocation().handle())?;
+    device.owns_buffers_of(&name, buffer.device())?;
     check::float_type(name, buffer.dtype())
 }
 

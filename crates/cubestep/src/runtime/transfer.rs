@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use cubecl::bytes::Bytes;
 
 use super::buffer::Buffer;
+use super::capture::clear_failure;
 use super::operand;
 use super::wait::{Pending, blocking};
 use crate::check;
@@ -59,14 +60,21 @@ impl Buffer {
         }
         pieces(bytes.len(), WRITE_BYTES).try_for_each(|range| {
             let (words, _) = self.words_around(&range);
+            let completes_allocation = self.fills_allocation() && range.end == bytes.len();
             let piece = match range.len() == bytes.len() {
                 true => std::mem::take(&mut bytes).into_owned(),
                 false => bytes[range].to_vec(),
             };
             self.device().exclusive(|client| {
-                self.device().captures().note_write(client, self.allocation().handle());
+                let whole = self.allocation().handle();
+                self.device().note_write(whole);
                 client.write(&words, Bytes::from_bytes_vec(piece));
-                Ok(client.check([&words])?)
+                client.check([&words])?;
+                // A failed kernel also leaves its mark on the padding after the elements, which no write reaches.
+                if completes_allocation && client.check([whole]).is_err() {
+                    clear_failure(client, whole.clone().binding());
+                }
+                Ok(())
             })
         })
     }

@@ -5,7 +5,9 @@
 
 mod advance;
 mod decide;
+mod idle;
 mod iteration;
+mod lamb;
 mod lines;
 mod pass;
 mod rule;
@@ -15,15 +17,17 @@ mod update;
 
 pub(crate) use advance::Clocks;
 use cubestep_kernels::rules::accumulate::Accumulate;
+use cubestep_kernels::rules::surveyed::lamb::LambUpdate;
 use cubestep_kernels::rules::surveyed::muon::MuonUpdate;
 pub(crate) use decide::Dynamics;
+pub(crate) use idle::IdleOperands;
 use rule::Kind;
 pub(crate) use rule::{KernelsId, RuleKernels};
-pub(crate) use slab::{Allocations, SlabOperands, Steering, WorkMemory};
+pub(crate) use slab::{SlabOperands, Steering, WorkMemory};
 
 use crate::plan::batch::Batches;
 use crate::runtime::Buffer;
-use crate::runtime::launch::{Access, Launch};
+use crate::runtime::launch::{Access, Allocations, Launch};
 
 /// All the buffers of one step, with its plan.
 pub(crate) struct WholeStep<'a> {
@@ -39,6 +43,8 @@ pub(crate) struct WholeStep<'a> {
     pub clocks: Vec<Clocks<'a>>,
     /// Each slab that has a gradient, with the kernels of its rule.
     pub slabs: Vec<(RuleKernels, SlabOperands<'a>)>,
+    /// Each slab with averages of parts that have no gradient.
+    pub idle: Vec<IdleOperands<'a>>,
 }
 
 impl<'a> WholeStep<'a> {
@@ -58,7 +64,7 @@ impl<'a> WholeStep<'a> {
 
     /// Writes the sum of squares of each tile of the gradients to the partial sums.
     pub fn measure(&self, launches: &mut Vec<Launch<'a>>) {
-        for batch in &self.batches.list {
+        for batch in self.batches.list.iter().filter(|batch| !batch.key.is_idle) {
             let grads = self.allocations.bind(Access::Read, batch.grads());
             launches.push(decide::measure(self.batches, batch, grads, self.table, self.partials));
         }
@@ -70,7 +76,7 @@ impl<'a> WholeStep<'a> {
         launches.extend(self.steering.map(|steering| decide::decide(steering, dynamics, sums)));
     }
 
-    /// Moves the averages' clocks, the state and the weights.
+    /// Moves the averages' clocks, the state, the weights and the averages.
     pub fn apply_rules(&self, launches: &mut Vec<Launch<'a>>) {
         if let Some(steering) = self.steering {
             launches.extend(self.clocks.iter().map(|&clocks| advance::tick(clocks, steering)));
@@ -81,6 +87,14 @@ impl<'a> WholeStep<'a> {
         }
         for (kernels, slab) in &self.slabs {
             update_weights(kernels.kind, slab, launches);
+        }
+        self.move_idle_averages(launches);
+    }
+
+    /// Moves the averages of the parts that have no gradient, by what their clocks say that they owe.
+    pub fn move_idle_averages(&self, launches: &mut Vec<Launch<'a>>) {
+        for slab in &self.idle {
+            idle::move_averages(slab, launches);
         }
     }
 }
@@ -97,6 +111,10 @@ fn look_at_whole_tensors<'a>(kind: Kind, slab: &SlabOperands<'a>, launches: &mut
             rule.advance(slab, launches);
             rule.advance_lines(slab, launches);
             rule.survey_with_lines(slab, launches);
+        }
+        Kind::Lamb => {
+            advance::advance::<LambUpdate>(slab, launches);
+            lamb::survey(slab, launches);
         }
         Kind::Muon => {
             advance::advance::<MuonUpdate>(slab, launches);
@@ -120,6 +138,10 @@ fn update_weights<'a>(kind: Kind, slab: &SlabOperands<'a>, launches: &mut Vec<La
         Kind::Factored(rule) => {
             rule.conclude(slab, launches);
             rule.update_with_lines(slab, launches);
+        }
+        Kind::Lamb => {
+            survey::conclude::<LambUpdate>(slab, launches);
+            lamb::update(slab, launches);
         }
         Kind::Muon => {
             survey::conclude::<MuonUpdate>(slab, launches);

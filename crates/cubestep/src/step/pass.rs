@@ -10,6 +10,7 @@ use cubestep_kernels::tile::state::StateFormat;
 
 use super::slab::SlabOperands;
 use crate::plan::batch::Batch;
+use crate::plan::slots::Slots;
 use crate::runtime::Buffer;
 use crate::runtime::launch::{Access, Binding};
 
@@ -32,7 +33,8 @@ impl<'a> TilePass<'a> {
 
     /// The pass that reads the same arrays, and writes its sums to the scratch memory.
     pub fn surveying(step: &SlabOperands<'a>, batch: &'a Batch) -> Self {
-        Self::direct(step, batch, step.scratch)
+        let formats = Formats { stores_state: false, ..batch.key.formats };
+        Self { formats, ..Self::direct(step, batch, step.scratch) }
     }
 
     fn direct(step: &SlabOperands<'a>, batch: &'a Batch, scratch: Option<&'a Buffer>) -> Self {
@@ -44,9 +46,11 @@ impl<'a> TilePass<'a> {
             weights_of(step, batch),
             Binding::updates(step.state.iter().copied()),
             Binding::updates(step.copies.iter().chain(lines).copied().chain(scratch)),
-            match batch.key.shares_slots {
-                true => Binding::same_as_first(batch.weights.len()),
-                false => step.allocations.bind(Access::Read, batch.grads()),
+            match batch.grads() {
+                Slots::Bound(shared) if batch.key.shares_slots => {
+                    Binding::same_as_first(shared.len())
+                }
+                grads => step.allocations.bind(Access::Read, grads),
             },
             Binding::reads([step.factors]),
             Binding::reads([step.table]),

@@ -8,6 +8,7 @@ use std::marker::PhantomData;
 use std::panic::RefUnwindSafe;
 
 use cubestep_kernels::rules::accumulate::Accumulate;
+use cubestep_kernels::rules::surveyed::lamb::LambUpdate;
 use cubestep_kernels::rules::surveyed::muon::MuonUpdate;
 use cubestep_kernels::rules::{Factored, Survey, Update};
 
@@ -40,6 +41,7 @@ pub(super) enum Kind {
     Surveyed(&'static dyn SurveyKernels),
     /// Also keeps state for each row and each column.
     Factored(&'static dyn LineKernels),
+    Lamb,
     Muon,
 }
 
@@ -63,6 +65,10 @@ impl RuleKernels {
 
     pub fn with_lines<U: Factored>() -> Self {
         Self::new::<U>(Kind::Factored(&Of::<U>(PhantomData)))
+    }
+
+    pub fn lamb() -> Self {
+        Self::new::<LambUpdate>(Kind::Lamb)
     }
 
     pub fn muon(iteration: Iteration) -> Self {

@@ -5,26 +5,8 @@ use cubestep_kernels::step::layout::factor;
 
 use crate::plan::batch::{AdvanceBatch, Batch, Batches};
 use crate::plan::rounds::Iteration;
-use crate::plan::slots::SlotList;
 use crate::runtime::Buffer;
-use crate::runtime::launch::{Access, Binding};
-
-/// A view of each allocation that a step's weights and gradients lie in, as its plan numbers them.
-#[derive(Clone, Copy)]
-pub(crate) struct Allocations<'a> {
-    /// The allocations of the weights that the optimizer keeps between steps. They come first.
-    pub kept: &'a [Buffer],
-    pub given: &'a [Buffer],
-}
-
-impl<'a> Allocations<'a> {
-    pub fn bind(self, access: Access, slots: &SlotList) -> Binding<'a> {
-        let view = |number: usize| {
-            self.kept.get(number).unwrap_or_else(|| &self.given[number - self.kept.len()])
-        };
-        Binding::planned(access, slots.iter().map(|slot| slot.map(view)))
-    }
-}
+use crate::runtime::launch::Allocations;
 
 /// The host's settings and the device's decision.
 #[derive(Clone, Copy)]

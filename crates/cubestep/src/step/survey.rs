@@ -20,7 +20,7 @@ pub(super) fn survey<'a, U: Survey>(step: &SlabOperands<'a>, launches: &mut Vec<
 
 pub(super) fn launch<'a, U: Survey>(step: &SlabOperands<'a>, pass: TilePass<'a>) -> Launch<'a> {
     let TilePass { batch, tiles, bindings, formats, route } = pass;
-    let shape = step.batches.shape(batch, tiles.len(), Work::MeasureMany);
+    let shape = step.batches.shape(batch, tiles.len(), Work::Survey);
     let constants = (TypeId::of::<U>(), step.coefficients, formats, route);
     // SAFETY: the table was planned from the offsets and lengths of these weights, of their places in this slab and
     // in the scratch and work memory, and of these gradients. No two parts overlap, and no gradient overlaps a part.

@@ -164,7 +164,14 @@ impl TensorFormat {
     pub fn with_grad(self, grad: DType) -> Formats {
         let weights = self.weights.format();
         let grad = grad.format();
-        Formats { weights, grad, state: self.state, master: self.master, average: self.average }
+        Formats {
+            weights,
+            grad,
+            state: self.state,
+            master: self.master,
+            average: self.average,
+            stores_state: true,
+        }
     }
 
     /// The storage of the rule's array number `array`.

@@ -15,6 +15,7 @@ use cubecl::prelude::*;
 
 use crate::number::order::settled;
 use crate::number::power::power;
+use crate::number::roots::quotient;
 use crate::rules::{Factored, Survey, Surveyed, Update, descend, mean_square};
 
 /// The place of each coefficient.
@@ -58,7 +59,7 @@ fn direction<N: Size>(
     };
     // The limit follows the root, since the square of a small `eps1` is 0 in f32.
     let least = Vector::new(k[k::EPS1]);
-    settled(grad / select_many(root.less_than(&least), least, root))
+    settled(quotient(grad, select_many(root.less_than(&least), least, root)))
 }
 
 /// Adafactor. The state is `variance`, or with two or more axes `row_var` and `col_var`.

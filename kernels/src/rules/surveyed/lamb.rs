@@ -5,7 +5,7 @@
 //! w -= lr * trust * u,   where trust = norm(w) / norm(u), or 1 if either norm is 0
 //! ```
 //!
-//! An element moves 44 bytes: 16 in the survey and 28 in the update.
+//! In f32, an element moves 40 bytes: 24 in the survey, which stores the moments, and 16 in the update.
 
 use cubecl::prelude::*;
 
@@ -34,6 +34,25 @@ fn direction<N: Size>(
     with_decay(descent(exp_avg, exp_avg_sq, Vector::new(1.0), k), weights, k[adam::k::DECAY])
 }
 
+/// The rest of LAMB's update, once the survey has stored the new moments.
+pub struct AfterSurvey;
+
+#[cube]
+impl Update for AfterSurvey {
+    fn apply<N: Size>(
+        weights: Vector<f32, N>,
+        _grad: Vector<f32, N>,
+        state: &mut Sequence<Vector<f32, N>>,
+        lr: f32,
+        k: &Sequence<f32>,
+    ) -> Vector<f32, N> {
+        let u = direction(weights, state[EXP_AVG], state[EXP_AVG_SQ], k);
+        weights - Vector::new(lr * k[k::TRUST]) * u
+    }
+
+    fn prepare(_k: &mut Sequence<f32>, _step: u32) {}
+}
+
 /// LAMB. The state is `exp_avg` and `exp_avg_sq`.
 pub struct LambUpdate;
 
@@ -47,8 +66,7 @@ impl Update for LambUpdate {
         k: &Sequence<f32>,
     ) -> Vector<f32, N> {
         advance_moments(weights, grad, state, k);
-        let u = direction(weights, state[EXP_AVG], state[EXP_AVG_SQ], k);
-        weights - Vector::new(lr * k[k::TRUST]) * u
+        AfterSurvey::apply::<N>(weights, grad, state, lr, k)
     }
 
     fn prepare(k: &mut Sequence<f32>, step: u32) {

@@ -193,7 +193,7 @@ pub fn sum_panels(
             let across = lines.panels_across();
             let down = lines.panels_down();
             let panels = lines.matrices * down * across;
-            let grads = grads.for_slot(segment.grad.slot, team);
+            let grads = grads.for_slot(segment.grad.slot, words);
             let of_segment = tiles_of(words, segment.record);
             let ours = min(end - tile, of_segment - segment.tile);
             tile += ours;
@@ -330,7 +330,7 @@ pub fn sum_pieces<U: Factored>(
         let (step, factors) = factors_of(all_factors, segment.part, coefficients);
         let scales = Scales { first: factors.grad_scale, second: factors.second_scale };
         let lines = Lines::of(words, segment.record, kind);
-        let grads = grads.for_slot(segment.grad.slot, team);
+        let grads = grads.for_slot(segment.grad.slot, words);
         #[unroll]
         for array in 0..arrays {
             let is_row = comptime!(array == 0);

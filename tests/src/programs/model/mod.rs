@@ -200,6 +200,12 @@ pub fn inputs(values: &[f32]) -> Vec<Number> {
     values.iter().map(|&value| Number::input(value)).collect()
 }
 
+/// `stored`, which is a number of an average, once it has taken the share `owed` from `weight`.
+fn caught_up(stored: f32, weight: f32, owed: f64) -> Number {
+    let stored = Number::input(stored);
+    stored + Number::near(owed).within(OWED_ERROR) * (Number::input(weight) - stored)
+}
+
 impl Held {
     /// The tensor as it is.
     pub fn unchanged(&self) -> Wanted {
@@ -215,25 +221,6 @@ impl Held {
         }
     }
 
-    /// `stored`, which is a number of the average, once it has taken what it owes from `weight`.
-    fn caught_up(&self, stored: f32, weight: f32) -> Number {
-        let stored = Number::input(stored);
-        stored + Number::near(self.owed).within(OWED_ERROR) * (Number::input(weight) - stored)
-    }
-
-    /// The same tensor, once its average has taken all that it owes.
-    pub fn with_debt_paid(&self) -> Wanted {
-        if self.owed == 0.0 {
-            return self.unchanged();
-        }
-        let paid = |(stored, &weight): (&Option<f32>, &f32)| match *stored {
-            Some(stored) if self.owed < 1.0 => Some(self.caught_up(stored, weight)),
-            _ => Some(Number::exactly(weight)),
-        };
-        let average = self.average.iter().zip(&self.weights).map(paid).collect();
-        Wanted { average, owed: 0.0, ..self.unchanged() }
-    }
-
     /// The buffer of weights while the average stands in for them.
     pub fn evaluated(&self) -> Vec<Number> {
         let dtype = self.member.dtype;
@@ -241,7 +228,7 @@ impl Held {
             None => Number::exactly(own),
             Some(stored) if self.owed == 0.0 => Number::exactly(rounded(dtype, &[stored])[0]),
             Some(stored) => {
-                let mut number = [self.caught_up(stored, self.weights[i])];
+                let mut number = [caught_up(stored, self.weights[i], self.owed)];
                 round_weights(dtype, &mut number);
                 // A share of exactly 1 gives the weight, whatever the average held.
                 let is_replaced = self.owed == 1.0;
@@ -253,7 +240,17 @@ impl Held {
 
     /// The tensor after a step that had no gradient for it. `decay` is that of its average.
     pub fn idle(&self, decay: f64) -> Wanted {
-        Wanted { owed: 1.0 - decay * (1.0 - self.owed), ..self.unchanged() }
+        let owed = 1.0 - decay * (1.0 - self.owed);
+        // No program lends the weights of a tensor that has no gradient.
+        if self.member.holder == Holder::Lent || owed == 0.0 {
+            return Wanted { owed, ..self.unchanged() };
+        }
+        let paid = |(stored, &weight): (&Option<f32>, &f32)| match *stored {
+            Some(stored) if owed < 1.0 => Some(caught_up(stored, weight, owed)),
+            _ => Some(Number::exactly(weight)),
+        };
+        let average = self.average.iter().zip(&self.weights).map(paid).collect();
+        Wanted { average, owed: 0.0, ..self.unchanged() }
     }
 
     /// The tensor after a step on `grad` times `factor`. `decay` is that of its average.

@@ -191,9 +191,6 @@ impl Run<'_> {
                 refused(outcome, "weights")?;
             } else {
                 outcome?;
-                if member.shard(shard, count).len() == values.len() {
-                    wanted = held.with_debt_paid();
-                }
                 wanted.weights[both.clone()].copy_from_slice(&member.taking(&values[both]));
             }
         }

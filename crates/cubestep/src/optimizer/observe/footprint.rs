@@ -38,6 +38,7 @@ impl Optimizer {
         let plan = self
             .plans
             .memory()
+            .chain(self.idle_plans.memory())
             .chain(self.store.parts.scratch.buffers())
             .chain(set_aside)
             .chain(sums);

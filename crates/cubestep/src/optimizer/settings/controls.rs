@@ -93,7 +93,7 @@ impl Controls {
 
     /// Whether the caller is capturing a graph, other than through an adapter.
     pub fn is_in_callers_capture(&self) -> bool {
-        !self.is_held && self.values.device().client().is_capturing()
+        !self.is_held && self.values.device().is_capturing()
     }
 
     pub fn hold(&mut self, is_held: bool) {
@@ -108,8 +108,8 @@ impl Controls {
 
     /// Brings the device's copy of the settings up to date.
     pub fn upload(&mut self, options: &Options, groups: &GroupList) -> Checked {
-        let client = self.values.device().client();
-        if self.are_current && !self.uploaded.is_void(client) {
+        let capture = self.values.device().capture();
+        if self.are_current && !self.uploaded.is_void(capture) {
             return Ok(());
         }
         let mut values = vec![0.0; control::COUNT];
@@ -118,10 +118,9 @@ impl Controls {
         values[control::HOLD] = self.is_held.into();
         groups.append_values(&mut values)?;
         self.are_current = false;
-        let uploaded = UploadMark::now(client);
         self.write(&values)?;
         self.are_current = true;
-        self.uploaded = uploaded;
+        self.uploaded = UploadMark(capture);
         Ok(())
     }
 

@@ -4,7 +4,8 @@ use super::plan::BoundPlan;
 use crate::optimizer::settings::Controls;
 use crate::optimizer::store::Parts;
 use crate::recipe::{DynamicScale, Options};
-use crate::step::{Allocations, Clocks, Dynamics, SlabOperands, Steering, WholeStep};
+use crate::runtime::launch::Allocations;
+use crate::step::{Clocks, Dynamics, IdleOperands, SlabOperands, Steering, WholeStep};
 use crate::tensor::state::{Extent, Role};
 
 impl BoundPlan {
@@ -36,13 +37,31 @@ impl BoundPlan {
             parts: slab.layout.used.parts,
             stride: slab.factors_stride(),
         });
-        WholeStep { dynamics, clocks: clocks.collect(), ..self.on(parts, Some(steering)) }
+        let step = self.on(parts, Some(steering));
+        let idle = step.batches.idle.iter().map(|segments| {
+            let slab = &parts.slabs[segments.slab];
+            IdleOperands {
+                batches: step.batches,
+                segments,
+                table: step.table,
+                allocations: step.allocations,
+                controls: &controls.values,
+                copies: slab.copies().collect(),
+                factors: &slab.factors,
+                stride: slab.factors_stride(),
+            }
+        });
+        WholeStep { dynamics, clocks: clocks.collect(), idle: idle.collect(), ..step }
     }
 
     /// The step on `parts`, with no loss scale and no average.
     pub fn on<'a>(&'a self, parts: &'a Parts, steering: Option<Steering<'a>>) -> WholeStep<'a> {
         let plan = &self.plan;
-        let allocations = Allocations { kept: &parts.allocations, given: &self.allocations };
+        let allocations = Allocations {
+            kept: &parts.allocations,
+            given: &self.allocations,
+            addresses: &plan.addresses,
+        };
         let slabs = plan.batches.advances.iter().map(|segments| {
             let slab = &parts.slabs[segments.slab];
             let own = |extent| {
@@ -57,10 +76,7 @@ impl BoundPlan {
                 state: own(Extent::Element).collect(),
                 lines: own(Extent::Row).chain(own(Extent::Column)).collect(),
                 carried: own(Extent::Tensor).next(),
-                copies: slab
-                    .arrays_with(Role::Master)
-                    .chain(slab.arrays_with(Role::Average))
-                    .collect(),
+                copies: slab.copies().collect(),
                 scratch: parts.scratch.words.as_ref().filter(|_| slab.kernels.id.has_survey),
                 variances: slab.variances().map(|array| &slab.arrays[array]),
                 iteration: slab.kernels.id.iteration.zip(parts.scratch.memory.as_ref()),
@@ -79,6 +95,7 @@ impl BoundPlan {
             dynamics: Dynamics::default(),
             clocks: Vec::new(),
             slabs: slabs.collect(),
+            idle: Vec::new(),
         }
     }
 }

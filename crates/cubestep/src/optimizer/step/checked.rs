@@ -13,7 +13,7 @@ use crate::runtime::{Buffer, DisjointRanges, Quoted, operand};
 use crate::tensor::Holder;
 
 /// Where a step's buffers lie. Allocations are numbered: first those that the optimizer keeps, then those of
-/// lent weights, then the rest. So two steps whose buffers lie alike have equal locations.
+/// the lent weights that are updated, then the rest. So two steps whose buffers lie alike have equal locations.
 #[derive(Clone, PartialEq, Eq)]
 pub(in crate::optimizer) struct Locations {
     pub grads: Vec<Option<Location>>,
@@ -59,7 +59,8 @@ impl CheckedGrads {
         let mut numbering = Numbering { parts, numbers, views: Vec::with_capacity(room) };
 
         let mut lent_ranges = DisjointRanges::default();
-        let lent = parts.list.iter().zip(&given.lent).map(|(part, &weights)| {
+        let with_grads = parts.list.iter().zip(&given.lent).zip(&given.grads);
+        let lent = with_grads.map(|((part, &weights), grad)| {
             let Some(weights) = weights else { return Ok(None) };
             let name = Quoted(&part.name);
             if part.holder != Holder::Lent {
@@ -70,10 +71,13 @@ impl CheckedGrads {
             operand::typed(&name, weights, &parts.device, part.weights.dtype())?;
             check::length(&name, weights.len(), "the tensor", part.range.len())?;
             parts.written.avoid(&name, weights)?;
+            if grad.is_none() {
+                return Ok(None);
+            }
             lent_ranges.claim(name, weights)?;
             Ok(Some(numbering.locate(weights)))
         });
-        let lent = lent.collect::<Checked<Vec<_>>>()?;
+        let mut lent = lent.collect::<Checked<Vec<_>>>()?;
         let of_weights = numbering.next();
 
         let mut grads = Vec::with_capacity(given.grads.len());
@@ -98,6 +102,12 @@ impl CheckedGrads {
                 return Err(ErrorKind::Missing { name: format!("a part of {name}") });
             }
             grads.push(grad.as_deref().map(|grad| numbering.locate(grad)));
+        }
+        // The weights of an idle part are only read, and only after all updates. So they may overlap other lent weights.
+        for (index, weights) in given.lent.iter().enumerate() {
+            if grads[index].is_none() && parts.slabs[parts.list[index].slab].format.average {
+                lent[index] = weights.map(|weights| numbering.locate(weights));
+            }
         }
         Ok(Self { locations: Locations { grads, lent, of_weights }, allocations: numbering.views })
     }

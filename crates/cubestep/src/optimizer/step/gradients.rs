@@ -36,7 +36,7 @@ pub struct Gradients {
 #[derive(Clone, Debug)]
 struct Item {
     tensor: Key,
-    grad: Buffer,
+    grad: Option<Buffer>,
     /// The index in the tensor of the gradient's first element, if the gradient is a piece.
     start: Option<usize>,
     lent: Option<Buffer>,
@@ -78,7 +78,7 @@ impl Gradients {
 
     /// Gives an owned or an adopted tensor its gradient. The step refuses a tensor that is given two gradients.
     pub fn insert(&mut self, tensor: impl Into<TensorKey>, grad: &Buffer) -> &mut Self {
-        self.push(tensor.into(), grad, None, None)
+        self.push(tensor.into(), Some(grad), None, None)
     }
 
     /// Gives a [lent](crate::Parameter::lent) tensor its gradient, and the weights that the step updates.
@@ -88,7 +88,15 @@ impl Gradients {
         weights: &Buffer,
         grad: &Buffer,
     ) -> &mut Self {
-        self.push(tensor.into(), grad, None, Some(weights))
+        self.push(tensor.into(), Some(grad), None, Some(weights))
+    }
+
+    /// Gives a [lent](crate::Parameter::lent) tensor its weights in a step that has no gradient for it. The weights
+    /// stay as they are, and the tensor's [average](crate::Optimizer::set_average) moves towards them.
+    ///
+    /// If a step is not given the weights, the average takes that step's share from the weights that are lent next.
+    pub fn insert_idle(&mut self, tensor: impl Into<TensorKey>, weights: &Buffer) -> &mut Self {
+        self.push(tensor.into(), None, None, Some(weights))
     }
 
     /// Gives the gradient from element `start` on, for a tensor that is too large for one buffer. Each piece must
@@ -100,7 +108,7 @@ impl Gradients {
         start: usize,
         grad: &Buffer,
     ) -> &mut Self {
-        self.push(tensor.into(), grad, Some(start), None)
+        self.push(tensor.into(), Some(grad), Some(start), None)
     }
 
     /// Removes all gradients.
@@ -111,11 +119,11 @@ impl Gradients {
     fn push(
         &mut self,
         tensor: TensorKey,
-        grad: &Buffer,
+        grad: Option<&Buffer>,
         start: Option<usize>,
         lent: Option<&Buffer>,
     ) -> &mut Self {
-        self.items.push(Item { tensor: tensor.0, grad: grad.clone(), start, lent: lent.cloned() });
+        self.items.push(Item { tensor: tensor.0, grad: grad.cloned(), start, lent: lent.cloned() });
         self
     }
 }
@@ -194,6 +202,13 @@ impl<'a> Given<'a> {
             let first = parts.of_tensors[tensor].start;
             let own = parts.of_tensor(tensor);
             let name = format_args!("the gradient of {:?}", own[0].name);
+            if lent.is_some() {
+                given.lent.resize(parts.list.len(), None);
+                if std::mem::replace(&mut given.lent[first], lent.as_ref()).is_some() {
+                    return Err(ErrorKind::Duplicate { name: name.to_string() });
+                }
+            }
+            let Some(grad) = grad else { continue };
             let held = own[0].range.start..own[own.len() - 1].range.end;
             let range = match *start {
                 Some(start) => check::range(name, start..start.saturating_add(grad.len()), held)?,
@@ -224,10 +239,6 @@ impl<'a> Given<'a> {
                 if given.grads[index].replace(piece).is_some() {
                     return Err(ErrorKind::Duplicate { name: name.to_string() });
                 }
-            }
-            if lent.is_some() {
-                given.lent.resize(parts.list.len(), None);
-                given.lent[first] = lent.as_ref();
             }
         }
         Ok(given)

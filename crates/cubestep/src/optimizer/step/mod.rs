@@ -4,6 +4,7 @@ mod buffers;
 mod checked;
 mod gradients;
 mod plan;
+mod segments;
 
 pub(super) use checked::CheckedGrads;
 pub(super) use gradients::Given;

@@ -9,22 +9,21 @@ use cubestep_kernels::step::measure::sum_segments;
 use cubestep_kernels::tile::table::{RecordsLaunch, index_tiles};
 
 use super::checked::{CheckedGrads, Locations};
+use super::segments::segments;
 use crate::dtype::DType;
 use crate::error::Checked;
-use crate::optimizer::store::{Parts, bound_arrays};
+use crate::optimizer::store::Parts;
 use crate::plan::batch::{Batches, largest_table};
-use crate::plan::segment::{BatchKey, SegmentSpec, SurveySpec};
 use crate::runtime::capture::UploadMark;
-use crate::runtime::launch::{self, Binding, Call, Launch, call_kernel};
+use crate::runtime::launch::{self, AddressList, Binding, Call, Launch, call_kernel};
 use crate::runtime::{Buffer, Placement};
-use crate::tensor::Holder;
-use crate::tensor::state::{Extent, Role};
 
 /// A plan names allocations by number alone, so it serves every step whose buffers have the same `locations`.
 pub(in crate::optimizer) struct StepPlan {
     locations: Locations,
     pub batches: Batches,
     pub table: Buffer,
+    pub addresses: AddressList,
     /// Each tile's partial sum of squares.
     pub partials: Buffer,
     /// The allocations of the table and of the partial sums, which have room for any plan of the same parts.
@@ -50,9 +49,9 @@ pub(in crate::optimizer) struct PlanCache {
 
 impl PlanCache {
     pub fn plan(&mut self, grads: CheckedGrads, parts: &Parts) -> Checked<BoundPlan> {
-        let client = parts.device.client();
+        let capture = parts.device.capture();
         for plan in [&mut self.last, &mut self.earlier] {
-            plan.take_if(|plan| plan.uploaded.is_void(client));
+            plan.take_if(|plan| plan.uploaded.is_void(capture));
         }
         let fits = |plan: &StepPlan| plan.locations == grads.locations;
         let plan = match self.last.take_if(|plan| fits(plan)) {
@@ -65,7 +64,7 @@ impl PlanCache {
                 }
             },
         };
-        plan.is_captured.fetch_or(client.is_capturing(), Ordering::Relaxed);
+        plan.is_captured.fetch_or(capture.is_some(), Ordering::Relaxed);
         self.last = Some(plan.clone());
         Ok(BoundPlan { plan, allocations: grads.allocations })
     }
@@ -103,31 +102,34 @@ impl StepPlan {
                 words.iter().flat_map(|&word| [word as u32, (word as u64 >> 32) as u32]).collect(),
             ),
         };
-        let lens = [width * batches.tiles + words.len(), 4 * batches.tiles];
-        let memory = match spare
-            .filter(|spare| spare[0].len() >= lens[0] && spare[1].len() >= lens[1])
-        {
-            Some(spare) => spare,
-            None => {
-                let (tiles, words) = largest_table(parts.list.iter().map(|part| part.range.len()));
-                let allocate = |dtype, len: usize, room: usize| {
-                    let room = room.min(device.limits().capacity() / 4 * 4);
-                    Buffer::allocate(device, dtype, len.max(room), placement)
-                };
-                [
-                    allocate(DType::U32, lens[0], width * (tiles + words))?,
-                    allocate(DType::F32, lens[1], 4 * tiles)?,
-                ]
-            }
-        };
-        memory[0].view(width * batches.tiles..lens[0]).copy_from(&words)?;
+        let first_address = width * batches.addressed.first_word;
+        let lens = [width * batches.addressed.end_word(), 4 * batches.measured_tiles()];
+        let memory =
+            match spare.filter(|spare| spare[0].len() >= lens[0] && spare[1].len() >= lens[1]) {
+                Some(spare) => spare,
+                None => {
+                    let lengths = parts.list.iter().map(|part| part.range.len());
+                    let (tiles, words) = largest_table(lengths, device.limits());
+                    let allocate = |dtype, len: usize, room: usize| {
+                        let room = room.min(device.limits().capacity() / 4 * 4);
+                        Buffer::allocate(device, dtype, len.max(room), placement)
+                    };
+                    [
+                        allocate(DType::U32, lens[0], width * (tiles + words))?,
+                        allocate(DType::F32, lens[1], 4 * tiles)?,
+                    ]
+                }
+            };
+        memory[0].view(width * batches.tiles..first_address).copy_from(&words)?;
+        let addressed = batches.addressed.allocations.clone();
         let plan = Self {
             locations,
             batches,
             table: memory[0].view(0..lens[0]),
+            addresses: AddressList::new(addressed, memory[0].view(first_address..lens[0])),
             partials: memory[1].view(0..lens[1]),
             memory,
-            uploaded: UploadMark::now(device.client()),
+            uploaded: UploadMark(device.capture()),
             is_captured: AtomicBool::new(false),
         };
         launch::run(device, &[plan.index_tiles()])?;
@@ -138,8 +140,8 @@ impl StepPlan {
         (!self.is_captured.into_inner()).then_some(self.memory)
     }
 
-    fn records(&self, call: &Call) -> RecordsLaunch {
-        RecordsLaunch::new(self.batches.tiles, call.jobs(self.batches.parts.len()))
+    fn first_records(&self, count: usize, call: &Call) -> RecordsLaunch {
+        RecordsLaunch::new(self.batches.tiles, call.jobs(count))
     }
 
     fn index_tiles(&self) -> Launch<'_> {
@@ -148,7 +150,7 @@ impl StepPlan {
         // SAFETY: the table holds the records, and before them a word for each of their tiles.
         unsafe {
             Launch::new(shape, bindings, (), |call, [table], ()| {
-                let records = self.records(&call);
+                let records = self.first_records(self.batches.records, &call);
                 call_kernel!(
                     call,
                     index_tiles::launch_unchecked,
@@ -174,7 +176,7 @@ impl StepPlan {
         // SAFETY: `sums` begins its allocation and has room for each record, whose tiles have partial sums.
         let launch = unsafe {
             Launch::new(shape, bindings, (), |call, [sums, partials, table], ()| {
-                let records = self.records(&call);
+                let records = self.first_records(self.batches.parts.len(), &call);
                 call_kernel!(
                     call,
                     sum_segments::launch_unchecked,
@@ -189,59 +191,4 @@ impl StepPlan {
         launch::run(device, &[launch])?;
         Ok(sums)
     }
-}
-
-/// What the planner must know of each part that has a gradient.
-fn segments(locations: &Locations, parts: &Parts) -> Vec<SegmentSpec> {
-    let mut parts_in_slabs = vec![0; parts.slabs.len()];
-    parts.list.iter().for_each(|part| parts_in_slabs[part.slab] += 1);
-    let segments =
-        parts.list.iter().zip(&locations.grads).enumerate().filter_map(|(index, (part, &grad))| {
-            let slab = &parts.slabs[part.slab];
-            let grad = grad?;
-            let weights =
-                locations.lent.get(index).copied().flatten().unwrap_or(parts.locations[index]);
-            // The optimizer pads its own weights, so no two of them share a word.
-            let ragged = part.holder != Holder::Owned
-                && weights.dtype.is_ragged(weights.offset, part.range.len());
-            // Ragged weights are bound as atomics, and a gradient cannot share such a slot.
-            let shares_slots = grad.allocation < locations.of_weights && !ragged;
-            let offset = |role, extent| slab.offset_of(role, extent, &part.offsets);
-            Some(SegmentSpec {
-                part: index,
-                index_in_slab: part.offsets.index,
-                parts_in_slab: parts_in_slabs[part.slab],
-                key: BatchKey {
-                    slab: part.slab,
-                    formats: slab.format.with_grad(grad.dtype),
-                    ragged,
-                    shares_slots,
-                    round: part.survey.and_then(|place| Some((place.matrices?, 0))),
-                    lines: part.survey.and_then(|place| place.line_kind),
-                },
-                arrays: bound_arrays(&slab.specs, slab.kernels.id),
-                state: offset(Role::Rule, Extent::Element),
-                master: offset(Role::Master, Extent::Element)
-                    .or(offset(Role::Average, Extent::Element)),
-                carried: offset(Role::Rule, Extent::Tensor),
-                work: None,
-                survey: part.survey.map(|place| SurveySpec {
-                    place,
-                    line_origins: match slab.variances() {
-                        Some(array) => [part.offsets.arrays[array], 0],
-                        None => [Extent::Row, Extent::Column]
-                            .map(|extent| offset(Role::Rule, extent).unwrap_or(0)),
-                    },
-                    parts: parts.of_tensors
-                        [parts.of_tensors.partition_point(|own| own.end <= index)]
-                    .clone(),
-                }),
-                group_offset: part.group_offset,
-                noise_key: part.noise_key,
-                elements: part.range.clone(),
-                weights,
-                grad,
-            })
-        });
-    segments.collect()
 }

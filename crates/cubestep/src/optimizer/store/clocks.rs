@@ -1,4 +1,4 @@
-//! The clocks of the averages, which note what an average owes for steps with no gradient.
+//! The clocks of the averages, which note what an average owes for steps that were not given its lent weights.
 
 use cubestep_kernels::step::layout::{clock, factor};
 

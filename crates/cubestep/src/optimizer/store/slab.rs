@@ -103,6 +103,11 @@ impl StateSlab {
         self.arrays_where(move |spec| spec.role == role)
     }
 
+    /// The master copy and the average, as far as there are any.
+    pub fn copies(&self) -> impl Iterator<Item = &Buffer> {
+        self.arrays_with(Role::Master).chain(self.arrays_with(Role::Average))
+    }
+
     /// Where a part begins in the first array with `role` and `extent`. An update takes one offset for all of a rule's
     /// arrays of elements, and one for the master copy and the average.
     pub fn offset_of(&self, role: Role, extent: Extent, offsets: &SlabOffsets) -> Option<usize> {

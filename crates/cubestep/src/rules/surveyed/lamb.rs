@@ -10,6 +10,7 @@ use crate::rules::adam::{MOMENTS, moment_coefficients};
 use crate::rules::passes::Passes;
 use crate::rules::rule::{Rule, sign};
 use crate::rules::settings::rule_settings;
+use crate::step::RuleKernels;
 
 rule_settings! {
     /// LAMB, with Burn's formula and defaults: Adam's update, scaled to the norm of each tensor's weights.
@@ -42,7 +43,7 @@ impl Rule for Lamb {
     }
 
     fn passes(&self) -> Passes<LambUpdate> {
-        Passes::with_survey()
+        Passes::of(RuleKernels::lamb())
     }
 
     fn lr_mut(&mut self) -> &mut f64 {

@@ -2,20 +2,40 @@
 //!
 //! Two allocations of such a device can be the same memory, so overlaps are found by address.
 
+use std::ops::Range;
+use std::panic::RefUnwindSafe;
 use std::sync::{Mutex, PoisonError};
 
 use cubecl::client::Client;
+use cubecl::server::Handle;
 
-/// The address of the allocation with this id, if the allocation has memory.
-pub(crate) type Locator = &'static (dyn Fn(usize) -> Option<usize> + Send + Sync);
+/// The memory of a server that never moves an allocation. The server must have CubeCL's LLVM compiler, and cubestep's
+/// feature `llvm` must be on.
+///
+/// # Safety
+///
+/// Kernels use the addresses that it gives, for as long as a handle of the allocation lives and for the work that has
+/// been queued by then.
+pub unsafe trait ForeignMemory: Send + Sync + RefUnwindSafe {
+    /// The address of the allocation whose handle has this id, if the allocation has memory.
+    fn address_of(&self, id: usize) -> Option<u64>;
 
-static LOCATORS: Mutex<Vec<(Client, Locator)>> = Mutex::new(Vec::new());
+    /// Gives the new `handle` the caller's memory at `address`. Only these `bytes` of that memory exist.
+    fn attach(&self, handle: &Handle, address: u64, bytes: Range<u64>);
 
-pub(crate) fn register(client: &Client, locator: Locator) {
-    LOCATORS.lock().unwrap_or_else(PoisonError::into_inner).push((client.clone(), locator));
+    /// The driver's number for the capture that the server's work now goes into. CubeCL may know nothing of it.
+    fn drivers_capture(&self) -> Option<u64> {
+        None
+    }
 }
 
-pub(crate) fn locator_of(client: &Client) -> Option<Locator> {
-    let all = LOCATORS.lock().unwrap_or_else(PoisonError::into_inner);
-    all.iter().find(|(own, _)| own.service_id() == client.service_id()).map(|&(_, locator)| locator)
+static MEMORIES: Mutex<Vec<(Client, &'static dyn ForeignMemory)>> = Mutex::new(Vec::new());
+
+pub(crate) fn register(client: &Client, memory: &'static dyn ForeignMemory) {
+    MEMORIES.lock().unwrap_or_else(PoisonError::into_inner).push((client.clone(), memory));
+}
+
+pub(crate) fn memory_of(client: &Client) -> Option<&'static dyn ForeignMemory> {
+    let all = MEMORIES.lock().unwrap_or_else(PoisonError::into_inner);
+    all.iter().find(|(own, _)| own.service_id() == client.service_id()).map(|&(_, memory)| memory)
 }

@@ -1,5 +1,6 @@
 //! How each backend's CubeCL client is reached, and which clients are refused.
 
+pub(super) mod address;
 pub(crate) mod browser;
 pub(crate) mod faults;
 pub(crate) mod foreign;
@@ -80,9 +81,10 @@ impl Backend {
     }
 }
 
-/// Whether the client's compiler takes a variable that points to any of several buffers. CubeCL's LLVM compilers do.
-pub(super) fn has_pointers(client: &Client) -> bool {
+/// Whether the client has CubeCL's LLVM compiler. Any crate can switch CUDA and ROCm to another compiler.
+pub(super) fn compiles_with_llvm(client: &Client) -> bool {
     match Backend::of_client(client) {
+        _ if foreign::memory_of(client).is_some() => true,
         Some(Backend::Cpu) => true,
         #[cfg(feature = "cuda")]
         Some(Backend::Cuda) => {
@@ -94,7 +96,7 @@ pub(super) fn has_pointers(client: &Client) -> bool {
             use cubecl::hip::compiler::HipBackend;
             HipBackend::default() == HipBackend::Llvm
         }
-        _ => foreign::locator_of(client).is_some(),
+        _ => false,
     }
 }
 

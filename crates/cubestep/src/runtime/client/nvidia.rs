@@ -8,8 +8,8 @@ use crate::plan::limits::Nvidia;
 pub(in crate::runtime) fn generation(client: &Client) -> Option<Nvidia> {
     use cubestep_kernels::matrix::nvidia::hopper::SHARED_BYTES;
 
-    // Only CubeCL's LLVM compiler takes our PTX, and any crate can switch CUDA to the other compiler.
-    let properties = super::has_pointers(client).then(|| client.properties())?;
+    // Only CubeCL's LLVM compiler takes our PTX.
+    let properties = super::compiles_with_llvm(client).then(|| client.properties())?;
     let capability: u32 = properties.identity.fingerprint.rsplit_once("ptx_sm")?.1.parse().ok()?;
     let has_room = properties.hardware.max_shared_memory_size >= SHARED_BYTES;
     match capability {

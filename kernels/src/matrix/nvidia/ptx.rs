@@ -5,11 +5,10 @@
 
 #![allow(unused_variables, reason = "only the expansion of an intrinsic reads its arguments")]
 
-mod op;
-
 use cubecl::ir::dialect::memory::StoreOp;
 use cubecl::prelude::*;
-use op::{Effect, emit};
+
+use crate::number::ptx::{Effect, emit};
 
 macro_rules! instructions {
     ($($(#[$doc:meta])* fn $name:ident($($arg:ident: $ty:ty),*) $(-> $out:ty)? = $text:literal;)*) => {$(

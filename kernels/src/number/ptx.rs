@@ -7,20 +7,22 @@ use pliron::opts::dce::SideEffects;
 use pliron_llvm::llvm_attrs::{LlvmAttrValue, LlvmAttributesAttr};
 use pliron_llvm::types::{StructLayout, StructType};
 
-/// In the text, `$0`, `$1` and so on are the results and then the operands. The operation stays in
-/// order with every other such operation, and with every access to memory.
+/// In the text, `$0`, `$1` and so on are the results and then the operands. Unless its effect is
+/// [`Effect::None`], it stays in order with every other such operation, and with every access to memory.
 #[pliron_op(
     name = "cubestep.ptx",
     format,
     verifier = "succ",
-    attributes = (ptx_text: StringAttr, ptx_writes: UnitAttr, ptx_in_place: UnitAttr)
+    attributes = (ptx_text: StringAttr, ptx_pure: UnitAttr, ptx_writes: UnitAttr, ptx_in_place: UnitAttr)
 )]
 struct PtxOp;
 
-/// What an operation does beside its work in shared memory.
+/// What an operation does beside giving its results.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effect {
-    /// It may read what an operand points to.
+    /// Nothing, so a compiler may move it or drop it.
+    None,
+    /// It may work in shared memory, and read what an operand points to.
     Plain,
     /// It may also write there.
     Writes,
@@ -40,6 +42,7 @@ pub fn emit(
     let op = PtxOp { op };
     op.set_attr_ptx_text(ctx, StringAttr::new(text.into()));
     match effect {
+        Effect::None => op.set_attr_ptx_pure(ctx, UnitAttr::new()),
         Effect::Plain => {}
         Effect::Writes => op.set_attr_ptx_writes(ctx, UnitAttr::new()),
         Effect::InPlace => op.set_attr_ptx_in_place(ctx, UnitAttr::new()),
@@ -50,8 +53,8 @@ pub fn emit(
 
 #[op_interface_impl]
 impl SideEffects for PtxOp {
-    fn has_side_effects(&self, _ctx: &Context) -> bool {
-        true
+    fn has_side_effects(&self, ctx: &Context) -> bool {
+        self.get_attr_ptx_pure(ctx).is_none()
     }
 }
 
@@ -60,6 +63,9 @@ impl MemoryEffectsOp for PtxOp {
     /// All of shared memory, and whatever an operand points to. `WriteAll` would mark every buffer of
     /// the kernel as written.
     fn memory_effects(&self, ctx: &Context) -> Vec<MemoryEffect> {
+        if !self.has_side_effects(ctx) {
+            return Vec::new();
+        }
         let mut effects = vec![
             MemoryEffect::ReadAllInSpace(AddressSpace::Shared),
             MemoryEffect::WriteAllInSpace(AddressSpace::Shared),
@@ -104,7 +110,8 @@ impl ToLLVMDialect for PtxOp {
         for operand in &operands[tied..] {
             constraints.push(register_class(ctx, operand.get_type(ctx)).into());
         }
-        constraints.push("~{memory}".into());
+        let is_ordered = self.has_side_effects(ctx);
+        constraints.extend(is_ordered.then(|| "~{memory}".into()));
 
         let returned = match types[..] {
             [] => VoidType::get(ctx).into(),
@@ -112,11 +119,22 @@ impl ToLLVMDialect for PtxOp {
             _ => StructType::get_unnamed(ctx, (types.clone(), StructLayout::Unpacked)).into(),
         };
         let text = String::from(self.get_attr_ptx_text(ctx).expect("`emit` sets it").clone());
-        let asm =
-            llvm::InlineAsmOp::new(ctx, returned, operands, &text, &constraints.join(","), true);
+        let asm = llvm::InlineAsmOp::new(
+            ctx,
+            returned,
+            operands,
+            &text,
+            &constraints.join(","),
+            is_ordered,
+        );
         let mut attributes = LlvmAttributesAttr::new();
         attributes.set("nounwind", LlvmAttrValue::Unit);
-        attributes.set("convergent", LlvmAttrValue::Unit);
+        if is_ordered {
+            attributes.set("convergent", LlvmAttrValue::Unit);
+        } else {
+            attributes.set("memory", LlvmAttrValue::Int(0));
+            attributes.set("willreturn", LlvmAttrValue::Unit);
+        }
         asm.set_attr_llvm_inline_asm_attrs(ctx, attributes);
         let all = insert(ctx, rewriter, &asm);
 

@@ -4,15 +4,21 @@
 //! those buffers are the model. So each variant of a kernel is first *rehearsed* on scratch memory, and every
 //! argument of every launch in an operation is checked before the first is queued.
 
+mod addresses;
+mod binding;
+
 use std::any::type_name;
 use std::hash::{Hash, Hasher};
 
+pub(crate) use addresses::AddressList;
+use binding::Repeats;
+pub(crate) use binding::{Access, Allocations, Argument, Binding};
 use cubecl::client::Graph;
 use cubecl::prelude::*;
-use cubecl::server::Handle;
+use cubecl::server::{BufferBinding, Handle};
+use cubestep_kernels::ops::fill::mention;
 use cubestep_kernels::tile::memory::OriginLaunch;
 use cubestep_kernels::tile::walk::{SpanLaunch, Team};
-use cubestep_kernels::tile::words::WordsLaunch;
 use rustc_hash::{FxBuildHasher, FxHashSet, FxHasher};
 
 use super::buffer::Buffer;
@@ -20,71 +26,8 @@ use super::capture::{Gate, Holding};
 use super::client::browser::{IN_BROWSER, copy_of};
 use super::device::{Device, LaunchCache};
 use crate::error::{Checked, ErrorKind};
-use crate::plan::limits::{LaunchShape, MAX_BINDINGS};
+use crate::plan::limits::{LaunchShape, MAX_BINDINGS, Work};
 use crate::plan::span::Span;
-
-/// What a kernel does with an argument.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Access {
-    Read,
-    /// The old contents mean nothing once the launch has been asked for.
-    Write,
-    /// The old contents are state, which stays whole if the launch does not run.
-    Update,
-}
-
-/// The buffers of one argument of a kernel, each in a *slot*.
-pub(crate) struct Binding<'a> {
-    /// `None` is a slot that is never touched.
-    slots: Vec<Option<&'a Buffer>>,
-    access: Access,
-    atomic: bool,
-    repeats: Repeats,
-}
-
-/// Which slots repeat an allocation that is bound earlier. A browser refuses to bind an allocation twice.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Repeats {
-    /// Any slot may be a repeat, and the launch finds out which are.
-    Unknown,
-    /// No slot is a repeat: a planner has given each allocation one slot.
-    None,
-    /// Each slot repeats the slot of the same number in the launch's first argument.
-    FirstArgument,
-}
-
-impl<'a> Binding<'a> {
-    pub fn reads(buffers: impl IntoIterator<Item = &'a Buffer>) -> Self {
-        Self::listed(Access::Read, buffers)
-    }
-
-    pub fn writes(buffers: impl IntoIterator<Item = &'a Buffer>) -> Self {
-        Self::listed(Access::Write, buffers)
-    }
-
-    pub fn updates(buffers: impl IntoIterator<Item = &'a Buffer>) -> Self {
-        Self::listed(Access::Update, buffers)
-    }
-
-    fn listed(access: Access, buffers: impl IntoIterator<Item = &'a Buffer>) -> Self {
-        Self { repeats: Repeats::Unknown, ..Self::planned(access, buffers.into_iter().map(Some)) }
-    }
-
-    /// Slots that a planner has filled, each with a different allocation or with none.
-    pub fn planned(access: Access, slots: impl IntoIterator<Item = Option<&'a Buffer>>) -> Self {
-        Self { slots: slots.into_iter().collect(), access, atomic: false, repeats: Repeats::None }
-    }
-
-    /// The `count` slots of the launch's first argument, to be read.
-    pub fn same_as_first(count: usize) -> Self {
-        Self { repeats: Repeats::FirstArgument, ..Self::planned(Access::Read, vec![None; count]) }
-    }
-
-    /// Binds words as atomics, for 16-bit arrays in which a word may have two writers.
-    pub fn atomic(self, atomic: bool) -> Self {
-        Self { atomic, ..self }
-    }
-}
 
 /// What one slot is bound to.
 #[derive(Clone, Copy)]
@@ -93,30 +36,6 @@ enum Slot<'a> {
     /// The same allocation as the bound slot of this number.
     Alias(usize),
     Padding(Access),
-}
-
-/// A [`Binding`] as CubeCL takes it.
-pub(crate) struct Argument {
-    slots: Vec<BufferArg>,
-    atomic: bool,
-}
-
-impl Argument {
-    /// For a parameter that is one slice.
-    pub fn slice(mut self) -> BufferArg {
-        self.slots.pop().expect("the binding of a slice has one buffer")
-    }
-
-    pub fn slots(self) -> Vec<BufferArg> {
-        self.slots
-    }
-
-    pub fn words(self) -> WordsLaunch {
-        match self.atomic {
-            true => WordsLaunch::new(Vec::new(), self.slots),
-            false => WordsLaunch::new(self.slots, Vec::new()),
-        }
-    }
 }
 
 /// A launch's shape, as its closure hands it to the kernel.
@@ -151,6 +70,8 @@ type Enqueue<'a> = Box<dyn Fn(Call, &mut dyn Iterator<Item = BufferArg>) + Send 
 pub(crate) struct Launch<'a> {
     shape: LaunchShape,
     slots: Vec<Slot<'a>>,
+    /// The step's allocations, if the kernel finds some of them by their addresses.
+    addressed: Option<Allocations<'a>>,
     /// The same for all launches that run the same compiled kernel.
     variant: u64,
     enqueue: Enqueue<'a>,
@@ -175,7 +96,10 @@ impl<'a> Launch<'a> {
         C: Copy + Hash + Send + Sync + 'a,
         F: Fn(Call, [Argument; N], C) + Send + Sync + 'a,
     {
-        let counts = bindings.each_ref().map(|binding| (binding.slots.len(), binding.atomic));
+        let counts = bindings
+            .each_ref()
+            .map(|binding| (binding.slots.len(), binding.atomic, binding.addressed.is_some()));
+        let addressed = bindings.iter().find_map(|binding| binding.addressed);
         let mut variant = FxHasher::default();
         let LaunchShape { cubes: _, units, address, lanes, team } = shape;
         (type_name::<F>(), units, address, lanes, team, counts, constants).hash(&mut variant);
@@ -183,7 +107,7 @@ impl<'a> Launch<'a> {
         let mut slots = Vec::with_capacity(counts.iter().map(|count| count.0).sum());
         let mut seen = Vec::new();
         let mut bound = 0;
-        for Binding { slots: buffers, access, atomic, repeats } in bindings {
+        for Binding { slots: buffers, access, atomic, repeats, .. } in bindings {
             for (index, buffer) in buffers.into_iter().enumerate() {
                 let alias = match (repeats, buffer) {
                     (Repeats::FirstArgument, _) => Some(index),
@@ -206,11 +130,14 @@ impl<'a> Launch<'a> {
             }
         }
         let enqueue: Enqueue = Box::new(move |call, args| {
-            let arguments = counts
-                .map(|(count, atomic)| Argument { slots: args.take(count).collect(), atomic });
+            let arguments = counts.map(|(count, atomic, is_addressed)| Argument {
+                slots: args.take(count).collect(),
+                atomic,
+                is_addressed,
+            });
             enqueue(call, arguments, constants);
         });
-        Self { shape, slots, variant: variant.finish(), enqueue }
+        Self { shape, slots, addressed, variant: variant.finish(), enqueue }
     }
 
     /// Queues the kernel, with `memory` for each slot that is not an alias.
@@ -272,7 +199,11 @@ fn prepare(device: &Device, cache: &mut LaunchCache, launches: &[Launch]) -> Che
     }
     let slots = launches.iter().flat_map(|launch| &launch.slots);
     if cache.padding.is_none() && slots.clone().any(|slot| matches!(slot, Slot::Padding(_))) {
-        let padding = [(); 2].map(|()| device.dedicated(MAX_BINDINGS * PADDING_BYTES));
+        // A foreign device has no pools to stay out of, and refuses dedicated memory within a capture.
+        let padding = [MAX_BINDINGS * PADDING_BYTES; 2].map(|bytes| match device.is_foreign() {
+            true => client.empty(bytes),
+            false => device.dedicated(bytes),
+        });
         client.check(&padding)?;
         cache.padding = Some(padding);
     }
@@ -285,7 +216,7 @@ fn prepare(device: &Device, cache: &mut LaunchCache, launches: &[Launch]) -> Che
 }
 
 fn enqueue(device: &Device, cache: &LaunchCache, launches: &[Launch]) {
-    let is_capturing = device.client().is_capturing();
+    let is_capturing = device.is_capturing();
     for launch in launches {
         launch.call(device.client(), false, |index, slot| {
             let (handle, access) = match (slot, &cache.padding) {
@@ -316,22 +247,74 @@ fn enqueue(device: &Device, cache: &LaunchCache, launches: &[Launch]) {
     }
 }
 
+/// The allocations of the step that `launches` belong to, if any launch goes by address. They must be of one step.
+fn addressed_by<'a>(launches: &[Launch<'a>]) -> Option<Allocations<'a>> {
+    launches.iter().find_map(|launch| launch.addressed)
+}
+
+/// Puts the addresses that `launches` need in their table. The result keeps the memory in its place.
+fn fill_addresses(launches: &[Launch]) -> Checked<Vec<BufferBinding>> {
+    addressed_by(launches).map_or(Ok(Vec::new()), |own| own.addresses.fill(own.addressed()))
+}
+
+/// Launches that do nothing but bind the allocations that go by address. CubeCL keeps memory in its place for a
+/// graph only if the graph binds it.
+fn mentions<'a>(device: &Device, allocations: Allocations<'a>) -> Vec<Launch<'a>> {
+    const SLOTS: usize = 256;
+    let limits = device.limits();
+    let shape = limits.shape(limits.vectors(false), Work::Scalar, 1, 0, AddressType::U32);
+    let buffers: Vec<_> = allocations.addressed().collect();
+    let launch = |buffers: &[&'a Buffer]| {
+        let slots = (0..SLOTS).map(|slot| buffers.get(slot).copied());
+        // SAFETY: the kernel touches no memory.
+        unsafe {
+            Launch::new(shape, [Binding::planned(Access::Read, slots)], (), |call, [all], ()| {
+                mention::launch_unchecked(call.client, call.cubes, call.units, all.words());
+            })
+        }
+    };
+    buffers.chunks(SLOTS).map(launch).collect()
+}
+
 /// Queues `launches`, or none of them.
 pub(crate) fn run(device: &Device, launches: &[Launch]) -> Checked {
-    device.exclusive(|_| {
+    device.exclusive(|client| {
+        let addressed = addressed_by(launches);
+        let _in_place = fill_addresses(launches)?;
         let mut cache = device.launch_cache();
-        prepare(device, &mut cache, launches).map(|()| enqueue(device, &cache, launches))
+        prepare(device, &mut cache, launches)?;
+        if let Some(allocations) = addressed.filter(|_| device.is_capturing()) {
+            let mentions = mentions(device, allocations);
+            prepare(device, &mut cache, &mentions)?;
+            enqueue(device, &cache, &mentions);
+        }
+        enqueue(device, &cache, launches);
+        if addressed.is_some() && device.limits().is_cpu {
+            // The CPU runtime frees memory at once, unless a queued launch binds it. There a flush waits for the work.
+            client.flush()?;
+        }
+        Ok(())
     })
 }
 
+/// A graph of some launches.
+pub(crate) struct Recorded {
+    /// The first field, so that the graph is dropped while its memory is still in place.
+    pub graph: Graph,
+    _in_place: Vec<BufferBinding>,
+}
+
 /// Records `launches` as a graph, if the backend has graphs. CubeCL needs them to run once beforehand.
-pub(crate) fn record(device: &Device, launches: &[Launch]) -> Checked<Option<Graph>> {
+///
+/// The caller must keep their buffers for as long as it replays the graph.
+pub(crate) fn record(device: &Device, launches: &[Launch]) -> Checked<Option<Recorded>> {
     /// A wait by a thread that does not go through cubestep can still fail a capture, so a failed capture is tried
     /// again.
     const TRIES: usize = 3;
     let _no_waits = Gate::pass(device.client(), Holding::Capture);
     let attempt = || {
         device.exclusive(|client| {
+            let _in_place = fill_addresses(launches)?;
             let mut cache = device.launch_cache();
             prepare(device, &mut cache, launches)?;
             if client.graph_prepare().is_err() || !client.is_capturing() {
@@ -342,7 +325,7 @@ pub(crate) fn record(device: &Device, launches: &[Launch]) -> Checked<Option<Gra
             // Stopping also ends a capture that was only prepared.
             let graph = started.and(client.stop_capture())?;
             device.captures().take();
-            Ok(Some(graph))
+            Ok(Some(Recorded { graph, _in_place }))
         })
     };
     (1..TRIES).fold(attempt(), |outcome, _| outcome.or_else(|_| attempt()))
