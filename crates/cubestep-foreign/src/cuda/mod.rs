@@ -120,7 +120,12 @@ impl CudaDevice {
         });
         self.stream().join(&earlier)?;
         // SAFETY: the owner frees the memory on our stream. CUDA allocates at least whole words.
-        unsafe { self.foreign.wrap(span, T::DTYPE, Some(owned)) }
+        let buffer = unsafe { self.foreign.wrap(span, T::DTYPE, Some(owned)) }?;
+        // Only the device's thread frees memory, and in a loop of graphs that thread may get no other work.
+        if !self.streams.unused.is_empty() {
+            self.device().client().memory_cleanup().map_err(ErrorKind::from)?;
+        }
+        Ok(buffer)
     }
 
     /// A buffer of the `len` elements at `pointer`, with no copy.

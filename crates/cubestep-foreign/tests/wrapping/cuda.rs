@@ -12,6 +12,7 @@ use super::any_device::sgd_on;
 
 pub const CASES: &[Case] = list![
     a_slice_is_kept_until_its_work_ends_and_is_then_freed,
+    wrapping_alone_frees_the_earlier_slices,
     the_per_thread_stream_is_refused_and_the_legacy_stream_is_not,
     a_callers_graph_takes_steps_at_the_latest_rate,
     a_graph_needs_no_warm_up_and_keeps_what_it_uses,
@@ -35,6 +36,17 @@ fn a_slice_is_kept_until_its_work_ends_and_is_then_freed(device: &Device) -> Res
     }
     same_bits("the weights", &weights.read()?, &vec![-20.0; LEN])?;
     equal("the whole gradients that are still held", (in_use() - before) / (4 * LEN as u64), 0)
+}
+
+/// The slices add up to twice the card's memory.
+fn wrapping_alone_frees_the_earlier_slices(device: &Device) -> Result<()> {
+    const LEN: usize = 1 << 26;
+    let cuda = CudaDevice::of(device).context("no such device")?;
+    let capacity = cuda.stream().context().total_mem()?;
+    for _ in 0..2 * capacity / (4 * LEN) {
+        cuda.wrap(cuda.stream().alloc_zeros::<f32>(LEN)?)?;
+    }
+    Ok(device.sync()?)
 }
 
 fn the_per_thread_stream_is_refused_and_the_legacy_stream_is_not(_: &Device) -> Result<()> {
