@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::path::Path;
 use std::time::Instant;
 
-use crate::choice::{Choice, Method, Moments, Weights};
+use crate::choice::{Choice, Moments};
 use anyhow::{Result, ensure};
 use cubecl::bytes::Bytes;
 use cubestep::{Buffer, Device, SaveOptions};
@@ -58,9 +58,8 @@ fn plain(device: &Device, path: &Path, size: usize, held: usize) -> Result<[f64;
 pub fn measure(device: &Device, table: &mut Table) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("checkpoint");
-    let wide = Choice { weights: Weights::F32, moments: Moments::F32, rounding: Method::Master };
-    let narrow =
-        Choice { weights: Weights::Bf16, moments: Moments::Block8, rounding: Method::Stochastic };
+    let wide = Choice::default();
+    let narrow = crate::subject::narrow(Moments::Block8);
     for (name, choice, options) in [
         ("f32", wide, SaveOptions::new()),
         ("8bit_compact", narrow, SaveOptions::new().compact()),

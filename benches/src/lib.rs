@@ -4,6 +4,7 @@ mod checkpoint;
 #[path = "../../crates/cubestep/examples/digits/choice.rs"]
 mod choice;
 mod copy;
+mod fitting;
 mod flat;
 mod input;
 mod memory;
@@ -52,6 +53,10 @@ enum Workload {
     Loop,
     /// The same on Llama 3 8B in bf16 with 8-bit moments, which needs 50 GB
     Llama8b,
+    /// Llama 1B in bf16, with each way to hold less on the device
+    Fit1b,
+    /// The same for Llama 3 8B, which needs 130 GB on the device or 90 on the host
+    Fit8b,
     /// The first step of `gpt2`, `narrow` and `lora` in new processes
     FirstStep,
     /// `adamw_run` on 2 M elements, beside plain Rust
@@ -89,7 +94,7 @@ struct Args {
     /// What to measure; it may be repeated
     #[arg(long, default_values = ["flat", "gpt2", "lora", "tiny", "splat", "narrow", "memory"])]
     workload: Vec<Workload>,
-    /// Of `precisions` and `memory`, measure only this one, such as bf16_stochastic_8bit; it may be repeated
+    /// Of `precisions`, `memory`, `fit1b` and `fit8b`, measure only this one, such as bf16_stochastic_8bit; it may be repeated
     #[arg(long)]
     choice: Vec<Choice>,
     /// Of `muon`, measure only these; it may be repeated
@@ -148,6 +153,18 @@ pub fn main() -> Result<()> {
             Workload::FirstStep => Model::SMALL
                 .into_iter()
                 .try_for_each(|model| whole_loop::first_steps(&device, &mut table, model))?,
+            Workload::Fit1b => fitting::measure(
+                &device,
+                &mut table,
+                ("llama1b", &fitting::llama1b()),
+                &args.choice,
+            )?,
+            Workload::Fit8b => fitting::measure(
+                &device,
+                &mut table,
+                ("llama8b", &fitting::llama8b()),
+                &args.choice,
+            )?,
             Workload::Run => flat::host_helper(&device, &mut table)?,
             Workload::Rules => rules::each(&device, &mut table)?,
             Workload::Filters => rules::filters(&device, &mut table)?,

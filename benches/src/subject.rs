@@ -11,7 +11,7 @@ use crate::input::{self, ends};
 
 /// bf16 weights and gradients with stochastic rounding.
 pub const fn narrow(moments: Moments) -> Choice {
-    Choice { weights: Weights::Bf16, moments, rounding: Method::Stochastic }
+    Choice { weights: Weights::Bf16, moments, rounding: Method::Stochastic, state_on_host: false }
 }
 
 /// A rate so high that a step is far above the spacing of bf16.
@@ -64,8 +64,14 @@ impl Subject {
             Moments::Bf16 => 2,
             Moments::Block8 => 1,
         };
-        let master = choice.weights != Weights::F32 && choice.rounding == Method::Master;
-        let each = (3 + usize::from(clipped)) * dtype.size() + 4 * moment + 8 * usize::from(master);
+        let master = match choice.rounding {
+            _ if choice.weights == Weights::F32 => 0,
+            Method::Stochastic => 0,
+            Method::Master => 4,
+            Method::Split => 2,
+            Method::Split8 => 1,
+        };
+        let each = (3 + usize::from(clipped)) * dtype.size() + 4 * moment + 2 * master;
         Ok(Self { optimizer, grads, bytes: each * lengths.iter().sum::<usize>(), choice })
     }
 

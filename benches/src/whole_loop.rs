@@ -7,6 +7,7 @@ use crate::choice::{Choice, Moments};
 use anyhow::{Context, Result, ensure};
 use cubestep::Device;
 
+use crate::fitting::llama8b;
 use crate::model::gpt2;
 use crate::subject::{Subject, narrow};
 use crate::timing::{Row, Table};
@@ -18,13 +19,6 @@ pub enum Model {
     Narrow,
     Lora,
     Llama8b,
-}
-
-/// The lengths of Llama 3 8B's tensors.
-fn llama8b() -> Vec<usize> {
-    const D: usize = 4096;
-    let block = [D, D * D, 1024 * D, 1024 * D, D * D, D, 14_336 * D, 14_336 * D, 14_336 * D];
-    [&[128_256 * D], &block.repeat(32)[..], &[D, 128_256 * D]].concat()
 }
 
 impl Model {

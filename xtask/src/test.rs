@@ -183,6 +183,8 @@ fn everything_without_a_gpu(shell: &Shell) -> Result<()> {
     let in_browser = [&["--backend", BROWSER][..], &BROWSER_SAMPLE].concat();
     others.push(browser_command(shell, "suite", &in_browser)?);
     others.extend(tests.examples("wgpu")?);
+    let fitting = ["--weights=bf16", "--rounding=split", "--state-on-host"];
+    others.push(tests.on("wgpu", "digits", &fitting)?);
     run_side_by_side(others)
 }
 

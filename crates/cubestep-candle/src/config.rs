@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 #[serde(transparent)]
 pub struct OptimizerConfig {
     pub(crate) recipe: Recipe,
+    #[serde(skip)]
+    pub(crate) steps_on_host: bool,
 }
 
 impl OptimizerConfig {
@@ -20,6 +22,16 @@ impl OptimizerConfig {
     }
 
     cubestep::adapter::recipe_methods!(Selector);
+
+    /// Holds all state on the host and steps there, on copies of the weights and the gradients. Variables on candle's
+    /// Metal device always train in this way. It is not part of the recipe, so the JSON leaves it out.
+    ///
+    /// On CUDA, [`Precision::on_host`](cubestep::Precision::on_host) is much faster.
+    #[must_use]
+    pub fn step_on_host(mut self) -> Self {
+        self.steps_on_host = true;
+        self
+    }
 
     /// [`group_by`](Self::group_by), for the variables for whose name and tensor `takes` is true.
     #[must_use]
@@ -39,7 +51,7 @@ impl OptimizerConfig {
 
 impl From<Recipe> for OptimizerConfig {
     fn from(recipe: Recipe) -> Self {
-        Self { recipe }
+        Self { recipe, steps_on_host: false }
     }
 }
 

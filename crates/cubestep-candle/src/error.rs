@@ -6,11 +6,6 @@ use candle_core::{DType, DeviceLocation};
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The variable of this name is on candle's Metal device.
-    #[error(
-        "{0:?} is on candle's Metal device, which cubestep cannot step; use its CPU or CUDA device"
-    )]
-    Metal(String),
     /// The variable of this name is on candle's CUDA device, and this crate's `cuda` feature is off.
     #[error("{0:?} is on candle's CUDA device; turn on the `cuda` feature of cubestep-candle")]
     CudaFeature(String),

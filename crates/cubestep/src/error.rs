@@ -128,6 +128,9 @@ pub enum ErrorKind {
     /// The device could not allocate a buffer. It stays usable.
     #[error("out of device memory for {bytes} bytes: {reason}")]
     OutOfMemory { bytes: u64, reason: String },
+    /// The host has no room for [state that is to live there](crate::Precision::on_host).
+    #[error("out of host memory for {bytes} bytes of state: {reason}")]
+    OutOfHostMemory { bytes: u64, reason: String },
     /// A kernel did not compile or launch, or an argument is the output of a kernel that failed.
     #[error("the device reported: {reason}")]
     Device { reason: String },

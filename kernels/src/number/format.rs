@@ -108,13 +108,38 @@ pub fn nearest_of<N: Size>(
     } else if comptime!(format == Format::Bf16 && is_ordinary) {
         bits + Vector::new(0x7fff) + ((bits >> Vector::new(16)) & one)
     } else if comptime!(format == Format::Bf16) {
-        // Only a NaN can wrap round, as a signed or as an unsigned number, and then it stays as it is.
-        let sum = bits + Vector::new(0x7fff) + ((bits >> Vector::new(16)) & one);
-        let signed = max(Vector::<i32, N>::reinterpret(sum), Vector::<i32, N>::reinterpret(bits));
-        max(Vector::<u32, N>::reinterpret(signed), bits)
+        unless_wrapped(bits + Vector::new(0x7fff) + ((bits >> Vector::new(16)) & one), bits)
     } else {
         bits
     }
+}
+
+/// `sum`, which is `bits` and a nudge. Only a NaN can wrap round, as a signed or as an unsigned number, and then it
+/// stays as it is.
+#[cube]
+fn unless_wrapped<N: Size>(sum: Vector<u32, N>, bits: Vector<u32, N>) -> Vector<u32, N> {
+    let signed = max(Vector::<i32, N>::reinterpret(sum), Vector::<i32, N>::reinterpret(bits));
+    max(Vector::<u32, N>::reinterpret(signed), bits)
+}
+
+/// The nearest bf16 to the f32 that has these `bits`, with ties away from zero. Each lane's lower half is undefined.
+#[cube]
+pub fn to_bf16_away<N: Size>(
+    bits: Vector<u32, N>,
+    #[comptime] is_ordinary: bool,
+) -> Vector<u32, N> {
+    let sum = bits + Vector::new(0x8000);
+    if comptime!(is_ordinary) { sum } else { unless_wrapped(sum, bits) }
+}
+
+/// The bits of `x` with a last byte of 0, by [`stochastic()`] rounding.
+#[cube]
+pub fn to_24_bits<N: Size>(
+    x: Vector<f32, N>,
+    noise: Vector<u32, N>,
+    #[comptime] is_ordinary: bool,
+) -> Vector<u32, N> {
+    nudged(x, noise >> Vector::new(24), is_ordinary) & Vector::new(0xffff_ff00u32)
 }
 
 /// The bits of one of the two neighbours of `x`, chosen by uniform `noise` so that their mean is `x`.
@@ -132,7 +157,7 @@ pub fn stochastic<N: Size>(
         let tiny = bits_of(x.abs() + Vector::new(LEAST_NORMAL)) - Vector::new(LEAST_NORMAL_BITS);
         to_f16(x, nudge, (tiny + nudge) >> Vector::new(13), F16_LARGEST, is_ordinary)
     } else if comptime!(format == Format::Bf16) {
-        to_bf16(x, noise >> Vector::new(16), is_ordinary)
+        nudged(x, noise >> Vector::new(16), is_ordinary)
     } else {
         bits_of(x)
     }
@@ -146,13 +171,13 @@ pub fn bf16_moment<N: Size>(
     #[comptime] is_ordinary: bool,
 ) -> Vector<u32, N> {
     let noise = select_many(is_below(x, 1u32 << 16), Vector::new(u32::MAX), noise);
-    to_bf16(x, noise >> Vector::new(16), is_ordinary)
+    nudged(x, noise >> Vector::new(16), is_ordinary)
 }
 
-/// `x` as a bf16, cut off after `nudge` has been added to the bits that go. A number that the nudge could take to
-/// infinity is not nudged.
+/// The bits of `x`, with `nudge` added to those that will be cut off. A number that the nudge could take past the
+/// largest bf16 is not nudged.
 #[cube]
-fn to_bf16<N: Size>(
+fn nudged<N: Size>(
     x: Vector<f32, N>,
     nudge: Vector<u32, N>,
     #[comptime] is_ordinary: bool,

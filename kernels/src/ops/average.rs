@@ -8,6 +8,7 @@ use crate::number::format::{Format, SIGN, UPPER_HALF, nearest, widen};
 use crate::number::order::settled_one;
 use crate::step::average::owed;
 use crate::step::layout::clock;
+use crate::tile::master::{Master, UPPER_BYTE, exact_weights};
 use crate::tile::walk::{TILE, Team, member, team_jobs};
 use crate::tile::words::Words;
 
@@ -49,27 +50,43 @@ fn number_of(bits: u32, #[comptime] format: Format) -> f32 {
     widen::<Const<1>>(Vector::new(bits), format).extract(0usize)
 }
 
-/// A tensor's master copy, which begins at index `origin`. The tensor has none if nothing is bound.
+/// A tensor's master, which begins at index `origin`. If the tensor has none, nothing is bound.
 #[derive(CubeType, CubeLaunch)]
-pub struct Master {
+pub struct BoundMaster {
     pub words: Words,
     pub origin: usize,
+    #[cube(comptime)]
+    pub kind: Master,
     /// The format of the tensor's weights.
     #[cube(comptime)]
     pub format: Format,
 }
 
 #[cube]
-impl Master {
-    /// What a step would take element number `index` to be: the master copy if `weight` is its
-    /// nearest number, and otherwise `weight`, which the caller has then written.
+impl BoundMaster {
+    /// The master's bits for element number `index`.
+    fn bits(&self, index: usize) -> u32 {
+        let place = self.origin + index;
+        if comptime!(self.kind == Master::Split8) {
+            let bytes = self.words.word(0, self.origin + index / 4);
+            bytes << (24 - 8 * (index % 4) as u32) & UPPER_BYTE
+        } else if comptime!(self.kind == Master::Split) {
+            element_of(self.words.word(0, place / 2), place, comptime!(Format::Bf16))
+        } else {
+            self.words.word(0, place)
+        }
+    }
+
+    /// What a step would take element number `index` to be, if its weight is `weight`.
     fn refine(&self, weight: f32, index: usize) -> f32 {
-        let bound = self.words.count();
         let mut exact = weight;
-        if comptime!(bound > 0) {
-            let copy = f32::reinterpret(self.words.word(0, self.origin + index));
-            let rounded = nearest::<Const<1>>(Vector::new(copy), self.format).extract(0usize);
-            exact = select(number_of(rounded & UPPER_HALF, self.format) == weight, copy, weight);
+        if comptime!(self.kind.is_held()) {
+            let bits =
+                nearest::<Const<1>>(Vector::new(weight), self.format) & Vector::new(UPPER_HALF);
+            let held = Vector::new(self.bits(index));
+            let joined = exact_weights::<Const<1>>(bits, held, self.kind, self.format);
+            let is_a_weight = number_of(bits.extract(0usize), self.format) == weight;
+            exact = select(is_a_weight, joined.extract(0usize), weight);
         }
         exact
     }
@@ -85,7 +102,7 @@ pub fn write_average(
     out: &mut [u32],
     average: &[u32],
     weights: &Words,
-    master: &Master,
+    master: &BoundMaster,
     factors: &[u32],
     run: &Run,
     origin: usize,
@@ -141,7 +158,7 @@ pub fn write_average(
 pub fn pay_debt(
     average: &mut [u32],
     weights: &[u32],
-    master: &Master,
+    master: &BoundMaster,
     factors: &[u32],
     run: &Run,
     weights_origin: usize,

@@ -67,3 +67,11 @@ pub fn copy_words(to: &mut [u32], from: &[u32], count: usize) {
         to[word] = from[word];
     }
 }
+
+/// Replaces the bits of word number `index` that `mask` has. It does nothing with a `count` of 0.
+#[cube(launch_unchecked, address_type = "dynamic")]
+pub fn replace_bits(words: &mut [u32], index: usize, mask: u32, bits: u32, count: usize) {
+    if count > 0 {
+        words[index] = words[index] & !mask | bits & mask;
+    }
+}

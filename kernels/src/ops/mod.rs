@@ -5,4 +5,5 @@ pub mod clip;
 pub mod divide;
 pub mod fill;
 pub mod patch;
+pub mod signal;
 pub mod sumsq;

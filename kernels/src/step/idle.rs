@@ -1,7 +1,7 @@
 //! Moves the averages of the *idle* parts, which are those with no gradient in this step.
 //!
 //! The caller may overwrite the weights before the next step, so an average cannot wait for that step. An element moves
-//! 8 bytes of its average, its weight and any master copy.
+//! 8 bytes of its average, its weight and any master.
 
 use cubecl::prelude::*;
 
@@ -9,10 +9,11 @@ use crate::number::format::Format;
 use crate::number::noise::Noise;
 use crate::step::average::{Averaging, seed_of, take_debt};
 use crate::step::layout::{clock, control, factor};
-use crate::step::update_tile::{Formats, refined};
+use crate::step::update_tile::Formats;
+use crate::tile::master::{exact_weights, load_master, master_bits};
 use crate::tile::memory::{Origin, load, store};
 use crate::tile::rows::UnitRows;
-use crate::tile::table::{Segment, Tiles, entry, word};
+use crate::tile::table::{Segment, Stretch, Tiles, entry, word};
 use crate::tile::walk::{Burst, TILE, Team, member, team_jobs};
 use crate::tile::words::Words;
 
@@ -52,14 +53,15 @@ fn move_rows<N: Size>(
     rows: &UnitRows,
     #[comptime] formats: Formats,
 ) {
-    let in_master = Origin { slot: 0u32, index: segment.master };
-    let in_average = Origin { slot: comptime!(formats.master as u32), index: segment.master };
+    let in_average =
+        Origin { slot: comptime!(formats.master.is_held() as u32), index: segment.average };
     let held = load::<N>(weights, &segment.weights, rows, formats.weights);
     let old = load::<N>(&*copies, &in_average, rows, Format::F32);
     let mut exact = held.row(0usize);
-    if comptime!(formats.master) {
-        let master = load::<N>(&*copies, &in_master, rows, Format::F32);
-        exact = refined::<N>(held.bits(0usize), master.row(0usize), formats.weights);
+    if comptime!(formats.master.is_held()) {
+        let loaded = load_master::<N>(&*copies, segment.master, rows, formats.master);
+        let master = master_bits::<N>(&loaded, 0usize, formats.master);
+        exact = exact_weights::<N>(held.bits(0usize), master, formats.master, formats.weights);
     }
     let mut new = Sequence::<Vector<u32, N>>::new();
     new.push(averaging.moved::<N>(
@@ -73,7 +75,7 @@ fn move_rows<N: Size>(
 
 /// Moves the average of each segment of a table by the share that [`take_debts()`] found.
 ///
-/// `copies` binds any master copy, and then the average. Each part has `stride` words of `factors`.
+/// `copies` binds any master, and then the average. Each part has `stride` words of `factors`.
 #[cube(launch_unchecked, address_type = "dynamic")]
 pub fn move_averages<N: Size>(
     copies: &mut Words,
@@ -81,6 +83,7 @@ pub fn move_averages<N: Size>(
     factors: &[u32],
     words: &[u32],
     tiles: &Tiles,
+    stretch: &Stretch,
     stride: usize,
     #[comptime] formats: Formats,
     #[comptime] team: Team,
@@ -90,7 +93,7 @@ pub fn move_averages<N: Size>(
     let width = comptime!(burst.positions(lanes));
     let (first_job, end) = team_jobs(tiles.count, team);
     for job in first_job..end {
-        let segment = Segment::of_tile(words, tiles, job);
+        let segment = Segment::in_stretch(words, tiles, stretch, job);
         let own = segment.part * stride;
         let share = f32::reinterpret(factors[own + factor::AVERAGE_MISSED]);
         if share != 0.0 {

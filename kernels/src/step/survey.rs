@@ -14,7 +14,7 @@ use crate::step::update::{Route, factors_of, origins_of};
 use crate::step::update_tile::{Factors, Formats, Origins, fetch, inputs};
 use crate::tile::rows::UnitRows;
 use crate::tile::state::State;
-use crate::tile::table::{Records, Segment, Tiles, field, tiles_of, word};
+use crate::tile::table::{Records, Segment, Stretch, Tiles, field, tiles_of, word};
 use crate::tile::walk::{Burst, TILE, Team, member, team_jobs};
 use crate::tile::words::Words;
 
@@ -81,6 +81,7 @@ pub fn survey_many<U: Survey, N: Size>(
     all_factors: &[u32],
     words: &[u32],
     tiles: &Tiles,
+    stretch: &Stretch,
     #[comptime] coefficients: usize,
     #[comptime] formats: Formats,
     #[comptime] route: Route,
@@ -101,7 +102,7 @@ pub fn survey_many<U: Survey, N: Size>(
     allow_ptx(team.has_ptx);
     let (first_job, end_job) = team_jobs(tiles.count, team);
     for job in first_job..end_job {
-        let segment = Segment::of_tile(words, tiles, job);
+        let segment = Segment::in_stretch(words, tiles, stretch, job);
         let (step, factors) = factors_of(all_factors, segment.part, coefficients);
         let at = origins_of(&segment, words, count, route);
         let tile = segment.tile;

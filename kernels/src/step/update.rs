@@ -154,7 +154,7 @@ impl Route {
 }
 
 /// `origin`, or the segment's origin in the work memory. That memory begins with the first tile of the
-/// launch, so if tiles are skipped, the origin wraps round below 0.
+/// pass, so if tiles are skipped, the origin wraps round below 0.
 #[cube]
 fn origin_on(
     origin: &Origin,
@@ -197,6 +197,7 @@ pub(super) fn origins_of(
         grad: origin_on(&segment.grad, words, segment, comptime!(route == Route::FromWork)),
         state,
         master: segment.master,
+        average: segment.average,
         lines,
     }
 }
@@ -228,6 +229,7 @@ pub fn update_many<U: Update, N: Size>(
     all_factors: &[u32],
     words: &[u32],
     tiles: &table::Tiles,
+    stretch: &table::Stretch,
     #[comptime] coefficients: usize,
     #[comptime] formats: Formats,
     #[comptime] route: Route,
@@ -243,7 +245,7 @@ pub fn update_many<U: Update, N: Size>(
     let arrays = state.count();
     let (first, end) = team_jobs(tiles.count, team);
     for job in first..end {
-        let segment = Segment::of_tile(words, tiles, job);
+        let segment = Segment::in_stretch(words, tiles, stretch, job);
         let (step, given) = factors_of(all_factors, segment.part, coefficients);
         let factors = if comptime!(route == Route::FromWork) { unscaled(&given) } else { given };
         let at = origins_of(&segment, words, arrays, route);

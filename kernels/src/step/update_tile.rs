@@ -6,9 +6,7 @@
 use cubecl::ir::FastMath;
 use cubecl::prelude::*;
 
-use crate::number::format::{
-    Format, UPPER_HALF, are_ordinary, bits_of, nearest, nearest_of, stochastic, widen,
-};
+use crate::number::format::{Format, are_ordinary, stochastic};
 use crate::number::lanes::BLOCK_LANES;
 use crate::number::mode::allow_ptx;
 use crate::number::noise::{Noise, draw};
@@ -16,6 +14,9 @@ use crate::number::order::settled;
 use crate::rules::Update;
 use crate::step::average::Averaging;
 use crate::tile::lines::Lines;
+use crate::tile::master::{
+    Master, exact_weights, load_master, master_bits, store_master, weights_and_master,
+};
 use crate::tile::memory::{Loaded, Origin, load, store};
 use crate::tile::rows::UnitRows;
 use crate::tile::state::{State, StateFormat};
@@ -28,8 +29,7 @@ pub struct Formats {
     pub weights: Format,
     pub grad: Format,
     pub state: StateFormat,
-    /// Whether the weights have a master copy in f32. If not, 16-bit weights round stochastically.
-    pub master: bool,
+    pub master: Master,
     /// Whether the weights have an average in f32.
     pub average: bool,
     /// Whether the launch stores any state that it has. Of a survey and its update, only one does.
@@ -44,15 +44,16 @@ impl Formats {
 
     /// Whether every array has 16 bits an element.
     pub(super) fn are_all_halves(self) -> bool {
-        let has_singles =
-            [self.weights, self.grad].contains(&Format::F32) || self.master || self.average;
+        let has_singles = [self.weights, self.grad].contains(&Format::F32)
+            || self.master.is_held()
+            || self.average;
         self.state == StateFormat::Bf16 && !has_singles
     }
 
     /// Whether a unit loads its next burst before it works on the present one. With narrow state there is
     /// so much arithmetic for each byte that other units do not hide the wait.
     fn loads_ahead(self) -> bool {
-        self.state != StateFormat::F32 && !self.master && !self.average
+        self.state != StateFormat::F32 && !self.master.is_held() && !self.average
     }
 }
 
@@ -64,8 +65,9 @@ pub struct Origins {
     pub grad: Origin,
     /// The origin in each state array.
     pub state: Sequence<usize>,
-    /// The origin in the master copy and in the average, if there are any.
+    /// The origins in the master and in the average, if there are any.
     pub master: usize,
+    pub average: usize,
     /// The tensor's lines, if the rule has state for them.
     pub lines: Sequence<Lines>,
 }
@@ -81,10 +83,10 @@ pub struct Factors {
     pub k: Sequence<f32>,
 }
 
-/// Starts to load a burst of each of the rule's arrays, and then of the weights, the gradient, any master copy
+/// Starts to load a burst of each of the rule's arrays, and then of the weights, the gradient, any master
 /// and any average, in that order.
 ///
-/// `extras` binds the master copy, the average and the scratch memory, as far as there are any.
+/// `extras` binds the master, the average and the scratch memory, as far as there are any.
 #[cube]
 pub(super) fn fetch<N: Size>(
     weights: &Words,
@@ -103,25 +105,13 @@ pub(super) fn fetch<N: Size>(
     state.fetch::<N>(arrays, rows, &mut loaded);
     loaded.push(old);
     loaded.push(grad);
-    if comptime!(formats.master) {
-        loaded.push(load::<N>(extras, &master_origin(at), rows, Format::F32));
+    if comptime!(formats.master.is_held()) {
+        loaded.push(load_master::<N>(extras, at.master, rows, formats.master));
     }
     if comptime!(formats.average) {
         loaded.push(load::<N>(extras, &average_origin(at, formats), rows, Format::F32));
     }
     loaded
-}
-
-/// The weights that have these `bits`, as exactly as their `master` copy knows them. A weight that differs from its rounded
-/// master copy was written by the caller, and replaces the copy.
-#[cube]
-pub(super) fn refined<N: Size>(
-    bits: Vector<u32, N>,
-    master: Vector<f32, N>,
-    #[comptime] format: Format,
-) -> Vector<f32, N> {
-    let rounded = nearest(master, format) & Vector::new(UPPER_HALF);
-    select_many(rounded.equal(&bits), master, widen(bits, format))
 }
 
 /// What a rule gets for one row of a burst.
@@ -149,9 +139,9 @@ pub(super) fn inputs<N: Size>(
     let old = loaded.index(count);
     let grad = loaded.index(comptime!(count + 1));
     let mut weights = old.row(row);
-    if comptime!(formats.master) {
-        let master = loaded[comptime!(count + 2)].row(row);
-        weights = refined::<N>(old.bits(row), master, formats.weights);
+    if comptime!(formats.master.is_held()) {
+        let master = master_bits::<N>(loaded.index(comptime!(count + 2)), row, formats.master);
+        weights = exact_weights::<N>(old.bits(row), master, formats.master, formats.weights);
     }
     let mut values = state.values::<N>(loaded, rows, row, is_draft);
     #[unroll]
@@ -240,7 +230,7 @@ pub(super) fn update_rows<U: Update, N: Size>(
     is_stored
 }
 
-/// Rounds and stores the rows of new weights, and stores their master copy if there is one.
+/// Rounds and stores the rows of new weights, and stores their master if there is one.
 #[cube]
 fn store_weights<N: Size>(
     weights: &mut Words,
@@ -253,28 +243,28 @@ fn store_weights<N: Size>(
     #[comptime] is_ordinary: bool,
 ) {
     let mut rounded = Sequence::<Vector<u32, N>>::new();
-    let mut exact = Sequence::<Vector<u32, N>>::new();
+    let mut held = Sequence::<Vector<u32, N>>::new();
     #[unroll]
     for row in 0..new.len() {
-        if comptime!(formats.master) {
-            exact.push(bits_of(new[row]));
-            rounded.push(nearest_of(new[row], formats.weights, is_ordinary));
-        } else {
-            rounded.push(stochastic(
+        let in_burst = comptime!(rows.burst.rows_before + row);
+        let noise = draw::<N>(hashes, in_burst, comptime!(rows.burst.order));
+        if comptime!(formats.master.is_held()) {
+            let (nearest, master) = weights_and_master::<N>(
                 new[row],
-                draw::<N>(
-                    hashes,
-                    comptime!(rows.burst.rows_before + row),
-                    comptime!(rows.burst.order),
-                ),
+                noise,
+                formats.master,
                 formats.weights,
                 is_ordinary,
-            ));
+            );
+            rounded.push(nearest);
+            held.push(master);
+        } else {
+            rounded.push(stochastic(new[row], noise, formats.weights, is_ordinary));
         }
     }
     store::<N>(weights, &at.weights, rows, &rounded, formats.weights);
-    if comptime!(formats.master) {
-        store::<N>(extras, &master_origin(at), rows, &exact, Format::F32);
+    if comptime!(formats.master.is_held()) {
+        store_master::<N>(extras, at.master, rows, &held, formats.master);
     }
 }
 
@@ -304,13 +294,8 @@ fn apply_as_draft<U: Update, N: Size>(
 }
 
 #[cube]
-fn master_origin(at: &Origins) -> Origin {
-    Origin { slot: 0u32, index: at.master }
-}
-
-#[cube]
 fn average_origin(at: &Origins, #[comptime] formats: Formats) -> Origin {
-    Origin { slot: comptime!(formats.master as u32), index: at.master }
+    Origin { slot: comptime!(formats.master.is_held() as u32), index: at.average }
 }
 
 #[cube]
@@ -360,7 +345,9 @@ pub fn update_tile<U: Update, N: Size>(
     #[comptime] team: Team,
 ) {
     let lanes = N::value();
-    let burst = comptime!(Burst::of_update(team, lanes));
+    // Beside narrow state, short tensors keep theirs in f32. Their launch would be all waiting, an element at a time.
+    let guards_by_vector = comptime!(team.narrow && formats.state == StateFormat::F32);
+    let burst = comptime!(Burst { guards_by_vector, ..Burst::of_update(team, lanes) });
     let width = comptime!(burst.positions(lanes));
     // A team that is smaller than a row plays each of its units in turn.
     for turn in 0..comptime!(burst.units / team.units) {

@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod lines;
+pub mod master;
 pub mod memory;
 pub mod rows;
 pub mod slots;

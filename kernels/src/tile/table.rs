@@ -24,32 +24,32 @@ pub mod field {
     pub const GRAD_SLOT: usize = 7;
     pub const GRAD_ORIGIN: usize = 8;
     pub const STATE_ORIGIN: usize = 9;
-    /// The origin in the master copy and in the average.
     pub const MASTER_ORIGIN: usize = 10;
+    pub const AVERAGE_ORIGIN: usize = 11;
     /// The tiles of the tensor that come before the segment.
-    pub const TILES_BEFORE: usize = 11;
+    pub const TILES_BEFORE: usize = 12;
     /// The halves of the key of the tensor's noise.
-    pub const KEY_LOW: usize = 12;
-    pub const KEY_HIGH: usize = 13;
+    pub const KEY_LOW: usize = 13;
+    pub const KEY_HIGH: usize = 14;
     /// The index after that of the segment's last tile.
-    pub const END_TILE: usize = 14;
+    pub const END_TILE: usize = 15;
     /// The further words are only for rules with a survey. The tensor is a stack of matrices of this size.
-    pub const ROWS: usize = 15;
-    pub const COLUMNS: usize = 16;
+    pub const ROWS: usize = 16;
+    pub const COLUMNS: usize = 17;
     /// The index of the record of the tensor's first part, and that of its next part or 0.
-    pub const FIRST_PART: usize = 17;
-    pub const NEXT_PART: usize = 18;
+    pub const FIRST_PART: usize = 18;
+    pub const NEXT_PART: usize = 19;
     /// Where the partial sums of the survey begin in the scratch memory, counted in sums.
-    pub const SURVEY: usize = 19;
+    pub const SURVEY: usize = 20;
     /// Where the [lines](crate::tile::lines) begin in the scratch memory.
-    pub const LINES: usize = 20;
+    pub const LINES: usize = 21;
     /// Where the tensor begins in the state arrays for rows and for columns. An array for its outputs
     /// counts as that for rows.
-    pub const ROW_ORIGIN: usize = 21;
-    pub const COLUMN_ORIGIN: usize = 22;
+    pub const ROW_ORIGIN: usize = 22;
+    pub const COLUMN_ORIGIN: usize = 23;
     /// The origin in the work memory of an iteration.
-    pub const WORK_ORIGIN: usize = 23;
-    pub const COUNT: usize = 24;
+    pub const WORK_ORIGIN: usize = 24;
+    pub const COUNT: usize = 25;
 }
 
 /// The place of each word in a segment's *entry*. The entries follow the records, in the same order.
@@ -127,6 +127,18 @@ pub struct Tiles {
     pub count: usize,
 }
 
+/// Where a launch begins, if it is one *stretch* of a pass over arrays that live on the host. In place of each such
+/// array, the launch binds a window that holds some of it.
+#[derive(CubeType, CubeLaunch)]
+pub struct Stretch {
+    /// The tiles of the pass that come before the launch's.
+    pub tiles_before: usize,
+    /// The index, in each kind of array, at which its window begins. An origin may wrap round below 0 by this.
+    pub state: usize,
+    pub master: usize,
+    pub average: usize,
+}
+
 /// A segment's record, and one tile of it.
 #[derive(CubeType)]
 pub struct Segment {
@@ -137,19 +149,26 @@ pub struct Segment {
     pub grad: Origin,
     pub state: usize,
     pub master: usize,
+    pub average: usize,
     pub part: usize,
     pub key_low: u32,
     pub key_high: u32,
     pub tiles_before: usize,
     /// The tile's number within the segment.
     pub tile: usize,
-    /// The segment's tiles that come before the launch's first tile.
+    /// The segment's tiles that come before the first tile of the pass.
     pub tiles_skipped: usize,
 }
 
 #[cube]
 impl Segment {
     pub fn of_tile(words: &[u32], tiles: &Tiles, job: usize) -> Segment {
+        let whole =
+            Stretch { tiles_before: 0usize, state: 0usize, master: 0usize, average: 0usize };
+        Segment::in_stretch(words, tiles, &whole, job)
+    }
+
+    pub fn in_stretch(words: &[u32], tiles: &Tiles, stretch: &Stretch, job: usize) -> Segment {
         let record = word(words, tiles.first + job);
         let first_tile = word(words, record + field::FIRST_TILE);
         Segment {
@@ -167,14 +186,15 @@ impl Segment {
                 slot: word(words, record + field::GRAD_SLOT) as u32,
                 index: word(words, record + field::GRAD_ORIGIN),
             },
-            state: word(words, record + field::STATE_ORIGIN),
-            master: word(words, record + field::MASTER_ORIGIN),
+            state: word(words, record + field::STATE_ORIGIN) - stretch.state,
+            master: word(words, record + field::MASTER_ORIGIN) - stretch.master,
+            average: word(words, record + field::AVERAGE_ORIGIN) - stretch.average,
             part: word(words, record + field::PART),
             key_low: word(words, record + field::KEY_LOW) as u32,
             key_high: word(words, record + field::KEY_HIGH) as u32,
             tiles_before: word(words, record + field::TILES_BEFORE),
             tile: tiles.first + job - first_tile,
-            tiles_skipped: max(tiles.first, first_tile) - first_tile,
+            tiles_skipped: max(tiles.first - stretch.tiles_before, first_tile) - first_tile,
         }
     }
 }

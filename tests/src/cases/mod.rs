@@ -14,9 +14,12 @@ mod divide;
 mod durability;
 mod extremes;
 mod failures;
+mod forecast;
 mod formats;
 mod gradients;
 mod halves;
+#[cfg(not(target_family = "wasm"))]
+mod host_state;
 #[cfg(target_pointer_width = "64")]
 pub(crate) mod large;
 mod misuse;
@@ -36,6 +39,7 @@ mod saved_state;
 mod scene;
 mod settings;
 mod sharding;
+mod split;
 mod stored;
 mod stored_compact;
 mod stored_rules;
@@ -79,6 +83,10 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         halves::CASES,
         precision::CASES,
         rounding::CASES,
+        split::CASES,
+        #[cfg(not(target_family = "wasm"))]
+        host_state::CASES,
+        forecast::CASES,
         pinned::CASES,
         packed::CASES,
         densify::CASES,

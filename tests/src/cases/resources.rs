@@ -196,7 +196,7 @@ fn what_no_device_could_hold_is_refused_at_once(device: &Device) -> Result<()> {
     refused(scene.densify(&[Rows::Zeros(u32::MAX as usize)]), reason)
 }
 
-/// The smallest device's table has 16,384 words. A part takes 27 of them, and each tile one more.
+/// The smallest device's table has 16,384 words. A part takes 28 of them, and each tile one more.
 fn whatever_add_accepts_can_step(_: &Device) -> Result<()> {
     type Named<'a> = &'a dyn Fn(&str) -> Result<Parameter<'static>>;
     let device = smallest(&offline::idle_device(u64::MAX)?)?;
@@ -205,10 +205,10 @@ fn whatever_add_accepts_can_step(_: &Device) -> Result<()> {
     let adopted =
         |name: &str| Ok(Parameter::adopted(name, &Buffer::zeros(&device, TILE + 1)?.slice(1..)?));
     let kinds: [(Named, usize); 4] = [
-        (&|name| Ok(Parameter::zeros(name, 8)), 585),
-        (&|name| Ok(Parameter::zeros(name, 0)), 606),
-        (&|name| Ok(Parameter::zeros(name, 40 * TILE)), 52),
-        (&adopted, 564),
+        (&|name| Ok(Parameter::zeros(name, 8)), 564),
+        (&|name| Ok(Parameter::zeros(name, 0)), 585),
+        (&|name| Ok(Parameter::zeros(name, 40 * TILE)), 51),
+        (&adopted, 546),
     ];
     for (tensor, most) in kinds {
         let tensors = |numbers: Range<usize>| {

@@ -82,6 +82,8 @@ pub fn compile_all(target: Target) -> Result<()> {
         "copy_words" => false,
         // No mock device captures a graph.
         "mention" => false,
+        // No mock device pins memory.
+        "raise" | "wait_for" => false,
         // No target is a CPU.
         "multiply_on_threads" => false,
         "multiply_on_cores" | "iterate_in_cubes" => target.profile.has_matrix_cores,

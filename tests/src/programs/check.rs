@@ -9,7 +9,6 @@ use super::model::number::{MAX, Number};
 use super::model::{Changes, Held, OWED_ERROR, Snapshot, Verdict, Wanted, exactly, norm};
 use super::program::name;
 use crate::compare::equal;
-use crate::halves::rounded;
 
 /// `want` admits `got`.
 pub fn number(what: &str, got: impl Into<f64>, want: Number) -> Result<()> {
@@ -66,11 +65,7 @@ fn tensor(held: &Held, wanted: &Wanted) -> Result<()> {
             (_, Some(want)) => bail!("the average[{i}] is {got:?}, not {want}"),
         }
     }
-    array(
-        "the buffer of weights",
-        &held.buffer,
-        &exactly(&rounded(held.member.dtype, &held.weights)),
-    )
+    array("the buffer of weights", &held.buffer, &exactly(&held.member.nearest(&held.weights)))
 }
 
 /// The report of a step that measured its gradients. `grads` has the reporting shard's elements of each,

@@ -53,6 +53,9 @@ pub fn chance(rng: &mut Rng, probability: f64) -> bool {
     rng.f64() < probability
 }
 
+const ROUNDINGS: [Rounding; 4] =
+    [Rounding::MasterWeights, Rounding::Stochastic, Rounding::Split, Rounding::Split8];
+
 impl Palette {
     /// Palette number `index`. The rules take turns, so that a short run has all of them.
     pub fn draw(index: u64) -> Self {
@@ -71,13 +74,16 @@ impl Palette {
         let moments = [MomentType::F32, MomentType::Bf16, MomentType::Block8, MomentType::Block8];
         let [first, second] = [(); 2].map(|()| {
             let weights = pick(rng, &[DType::F32, DType::Bf16, DType::Bf16, DType::F16]);
+            let roundings = if weights == DType::F16 { &ROUNDINGS[..2] } else { &ROUNDINGS };
             Format {
                 weights,
-                rounding: pick(rng, &[Rounding::MasterWeights, Rounding::Stochastic]),
+                rounding: pick(rng, roundings),
                 grad: pick(rng, &[DType::F32, DType::F32, weights, DType::Bf16, DType::F16]),
                 moments: pick(rng, &moments[..choices]),
                 f32_below: if twist == Twist::ShortInF32 { pick(rng, &[17, 4096]) } else { 0 },
                 average: chance(rng, 0.35).then_some(0.9),
+                // A browser refuses state on the host.
+                on_host: chance(rng, 0.3) && !cfg!(target_family = "wasm"),
             }
         });
         let formats = vec![first, first, second, second, Format::PLAIN];

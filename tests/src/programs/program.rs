@@ -45,6 +45,7 @@ pub struct Format {
     pub f32_below: usize,
     /// The decay of the average of the weights, if the group keeps one.
     pub average: Option<f64>,
+    pub on_host: bool,
 }
 
 /// Which of the caller's tensors are lent. The others are adopted.
@@ -167,6 +168,7 @@ impl Format {
         moments: MomentType::F32,
         f32_below: 0,
         average: None,
+        on_host: false,
     };
 }
 

@@ -47,7 +47,8 @@ fn is_callers(member: &&Member) -> bool {
 impl Subject {
     /// An optimizer with no tensors.
     pub fn new(device: &Device, form: &Form, groups: &[Group]) -> Result<Self> {
-        let mut options = Options::new();
+        // The window is so small that it cuts tensors.
+        let mut options = Options::new().host_window(400_000);
         options = form.max_grad_norm.map_or(options, |max| options.max_grad_norm(max));
         options = form.loss_scale.map_or(options, |scale| options.loss_scale(scale));
         options = if form.skip_nonfinite { options.skip_nonfinite() } else { options };
@@ -58,6 +59,7 @@ impl Subject {
                     group.rule.add_group(&mut optimizer, &group_name(index))?;
                 }
                 let precision = Precision::new().moments(format.moments).rounding(format.rounding);
+                let precision = if format.on_host { precision.on_host() } else { precision };
                 optimizer
                     .set_precision(&group_name(index), precision.f32_below(format.f32_below))?;
                 if let Some(decay) = format.average {
@@ -202,7 +204,14 @@ impl Subject {
         let (weights, master) = match (member.holder, member.has_master) {
             (Holder::Lent, false) => (buffer.clone(), None),
             (Holder::Lent, true) => {
-                let master = array("master_weights")?;
+                // Only a checkpoint shows the remainders of lent weights.
+                let stored = |shard: &Optimizer| {
+                    stored_array(&shard.to_bytes(&SaveOptions::new())?, &name, "master_weights")
+                };
+                let master = match member.is_split() {
+                    true => shards.clone().map(stored).collect::<Result<Vec<_>>>()?.concat(),
+                    false => array("master_weights")?,
+                };
                 (member.reconciled(&master, &buffer), Some(master))
             }
             (_, has_master) => {
@@ -231,10 +240,13 @@ impl Subject {
     }
 }
 
+fn stored_array(file: &[u8], tensor: &str, array: &str) -> Result<Vec<f32>> {
+    let entries = SafeTensors::deserialize(file)?;
+    Ok(bytemuck::pod_collect_to_vec(entries.tensor(&format!("{tensor}/{array}"))?.data()))
+}
+
 /// A tensor's average in a checkpoint, and the share that it owes for steps with no gradient.
 fn stored_average(file: &[u8], tensor: &str) -> Result<(Vec<f32>, f64)> {
-    let entries = SafeTensors::deserialize(file)?;
-    let entry = entries.tensor(&format!("{tensor}/average_weights"))?;
     let (_, header) = SafeTensors::read_metadata(file)?;
     let metadata = header.metadata().as_ref().context("there is no metadata")?;
     let manifest: Value = serde_json::from_str(&metadata["cubestep.manifest"])?;
@@ -242,7 +254,7 @@ fn stored_average(file: &[u8], tensor: &str) -> Result<(Vec<f32>, f64)> {
     let record = records.find(|record| record["name"] == tensor).context("there is no record")?;
     let number = |key: &str| record["average"][key].as_f64().context("the clock is not whole");
     let kept = (1.0 - number("owed")?) * (1.0 - number("rate")?).powf(number("idle_steps")?);
-    Ok((bytemuck::pod_collect_to_vec(entry.data()), 1.0 - kept))
+    Ok((stored_array(file, tensor, "average_weights")?, 1.0 - kept))
 }
 
 fn joined(pieces: impl Iterator<Item = cubestep::Result<Vec<f32>>>) -> Result<Vec<f32>> {

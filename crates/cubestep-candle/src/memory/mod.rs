@@ -1,5 +1,6 @@
 //! candle's tensors as cubestep's buffers, for the length of one call.
 
+mod copied;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -39,26 +40,29 @@ fn dense(layout: &Layout, len: usize) -> candle_core::Result<Range<usize>> {
 /// cubestep's device for one of candle's.
 pub(crate) enum Memory {
     Cpu(CpuDevice),
+    /// The host, for tensors on any device.
+    Copied(CpuDevice),
     #[cfg(feature = "cuda")]
     Cuda(cuda::Gpu),
 }
 
 impl Memory {
     /// `name` is that of a variable on `device`.
-    pub fn of(name: &str, device: &Device) -> Result<Self> {
+    pub fn of(name: &str, device: &Device, steps_on_host: bool) -> Result<Self> {
         match device {
+            _ if steps_on_host => Ok(Self::Copied(CpuDevice::new()?)),
             Device::Cpu => Ok(Self::Cpu(CpuDevice::new()?)),
             #[cfg(feature = "cuda")]
             Device::Cuda(device) => Ok(Self::Cuda(cuda::Gpu::new(device)?)),
             #[cfg(not(feature = "cuda"))]
             Device::Cuda(_) => Err(Error::CudaFeature(name.into())),
-            Device::Metal(_) => Err(Error::Metal(name.into())),
+            Device::Metal(_) => Ok(Self::Copied(CpuDevice::new()?)),
         }
     }
 
     pub fn device(&self) -> &cubestep::Device {
         match self {
-            Self::Cpu(cpu) => cpu.device(),
+            Self::Cpu(cpu) | Self::Copied(cpu) => cpu.device(),
             #[cfg(feature = "cuda")]
             Self::Cuda(gpu) => gpu.device(),
         }
@@ -81,6 +85,8 @@ impl Memory {
         match self {
             // SAFETY: the caller makes the same promise.
             Self::Cpu(cpu) => unsafe { cpu::lend(cpu, written, read, work) },
+            // SAFETY: as above.
+            Self::Copied(cpu) => unsafe { copied::lend(cpu, written, read, work) },
             #[cfg(feature = "cuda")]
             // SAFETY: as above.
             Self::Cuda(gpu) => unsafe { gpu.lend(written, read, work) },

@@ -96,7 +96,7 @@ impl OptimizerConfig {
 
 impl Optimizer {
     pub(super) fn of(
-        OptimizerConfig { recipe }: OptimizerConfig,
+        OptimizerConfig { recipe, steps_on_host }: OptimizerConfig,
         vars: Vec<(String, Var)>,
         has_names: bool,
     ) -> Result<Self> {
@@ -113,7 +113,8 @@ impl Optimizer {
 
         let first = candidates.first();
         let device = first.map_or(Device::Cpu, |first| first.var.device().clone());
-        let memory = Releasing(Memory::of(first.map_or("", |first| &first.name), &device)?);
+        let memory =
+            Releasing(Memory::of(first.map_or("", |first| &first.name), &device, steps_on_host)?);
         let inner = cubestep::Optimizer::with_recipe(memory.0.device(), &recipe)?;
         let mut optimizer = Self {
             one: Buffer::filled(inner.device(), 1, 1.0f32)?,

@@ -1,6 +1,7 @@
 //! The adapter's tests. A name is the promise that it checks.
 
 mod fine_tuning;
+mod fitting;
 mod misuse;
 mod settings;
 mod table;
@@ -49,8 +50,14 @@ fn main() -> Result<ExitCode> {
     if let Some(folder) = &args.resume {
         return Ok(exit_code(fine_tuning::resume(device, folder)));
     }
-    let cases =
-        [training::CASES, tensors::CASES, settings::CASES, misuse::CASES, fine_tuning::CASES];
+    let cases = [
+        training::CASES,
+        tensors::CASES,
+        settings::CASES,
+        misuse::CASES,
+        fine_tuning::CASES,
+        fitting::CASES,
+    ];
     let cases = cases.into_iter().flatten();
     let trials = cases.map(|case| {
         let device = device.clone();

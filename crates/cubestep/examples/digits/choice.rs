@@ -17,6 +17,9 @@ pub struct Choice {
     /// What keeps small updates of 16-bit weights
     #[arg(long, default_value = "master")]
     pub rounding: Method,
+    /// Keep the optimizer's state in the host's memory
+    #[arg(long)]
+    pub state_on_host: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
@@ -44,13 +47,18 @@ pub enum Method {
     #[default]
     Master,
     Stochastic,
+    Split,
+    Split8,
 }
 
 impl Choice {
-    /// Every choice that differs from the others, f32 first.
+    /// Every choice whose numbers differ from the others', f32 first.
     pub fn all() -> impl Iterator<Item = Self> {
-        let methods =
-            |weights| &Method::value_variants()[..if weights == Weights::F32 { 1 } else { 2 }];
+        let methods = |weights| match weights {
+            Weights::F32 => &[Method::Master][..],
+            Weights::F16 => &[Method::Master, Method::Stochastic],
+            Weights::Bf16 => Method::value_variants(),
+        };
         let pairs = Weights::value_variants().iter().flat_map(move |&weights| {
             methods(weights).iter().map(move |&rounding| (weights, rounding))
         });
@@ -59,6 +67,7 @@ impl Choice {
                 weights,
                 moments,
                 rounding,
+                state_on_host: false,
             })
         })
     }
@@ -72,26 +81,31 @@ impl Choice {
         }
     }
 
-    /// The moments and the rounding.
+    /// The moments, the rounding and the place of the state.
     pub fn precision(self) -> Precision {
         let moments = match self.moments {
             Moments::F32 => MomentType::F32,
             Moments::Bf16 => MomentType::Bf16,
             Moments::Block8 => MomentType::Block8,
         };
-        Precision::new().moments(moments).rounding(match self.rounding {
+        let precision = Precision::new().moments(moments).rounding(match self.rounding {
             Method::Master => Rounding::MasterWeights,
             Method::Stochastic => Rounding::Stochastic,
-        })
+            Method::Split => Rounding::Split,
+            Method::Split8 => Rounding::Split8,
+        });
+        if self.state_on_host { precision.on_host() } else { precision }
     }
 }
 
-/// As in `bf16_stochastic_8bit`: the weights, their rounding if they have one, and the moments.
+/// As in `bf16_stochastic_8bit`: the weights, their rounding if they have one, and the moments. State on the host
+/// adds `_host`.
 impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rounding = self.rounding.to_possible_value().filter(|_| self.weights != Weights::F32);
         let values = [self.weights.to_possible_value(), rounding, self.moments.to_possible_value()];
-        f.pad(&values.iter().flatten().map(|value| value.get_name()).collect::<Vec<_>>().join("_"))
+        let names = values.iter().flatten().map(|value| value.get_name());
+        f.pad(&names.chain(self.state_on_host.then_some("host")).collect::<Vec<_>>().join("_"))
     }
 }
 
@@ -100,11 +114,10 @@ impl std::str::FromStr for Choice {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Self::all().find(|choice| choice.to_string() == text).ok_or_else(|| {
-            format!(
-                "the choices are {}",
-                Self::all().map(|choice| choice.to_string()).collect::<Vec<_>>().join(", ")
-            )
+        let on_host = Self::all().map(|choice| Self { state_on_host: true, ..choice });
+        Self::all().chain(on_host).find(|choice| choice.to_string() == text).ok_or_else(|| {
+            let names: Vec<_> = Self::all().map(|choice| choice.to_string()).collect();
+            format!("the choices are {}, and each of those with _host", names.join(", "))
         })
     }
 }

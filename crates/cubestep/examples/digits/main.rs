@@ -32,7 +32,7 @@ struct Args {
     #[arg(long, default_value_t = 1)]
     seed: u64,
     /// Train five times in every precision, and compare each precision with f32
-    #[arg(long, conflicts_with_all = ["weights", "moments", "rounding", "seed"])]
+    #[arg(long, conflicts_with_all = ["weights", "moments", "rounding", "state_on_host", "seed"])]
     every_precision: bool,
 }
 

@@ -75,6 +75,9 @@ pub(super) struct TensorRecord {
     /// `None` in a file of the first release.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub holder: Option<Holder>,
+    /// Whether the master was split. For lent weights, the file then has remainders without their weights.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub split: bool,
     /// In a compact file, the arrays that their entry's type does not describe in full.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub arrays: BTreeMap<String, ArrayRecord>,
@@ -131,7 +134,7 @@ pub(crate) struct LossScaleRecord {
 /// The type of the entry that holds `storage`, and its code if it has one.
 pub(super) fn entry_type(storage: Storage) -> (Dtype, Option<CodeName>) {
     match storage {
-        Storage::F32 => (Dtype::F32, None),
+        Storage::F32 | Storage::Remainder16 | Storage::Remainder8 => (Dtype::F32, None),
         Storage::F16 => (Dtype::F16, None),
         Storage::Bf16 => (Dtype::BF16, None),
         Storage::Block8(Code::Signed) => (Dtype::U8, Some(CodeName::Signed)),

@@ -13,6 +13,7 @@ use crate::check;
 use crate::error::{Checked, ErrorKind};
 use crate::plan::span::{overlap, pieces};
 use crate::runtime::Device;
+use crate::tensor::remainders::untied;
 use crate::tensor::state::{AVERAGE, Extent, MASTER, Role, Storage, WEIGHTS};
 use crate::tensor::values::Values;
 use crate::tensor::{Holder, TensorSchema};
@@ -25,6 +26,8 @@ struct Transfer {
     range: Range<usize>,
     /// The rows of the entry, if it is a whole matrix that the array takes transposed.
     transposed_rows: Option<usize>,
+    /// Whether the entry's master was split, if it is a master of the caller's weights and ours is of the other kind.
+    was_split: Option<bool>,
 }
 
 /// The shape that the checkpoint must have for a tensor that is loaded transposed.
@@ -322,6 +325,8 @@ impl LoadPlan {
         let replaces_weights =
             has_master && ours.holder == Holder::Adopted && !checkpoint.has_doubtful_master(theirs);
         let transposed_rows = transposed_shape(ours, options)?.map(|[rows, _]| rows);
+        let was_split = checkpoint.contents[theirs].has_split_master;
+        let was_split = (was_split != ours.has_split_master()).then_some(was_split);
 
         for (array, spec) in ours.specs.iter().enumerate() {
             let range = ours.range_of(spec);
@@ -395,6 +400,7 @@ impl LoadPlan {
                     array,
                     range,
                     transposed_rows,
+                    was_split: was_split.filter(|_| source == MASTER),
                 });
             }
         }
@@ -444,7 +450,7 @@ impl LoadPlan {
         /// bytes.
         const BYTES_IN_FLIGHT: usize = 32 << 20;
         let mut in_flight = 0;
-        for Transfer { from, tensor, array, range, transposed_rows } in &self.transfers {
+        for Transfer { from, tensor, array, range, transposed_rows, was_split } in &self.transfers {
             let mut read =
                 |range| checkpoint.with_file(from.file, |file| file.read(&from.entry, range));
             let matrix =
@@ -452,10 +458,15 @@ impl LoadPlan {
             let matrix = matrix.transpose()?;
             for piece in pieces(range.len(), arrays.piece_len(*tensor)) {
                 let piece = range.start + piece.start..range.start + piece.end;
-                let values = match &matrix {
+                let mut values = match &matrix {
                     Some(matrix) => Values::nearest(&matrix[piece.clone()], Storage::F32),
                     None => read(piece.clone())?,
                 };
+                if let Some(was_split) = *was_split {
+                    let mut numbers = values.to_f32().into_owned();
+                    numbers.iter_mut().for_each(|number| *number = untied(*number, was_split));
+                    values = Values::of_f32(&numbers);
+                }
                 in_flight += values.len * size_of::<f32>();
                 arrays.load(*tensor, *array, piece.start, values)?;
                 if in_flight >= BYTES_IN_FLIGHT {

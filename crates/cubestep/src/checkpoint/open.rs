@@ -74,6 +74,7 @@ pub struct TensorInfo {
 pub(super) struct Contents {
     /// `None` in a file of the first release.
     pub holder: Option<Holder>,
+    pub has_split_master: bool,
     pub arrays: BTreeMap<String, Vec<FileEntry>>,
     pub clock: Option<ClockRecord>,
     /// Whether the step count comes from a file with some of the tensor's elements.
@@ -204,6 +205,7 @@ impl<'a> Checkpoint<'a> {
         } else if !has_elements && contents.has_elements {
             return;
         }
+        contents.has_split_master |= tensor.record.split;
         contents.clock = contents.clock.or(tensor.record.average);
         // One lent share makes the whole master copy doubtful.
         contents.holder =

@@ -124,7 +124,8 @@ impl<A: Arrays> Snapshot<'_, A> {
                 continue;
             }
             let range = tensor.range_of(spec);
-            let storage = if compact { spec.storage } else { Storage::F32 };
+            let storage =
+                if compact && spec.role != Role::Master { spec.storage } else { Storage::F32 };
             let record =
                 ArrayRecord { len: range.len(), extent: spec.extent, code: entry_type(storage).1 };
             if record.code.is_some() || record.extent != Extent::Element {
@@ -144,6 +145,7 @@ impl<A: Arrays> Snapshot<'_, A> {
             shape: tensor.shape.as_deref().map(<[_]>::to_vec),
             layout: Some(tensor.layout.clone()).filter(|layout| *layout != Default::default()),
             holder: Some(tensor.holder),
+            split: tensor.has_split_master(),
             lr_factor: self.lr_factors.get(index).copied().filter(|&factor| factor != 1.0),
             average: self.clocks.get(index).copied().flatten(),
             arrays,

@@ -333,7 +333,15 @@ impl<'a> CheckedStep<'a> {
                         on_host.iter().copied().collect(),
                         cell(rate, lr),
                         cell(scale, grad_scale),
-                        OriginsLaunch::new(span.arg(), origin(0), origin(1), of_state, 0, no_lines),
+                        OriginsLaunch::new(
+                            span.arg(),
+                            origin(0),
+                            origin(1),
+                            of_state,
+                            0,
+                            0,
+                            no_lines
+                        ),
                         FactorsLaunch::new(
                             self.step.grad_scale as f32,
                             1.0,

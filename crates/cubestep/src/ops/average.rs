@@ -1,13 +1,22 @@
 //! The launches that put other numbers in the place of a tensor's weights.
 
+use std::ops::Range;
+
 use cubestep_kernels::ops::average as kernels;
-use cubestep_kernels::ops::average::{MasterLaunch, RunLaunch};
+use cubestep_kernels::ops::average::{BoundMasterLaunch, RunLaunch};
+use cubestep_kernels::tile::master::Master;
 use cubestep_kernels::tile::walk::TILE;
 
 use crate::dtype::DType;
+use crate::error::Checked;
 use crate::plan::limits::{LaunchShape, Work, address_for};
-use crate::runtime::Buffer;
-use crate::runtime::launch::{Binding, Launch, call_kernel};
+use crate::plan::span::pieces;
+use crate::runtime::launch::{self, Argument, Binding, Launch, call_kernel};
+use crate::runtime::{Buffer, Device};
+use crate::tensor::state::Storage;
+
+/// The elements of an average on the host that visit the device at a time.
+const PIECE: usize = 256 * TILE;
 
 /// The number of tiles in a pass over `run`, and the shape of that pass, which reads `others` too.
 fn pass_over<'a>(
@@ -25,16 +34,83 @@ pub(crate) struct HeldAverage {
     pub numbers: Buffer,
     /// The words of the average's clock.
     pub clock: Buffer,
-    /// The master copy of the weights, if they have one.
+    /// The master of the weights, if they have one, and its kind.
     pub master: Option<Buffer>,
+    pub master_kind: Master,
     /// The type of the weights.
     pub dtype: DType,
 }
 
 impl HeldAverage {
-    fn master_origin(&self) -> usize {
-        self.master.as_ref().map_or(0, Buffer::offset)
+    fn bound_master(&self, words: Argument) -> BoundMasterLaunch {
+        let origin = self.master.as_ref().map_or(0, Buffer::offset);
+        BoundMasterLaunch::new(words.words(), origin, self.master_kind, self.dtype.format())
     }
+
+    /// The ranges that one launch each can take.
+    fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
+        let len = self.numbers.len();
+        pieces(len, if self.numbers.is_on_host() { PIECE } else { len.max(1) })
+    }
+
+    /// `range` of the average, whose `numbers` are on the device, with its master there too.
+    fn piece(&self, range: &Range<usize>, numbers: Buffer) -> Checked<Self> {
+        let storage = Storage::of_master(self.master_kind).unwrap_or(Storage::F32);
+        let held = storage.buffer_len(range.start)..storage.buffer_len(range.end);
+        let master =
+            self.master.as_ref().map(|master| master.view(held).on_device()).transpose()?;
+        Ok(Self { numbers, clock: self.clock.clone(), master, ..*self })
+    }
+}
+
+/// A buffer that is to get the nearest numbers to an average. With no `weights`, `out` holds the weights.
+pub(crate) struct AverageTarget<'a> {
+    pub out: &'a Buffer,
+    pub average: &'a HeldAverage,
+    pub weights: Option<&'a Buffer>,
+}
+
+/// Writes each target. It waits for the device only if an average is on the host.
+///
+/// # Safety
+///
+/// In each target, `out`, `weights` and the average have one length, and `out` overlaps no other argument.
+pub(crate) unsafe fn write_averages<'a>(
+    device: &Device,
+    targets: impl IntoIterator<Item = AverageTarget<'a>>,
+) -> Checked {
+    let (on_host, on_device): (Vec<_>, Vec<_>) =
+        targets.into_iter().partition(|target| target.average.numbers.is_on_host());
+    // SAFETY: the caller makes the same promise.
+    let launches =
+        on_device.iter().map(|own| unsafe { write_average(own.out, own.average, own.weights) });
+    launch::run(device, &launches.collect::<Vec<_>>())?;
+    for AverageTarget { out, average, weights } in on_host {
+        for range in average.pieces() {
+            let piece = average.piece(&range, average.numbers.view(range.clone()).on_device()?)?;
+            let weights = weights.map(|weights| weights.view(range.clone()));
+            let out = out.view(range);
+            // SAFETY: these are the same elements of each argument.
+            launch::run(device, &[unsafe { write_average(&out, &piece, weights.as_ref()) }])?;
+        }
+    }
+    Ok(())
+}
+
+/// Moves `average` by all that it owes. It leaves the clock as it is.
+///
+/// # Safety
+///
+/// `weights` and the average have one length, and lie in different allocations.
+pub(crate) unsafe fn pay_debt(average: &HeldAverage, weights: &Buffer) -> Checked {
+    average.pieces().try_for_each(|range| {
+        average.numbers.view(range.clone()).change_on_device(|numbers| {
+            let piece = average.piece(&range, numbers.clone())?;
+            let weights = weights.view(range);
+            // SAFETY: these are the same elements of both arguments.
+            launch::run(weights.device(), &[unsafe { payment(&piece, &weights) }])
+        })
+    })
 }
 
 /// The launch that writes the nearest numbers to `average` into `out`. With no `weights`, `out`
@@ -43,7 +119,7 @@ impl HeldAverage {
 /// # Safety
 ///
 /// `out`, `weights` and the average have one length, and `out` overlaps no other argument.
-pub(crate) unsafe fn write_average<'a>(
+unsafe fn write_average<'a>(
     out: &'a Buffer,
     average: &'a HeldAverage,
     weights: Option<&'a Buffer>,
@@ -57,8 +133,12 @@ pub(crate) unsafe fn write_average<'a>(
         Binding::reads(&average.master),
         Binding::reads([&average.clock]),
     ];
-    let formats =
-        (out.dtype().format(), weights.unwrap_or(out).dtype().format(), average.dtype.format());
+    let formats = (
+        out.dtype().format(),
+        weights.unwrap_or(out).dtype().format(),
+        average.dtype.format(),
+        average.master_kind,
+    );
     // SAFETY: the kernel changes only the bits of `out`, and reads as many elements of the others.
     unsafe {
         Launch::new(
@@ -73,7 +153,7 @@ pub(crate) unsafe fn write_average<'a>(
                     to.slice(),
                     from.slice(),
                     held.words(),
-                    MasterLaunch::new(master.words(), average.master_origin(), formats.2),
+                    average.bound_master(master),
                     clock.slice(),
                     RunLaunch::new(out.offset(), out.len()),
                     average.numbers.offset(),
@@ -89,12 +169,12 @@ pub(crate) unsafe fn write_average<'a>(
     }
 }
 
-/// The launch that moves `average` by all that it owes. It leaves the clock as it is.
+/// The launch of [`pay_debt`], for an average on the device.
 ///
 /// # Safety
 ///
 /// `weights` and the average have one length, and lie in different allocations.
-pub(crate) unsafe fn pay_debt<'a>(average: &'a HeldAverage, weights: &'a Buffer) -> Launch<'a> {
+unsafe fn payment<'a>(average: &'a HeldAverage, weights: &'a Buffer) -> Launch<'a> {
     let numbers = &average.numbers;
     let (tiles, shape) = pass_over(numbers, average.master.iter().chain([weights]));
     let bindings = [
@@ -106,22 +186,27 @@ pub(crate) unsafe fn pay_debt<'a>(average: &'a HeldAverage, weights: &'a Buffer)
     let format = weights.dtype().format();
     // SAFETY: the kernel changes only the average, and reads as many elements of `weights`.
     unsafe {
-        Launch::new(shape, bindings, format, move |call, [to, from, master, clock], format| {
-            call_kernel!(
-                call,
-                kernels::pay_debt::launch_unchecked,
-                to.slice(),
-                from.slice(),
-                MasterLaunch::new(master.words(), average.master_origin(), format),
-                clock.slice(),
-                RunLaunch::new(numbers.offset(), numbers.len()),
-                weights.offset(),
-                average.clock.offset(),
-                call.jobs(tiles),
-                format,
-                call.team,
-            );
-        })
+        Launch::new(
+            shape,
+            bindings,
+            (format, average.master_kind),
+            move |call, [to, from, master, clock], (format, _)| {
+                call_kernel!(
+                    call,
+                    kernels::pay_debt::launch_unchecked,
+                    to.slice(),
+                    from.slice(),
+                    average.bound_master(master),
+                    clock.slice(),
+                    RunLaunch::new(numbers.offset(), numbers.len()),
+                    weights.offset(),
+                    average.clock.offset(),
+                    call.jobs(tiles),
+                    format,
+                    call.team,
+                );
+            },
+        )
     }
 }
 

@@ -8,7 +8,7 @@ use super::store::Part;
 use crate::check;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
-use crate::ops::{HeldAverage, copy_weights, mark_change, write_average};
+use crate::ops::{AverageTarget, HeldAverage, copy_weights, mark_change, write_averages};
 use crate::rules::{Average, DEFAULT_GROUP};
 use crate::runtime::{Buffer, Placement, launch, operand};
 use crate::tensor::Holder;
@@ -38,26 +38,24 @@ impl SetAside {
 
     /// Puts the weights back in each tensor that still holds its average.
     fn restore(&self) -> Checked {
-        let spare =
-            |part: &SwappedPart| self.spare[&part.trained.dtype()].view(0..part.trained.len());
-        let expected: Vec<_> = self.parts.iter().map(spare).collect();
-        let mut launches = Vec::new();
-        for (part, expected) in self.parts.iter().zip(&expected) {
+        let device = self.marks.device();
+        for part in &self.parts {
+            let expected = &self.spare[&part.trained.dtype()].view(0..part.trained.len());
+            let target = AverageTarget { out: expected, average: &part.average, weights: None };
             // SAFETY: all four buffers have the part's length and allocations apart, and all but the
             // average have its type.
-            launches.extend(unsafe {
-                [
-                    copy_weights(expected, &part.trained, None),
-                    write_average(expected, &part.average, None),
-                    mark_change(&part.mark, &part.weights, expected),
-                ]
-            });
+            unsafe {
+                launch::run(device, &[copy_weights(expected, &part.trained, None)])?;
+                write_averages(device, [target])?;
+                launch::run(device, &[mark_change(&part.mark, &part.weights, expected)])?;
+            }
         }
+        let mut launches = Vec::new();
         for part in &self.parts {
             // SAFETY: the copy was allocated for these weights.
             launches.push(unsafe { copy_weights(&part.weights, &part.trained, Some(&part.mark)) });
         }
-        launch::run(self.marks.device(), &launches)
+        launch::run(device, &launches)
     }
 }
 
@@ -178,8 +176,8 @@ impl Optimizer {
         })
     }
 
-    /// Sets the weights aside, and puts their averages in their place, for evaluation. It does not
-    /// wait for the device.
+    /// Sets the weights aside, and puts their averages in their place, for evaluation. It waits
+    /// for the device only if an average is on the host.
     ///
     /// A tensor that has no average, or whose average has not started, keeps its weights. Until
     /// [`swap_out_average`](Self::swap_out_average), the optimizer holds a copy of the weights, and
@@ -207,15 +205,24 @@ impl Optimizer {
             let spare = longest.into_iter().map(|(dtype, len)| Ok((dtype, allocate(dtype, len)?)));
             let spare = spare.collect::<Checked<_>>()?;
 
-            // SAFETY: the copy is new, and is as the weights are. The average has their length, and
-            // its own slab.
-            let launches = parts.iter().flat_map(|part| unsafe {
-                [
-                    copy_weights(&part.trained, &part.weights, None),
-                    write_average(&part.weights, &part.average, None),
-                ]
+            let copy_all = |ends: fn(&SwappedPart) -> [&Buffer; 2]| {
+                // SAFETY: each copy is new, and is as its weights are.
+                let launches = parts
+                    .iter()
+                    .map(ends)
+                    .map(|[to, from]| unsafe { copy_weights(to, from, None) });
+                launch::run(device, &launches.collect::<Vec<_>>())
+            };
+            copy_all(|part| [&part.trained, &part.weights])?;
+            let targets = parts.iter().map(|part| AverageTarget {
+                out: &part.weights,
+                average: &part.average,
+                weights: None,
             });
-            launch::run(device, &launches.collect::<Vec<_>>())?;
+            // SAFETY: an average has the length of its weights, and its own slab.
+            if let Err(error) = unsafe { write_averages(device, targets) } {
+                return copy_all(|part| [&part.weights, &part.trained]).and(Err(error));
+            }
             self.set_aside = Some(SetAside { parts, marks, spare });
             Ok(())
         })
@@ -244,11 +251,13 @@ impl Optimizer {
     pub(crate) fn overwrite_with_averages(&mut self) -> Result<()> {
         named("keep_average", || {
             let averaged = self.averaged_parts()?;
+            let targets = averaged.iter().map(|(_, part, average)| AverageTarget {
+                out: &part.weights,
+                average,
+                weights: None,
+            });
             // SAFETY: an average has the length of its weights, and its own slab.
-            let launches = averaged
-                .iter()
-                .map(|(_, part, average)| unsafe { write_average(&part.weights, average, None) });
-            launch::run(self.device(), &launches.collect::<Vec<_>>())
+            unsafe { write_averages(self.device(), targets) }
         })
     }
 
@@ -305,7 +314,7 @@ impl Optimizer {
     }
 
     /// Writes the nearest numbers to a tensor's average into `out`, which may be f32, f16 or bf16. It
-    /// does not wait for the device.
+    /// waits for the device only if the average is on the host.
     ///
     /// Give it a copy of the weights. Before the average has started, it leaves `out` as it is. For a
     /// lent tensor it also reads the weights from `out`, to make up for steps that lacked them.
@@ -324,11 +333,13 @@ impl Optimizer {
                 let piece = out.view(part.range.start - held.start..part.range.end - held.start);
                 pieces.push((piece, average, self.trained_weights_of(part)));
             }
+            let targets = pieces.iter().map(|(out, average, weights)| AverageTarget {
+                out,
+                average,
+                weights: *weights,
+            });
             // SAFETY: each piece has its part's length, and `out` lies in nothing that the optimizer holds.
-            let launches = pieces
-                .iter()
-                .map(|(out, average, weights)| unsafe { write_average(out, average, *weights) });
-            launch::run(self.device(), &launches.collect::<Vec<_>>())
+            unsafe { write_averages(self.device(), targets) }
         })
     }
 

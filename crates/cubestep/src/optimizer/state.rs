@@ -38,7 +38,7 @@ impl Optimizer {
 
     /// A view of one of a rule's state arrays, for your own kernels. It does not wait for the device.
     ///
-    /// The array must be f32 or bf16, and fit one buffer. [`read`](Self::read) works for any array.
+    /// The array must be f32 or bf16, be on the device, and fit one buffer. [`read`](Self::read) works for any array.
     ///
     /// ```
     /// use cubestep::{AdamW, Buffer, Device, Optimizer, Options, Parameter};
@@ -69,6 +69,10 @@ impl Optimizer {
                     first: format!("a view of {name}"),
                     second: "8-bit moments".into(),
                 });
+            }
+            if self.store.buffers(index, array).iter().any(Buffer::is_on_host) {
+                let second = "state on the host; call `read`".into();
+                return Err(ErrorKind::Combination { first: format!("a view of {name}"), second });
             }
             if specs[array].role == Role::Average {
                 self.check_not_swapped()?;
@@ -107,7 +111,8 @@ impl Optimizer {
     /// `array` is `"weights"` or the name of a state array, such as `"exp_avg"`. `range` counts from the start of
     /// the whole tensor, also in a shard, and `..` means all the elements that this optimizer holds. The numbers
     /// are f32 however they are held, and weights that have a master copy are read from that copy. The master copy
-    /// of lent weights is `"master_weights"`. That copy is zero until the tensor's first step.
+    /// of lent weights is `"master_weights"`. That copy is zero until the tensor's first step, and a split master of lent
+    /// weights cannot be read.
     pub fn read(
         &self,
         tensor: &str,

@@ -1,5 +1,6 @@
 //! Adding tensors, each with what the recipe chooses for it.
 
+use super::settings::GroupList;
 use super::store::{MAX_TENSORS, Parameter, Seat};
 use super::{Optimizer, next_generation};
 use crate::check;
@@ -14,12 +15,42 @@ impl Recipe {
         device: &Device,
         parameters: impl IntoIterator<Item = Parameter<'a>>,
     ) -> Result<Optimizer> {
-        let parameters: Vec<_> = parameters.into_iter().take(MAX_TENSORS + 1).collect();
-        let tensors: Vec<_> = parameters.iter().map(Parameter::info).collect();
-        self.resolve(&tensors)?;
+        let parameters = self.whole_model(parameters)?;
         let mut optimizer = Optimizer::with_recipe(device, self)?;
         optimizer.add(parameters)?;
         Ok(optimizer)
+    }
+
+    /// `parameters`, once each choice is known to take some of them.
+    pub(super) fn whole_model<'a>(
+        &self,
+        parameters: impl IntoIterator<Item = Parameter<'a>>,
+    ) -> Result<Vec<Parameter<'a>>> {
+        let parameters: Vec<_> = parameters.into_iter().take(MAX_TENSORS + 1).collect();
+        self.resolve(&parameters.iter().map(Parameter::info).collect::<Vec<_>>())?;
+        Ok(parameters)
+    }
+
+    /// Finds a tensor its group and its row of the controls, and makes either if need be.
+    pub(super) fn seat(&self, parameter: &Parameter, groups: &mut GroupList) -> Checked<Seat> {
+        let chosen = match parameter.assignment {
+            Some(chosen) => chosen.clone(),
+            None => self.assignment_of(&parameter.info())?,
+        };
+        let mut index = groups.index_of(&chosen.group)?;
+        if let Some(decay) = chosen.weight_decay {
+            index = groups.with_decay(index, decay)?;
+        }
+        let group = &groups.list[index];
+        let precision = group.check_precision(chosen.precision.unwrap_or(group.precision))?;
+        let average = chosen.average.map(|average| group.check_average(average)).transpose()?;
+        let name = format_args!("the factor on the rate of {:?}", parameter.info().name);
+        let lr_factor = check::non_negative(name, chosen.lr_factor)?;
+        Ok(Seat {
+            row: groups.shared_row(index, lr_factor, average),
+            precision,
+            layout: chosen.layout,
+        })
     }
 }
 
@@ -42,7 +73,8 @@ impl Optimizer {
         let first = self.store.tensors.len();
         let count = (first + parameters.len()) as u64;
         check::at_most("the number of tensors", count, MAX_TENSORS as u64)?;
-        let seats = parameters.iter().map(|parameter| self.seat(parameter));
+        let seats =
+            parameters.iter().map(|parameter| self.recipe.seat(parameter, &mut self.groups));
         let seats = seats.collect::<Checked<Vec<_>>>()?;
         let room = self.controls.room_for(self.groups.controls())?;
         self.store.add(parameters, &seats, &self.groups, &self.options)?;
@@ -55,28 +87,6 @@ impl Optimizer {
         self.first_shard = self.first_shard.or(shard.map(|index| first + index));
         self.generation = next_generation();
         Ok(())
-    }
-
-    /// Finds a tensor its group and its row of the controls, and makes either if need be.
-    fn seat(&mut self, parameter: &Parameter) -> Checked<Seat> {
-        let chosen = match parameter.assignment {
-            Some(chosen) => chosen.clone(),
-            None => self.recipe.assignment_of(&parameter.info())?,
-        };
-        let mut index = self.groups.index_of(&chosen.group)?;
-        if let Some(decay) = chosen.weight_decay {
-            index = self.groups.with_decay(index, decay)?;
-        }
-        let group = &self.groups.list[index];
-        let precision = group.check_precision(chosen.precision.unwrap_or(group.precision))?;
-        let average = chosen.average.map(|average| group.check_average(average)).transpose()?;
-        let name = format_args!("the factor on the rate of {:?}", parameter.info().name);
-        let lr_factor = check::non_negative(name, chosen.lr_factor)?;
-        Ok(Seat {
-            row: self.groups.shared_row(index, lr_factor, average),
-            precision,
-            layout: chosen.layout,
-        })
     }
 
     /// See `adapter::OptimizerExt`.

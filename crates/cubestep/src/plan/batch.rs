@@ -17,6 +17,7 @@ use super::rounds::{Matrices, Turn, WorkPlan};
 use super::segment::{BatchKey, SegmentSpec, SurveySpec};
 use super::slots::{Addressed, SlotList, Slots, slot_counts};
 use super::span::Span;
+use super::stretch::SegmentPlace;
 use crate::check;
 use crate::error::{Checked, ErrorKind};
 
@@ -50,6 +51,7 @@ pub(crate) struct Batch {
     pub tiles: Range<usize>,
     /// The words of its records. Records of segments with no elements may lie among them.
     pub records: Range<usize>,
+    pub places: Vec<SegmentPlace>,
     pub weights: Slots,
     /// Empty if the gradients share the weights' slots.
     grads: Slots,
@@ -95,6 +97,7 @@ impl Batch {
         record[field::GRAD_ORIGIN] = span.origin(segment.grad.offset);
         record[field::STATE_ORIGIN] = segment.state.map_or(0, |offset| span.origin(offset));
         record[field::MASTER_ORIGIN] = segment.master.map_or(0, |offset| span.origin(offset));
+        record[field::AVERAGE_ORIGIN] = segment.average.map_or(0, |offset| span.origin(offset));
         record[field::TILES_BEFORE] = segment.elements.start / TILE;
         record[field::KEY_LOW] = segment.noise_key as u32 as usize;
         record[field::KEY_HIGH] = (segment.noise_key >> 32) as usize;
@@ -108,6 +111,13 @@ impl Batch {
         }
         self.tiles.end = tiles.end;
         self.elements += segment.elements.len();
+        self.places.push(SegmentPlace {
+            tiles,
+            positions: span.start..span.end,
+            state: record[field::STATE_ORIGIN],
+            master: record[field::MASTER_ORIGIN],
+            average: record[field::AVERAGE_ORIGIN],
+        });
         record
     }
 }
@@ -160,8 +170,12 @@ fn vectors_of(segment: &SegmentSpec, limits: &Limits) -> Vectors {
 
 fn span_of(segment: &SegmentSpec, limits: &Limits) -> Span {
     let offsets = [segment.weights.offset, segment.grad.offset];
-    let offsets =
-        offsets.into_iter().chain(segment.state).chain(segment.master).chain(segment.work);
+    let offsets = offsets
+        .into_iter()
+        .chain(segment.state)
+        .chain(segment.master)
+        .chain(segment.average)
+        .chain(segment.work);
     Span::of_update(segment.elements.len(), offsets, vectors_of(segment, limits))
 }
 
@@ -213,15 +227,21 @@ impl TableSize {
         self.tiles += (len + shift).div_ceil(TILE) as u64;
     }
 
-    /// Checks that the table fits one buffer, and that the tiles' partial sums fit another.
-    pub fn check(&self, limits: &Limits) -> Checked {
+    /// The bytes of the table, and those of the tiles' partial sums.
+    pub fn bytes(&self, limits: &Limits) -> [u64; 2] {
         // A buffer holds twice as many 16-bit elements as f32.
         let word_bytes = match address_for(2 * limits.capacity()) {
             AddressType::U32 => 4,
             AddressType::U64 => 8,
         };
         let words = self.tiles + self.parts * words_of_part(limits) as u64;
-        let bytes = (word_bytes * words).max(self.tiles * size_of::<[f32; 4]>() as u64);
+        [word_bytes * words, self.tiles * size_of::<[f32; 4]>() as u64]
+    }
+
+    /// Checks that the table fits one buffer, and that the tiles' partial sums fit another.
+    pub fn check(&self, limits: &Limits) -> Checked {
+        let [table, sums] = self.bytes(limits);
+        let bytes = table.max(sums);
         let advice = "the table describes every tensor, and must fit one buffer. Join small \
                       tensors, or share the tensors among several optimizers";
         check::at_most("the size of a step's table in bytes", bytes, limits.max_buffer_bytes)
@@ -348,6 +368,7 @@ impl Batches {
                 key: segment.key,
                 tiles: own.clone(),
                 records: record..record,
+                places: Vec::new(),
                 weights: slots(weights),
                 grads: slots(grads),
                 elements: 0,
@@ -442,6 +463,7 @@ mod tests {
             arrays: 2,
             state: Some(index * len),
             master: None,
+            average: None,
             group_offset: 3,
             noise_key: 0,
             elements: 0..len,

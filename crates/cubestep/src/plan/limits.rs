@@ -6,6 +6,9 @@ use cubecl::prelude::{AddressType, DeviceProperties};
 use cubestep_kernels::matrix::fragments::{FRAGMENT, LANES, PLANE};
 use cubestep_kernels::tile::walk::{NARROW_LANES, NARROW_UNITS, TILE, Team};
 
+use crate::backend::Backend;
+use crate::check;
+
 /// Bindings in a launch. 256 gradients fill most of the 4 KiB that CUDA and ROCm give to a kernel's
 /// arguments, at 16 bytes each with 64-bit lengths, and the rest of a step needs a few more.
 pub(crate) const MAX_BINDINGS: usize = 256 + 16;
@@ -113,6 +116,28 @@ impl Limits {
     /// These limits, without the kernel that only Hopper runs.
     pub fn portable(&self) -> Self {
         Self { nvidia: self.nvidia.min(Some(Nvidia::Ampere)), ..*self }
+    }
+
+    /// The limits that decide how much memory a run takes, as a usual device of `backend` has them.
+    pub fn typical(backend: Backend) -> Self {
+        let is_cuda = backend == Backend::Cuda;
+        let has_addresses = matches!(backend, Backend::Cuda | Backend::Rocm | Backend::Cpu);
+        Self {
+            max_buffer_bytes: check::addressable(if has_addresses { 1 << 34 } else { 1 << 31 }),
+            max_bindings: MAX_BINDINGS,
+            max_cubes: 65_535,
+            max_units: 1024,
+            is_cpu: backend == Backend::Cpu,
+            shared_bytes: 48 << 10,
+            has_matrix_cores: is_cuda,
+            halves_in_a_vector: LANES,
+            nvidia: is_cuda.then_some(Nvidia::Ampere),
+            processors: 1,
+            has_wide_registers: false,
+            has_addresses,
+            lanes: 4,
+            vector_access: true,
+        }
     }
 
     /// The most f32 that one buffer holds.

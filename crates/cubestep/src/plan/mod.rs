@@ -10,3 +10,4 @@ pub(crate) mod segment;
 pub(crate) mod slab;
 pub(crate) mod slots;
 pub(crate) mod span;
+pub(crate) mod stretch;

@@ -81,10 +81,11 @@ pub(crate) struct SegmentSpec {
     pub key: BatchKey,
     /// The number of arrays that its launches bind, as [`check_bindings`](super::batch::check_bindings) counts them.
     pub arrays: usize,
-    /// Where it begins in the rule's arrays, in the master copy and the average, and in the array with one number for
+    /// Where it begins in the rule's arrays, in the master, in the average, and in the array with one number for
     /// each tensor, if it has them.
     pub state: Option<usize>,
     pub master: Option<usize>,
+    pub average: Option<usize>,
     pub carried: Option<usize>,
     /// Where it begins in the work memory, which the planner fills in.
     pub work: Option<usize>,

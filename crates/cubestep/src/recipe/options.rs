@@ -30,6 +30,7 @@ pub struct Options {
     skip_nonfinite: bool,
     precision: Precision,
     seed: u64,
+    host_window: Option<u64>,
 }
 
 /// A limit that may be infinite. JSON would write infinity as `null`, which turns skipping off too.
@@ -113,6 +114,19 @@ impl Options {
     pub fn seed(mut self, seed: u64) -> Self {
         self.seed = seed;
         self
+    }
+
+    /// Sets the most bytes of device memory that [state on the host](Precision::on_host) passes through. The default is
+    /// 256 MiB, and the least is 49 KiB for each of a tensor's arrays.
+    #[must_use]
+    pub fn host_window(mut self, bytes: u64) -> Self {
+        self.host_window = Some(bytes);
+        self
+    }
+
+    /// The most bytes of device memory that state on the host passes through.
+    pub fn get_host_window(&self) -> u64 {
+        self.host_window.unwrap_or(256 << 20)
     }
 
     /// The norm that gradients are clipped to.

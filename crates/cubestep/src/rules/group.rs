@@ -297,7 +297,8 @@ impl Group {
             }
             Extent::FirstAxis | Extent::LastAxis | Extent::Tensor => Some(spec),
         });
-        let master = format.master.then(|| StateSpec::new(MASTER, Role::Master, Storage::F32));
+        let master = Storage::of_master(format.master)
+            .map(|held| StateSpec::new(MASTER, Role::Master, held));
         let average = format.average.then(|| StateSpec::new(AVERAGE, Role::Average, Storage::F32));
         own.chain(master)
             .chain(average)

@@ -1,13 +1,14 @@
 //! How a group's tensors hold their numbers.
 
 use cubestep_kernels::number::blocks::Code;
+use cubestep_kernels::tile::master::Master;
 use cubestep_kernels::tile::state::StateFormat;
 use serde::{Deserialize, Serialize};
 
 use crate::dtype::DType;
 use crate::tensor::state::TensorFormat;
 
-/// How a group holds its state, and how it updates weights of 16 bits. The arithmetic is always f32.
+/// How and where a group holds its state, and how it updates weights of 16 bits. The arithmetic is always f32.
 ///
 /// Give it to [`Options::precision`](crate::Options::precision) for all groups, or to
 /// [`Optimizer::set_precision`](crate::Optimizer::set_precision) for one.
@@ -25,6 +26,7 @@ pub struct Precision {
     moments: MomentType,
     f32_below: usize,
     rounding: Rounding,
+    on_host: bool,
 }
 
 /// The type of a rule's state arrays. Arrays that are not f32 are rounded stochastically, so that a slow decay does
@@ -50,12 +52,24 @@ pub enum Rounding {
     MasterWeights,
     /// There is no copy. A weight goes to either neighbour of its new value, and is right on average.
     Stochastic,
+    /// The master is split: a bf16 weight is its upper half, and the optimizer keeps only the other 16 bits. The run is
+    /// that of `MasterWeights` but for ties, in 2 bytes an element less. f16 weights are refused.
+    ///
+    /// If you write a weight, the next step starts within half a spacing of bf16 from that value.
+    Split,
+    /// As `Split`, with 8 more bits in place of 16. The master has 24 bits, and rounds stochastically.
+    Split8,
 }
 
 impl Precision {
-    /// The defaults: moments in f32, and master weights.
+    /// The defaults: moments in f32 and master weights, on the device.
     pub const fn new() -> Self {
-        Self { moments: MomentType::F32, f32_below: 4096, rounding: Rounding::MasterWeights }
+        Self {
+            moments: MomentType::F32,
+            f32_below: 4096,
+            rounding: Rounding::MasterWeights,
+            on_host: false,
+        }
     }
 
     /// Sets the type of the state arrays.
@@ -77,6 +91,22 @@ impl Precision {
     pub const fn rounding(mut self, rounding: Rounding) -> Self {
         self.rounding = rounding;
         self
+    }
+
+    /// Keeps the state, any master and any average in the host's memory. A step moves them through a
+    /// [window](crate::Options::host_window) on the device, and gives the same numbers as without this choice.
+    ///
+    /// On CUDA a step still does not wait. On other GPUs it does, so a browser refuses this choice. On the CPU it
+    /// changes nothing.
+    #[must_use]
+    pub const fn on_host(mut self) -> Self {
+        self.on_host = true;
+        self
+    }
+
+    /// Whether the state lives in the host's memory.
+    pub const fn is_on_host(&self) -> bool {
+        self.on_host
     }
 
     /// The type of the state arrays.
@@ -106,8 +136,14 @@ impl Precision {
             MomentType::Block8 if total >= self.f32_below => StateFormat::Blocks(codes),
             _ => StateFormat::F32,
         };
-        let master = weights != DType::F32 && self.rounding == Rounding::MasterWeights;
-        TensorFormat { weights, state, master, average: false }
+        let master = match self.rounding {
+            _ if weights == DType::F32 => Master::None,
+            Rounding::Stochastic => Master::None,
+            Rounding::MasterWeights => Master::Copy,
+            Rounding::Split => Master::Split,
+            Rounding::Split8 => Master::Split8,
+        };
+        TensorFormat { weights, state, master, average: false, on_host: self.on_host }
     }
 }
 

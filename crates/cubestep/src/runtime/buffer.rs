@@ -9,6 +9,7 @@ use cubecl::server::Handle;
 
 use super::capture::id_of;
 use super::device::Device;
+use super::host::HostMemory;
 use crate::check;
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named};
@@ -42,6 +43,14 @@ enum Memory {
     Foreign { handle: Handle, address: u64 },
     /// The caller's, of which only these `bytes` exist. Most such memory is lent for one step, which needs no handle.
     Callers { handle: OnceLock<Handle>, address: u64, bytes: Range<u64> },
+    /// The host's. No kernel may bind it, and no such buffer is ever handed to the caller.
+    Host(HostMemory),
+}
+
+/// CubeCL counts its ids up from 0, and these go down.
+fn id_without_handle() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(usize::MAX - 1);
+    NEXT.fetch_sub(1, Ordering::Relaxed)
 }
 
 impl Allocation {
@@ -51,6 +60,7 @@ impl Allocation {
             Memory::Callers { handle, address, bytes } => {
                 handle.get_or_init(|| self.device.handle_at(*address, bytes.clone()))
             }
+            Memory::Host(_) => self.device.witness(),
         }
     }
 
@@ -65,9 +75,13 @@ impl Allocation {
     /// The address, if the device is foreign. It never changes.
     pub(super) fn foreign_address(&self) -> Option<u64> {
         match self.memory {
-            Memory::Movable(_) => None,
+            Memory::Movable(_) | Memory::Host(_) => None,
             Memory::Foreign { address, .. } | Memory::Callers { address, .. } => Some(address),
         }
+    }
+
+    pub(super) fn host(&self) -> Option<&HostMemory> {
+        if let Memory::Host(memory) = &self.memory { Some(memory) } else { None }
     }
 
     /// An id that all views of the allocation share, adopted views included.
@@ -111,20 +125,31 @@ impl Buffer {
         bytes: Range<u64>,
         dtype: DType,
     ) -> Checked<Self> {
-        /// CubeCL counts its ids up from 0, and these go down.
-        static NEXT_ID: AtomicUsize = AtomicUsize::new(usize::MAX - 1);
         if !device.is_foreign() {
             return Err(ErrorKind::Unsupported { feature: "a way to take outside memory".into() });
         }
         let offset = bytes.start as usize / dtype.size();
         let len = bytes.end as usize / dtype.size() - offset;
         let allocation = Allocation {
-            id: NEXT_ID.fetch_sub(1, Ordering::Relaxed),
+            id: id_without_handle(),
             len: bytes.end.next_multiple_of(4) as usize,
             memory: Memory::Callers { handle: OnceLock::new(), address, bytes },
             device: device.clone(),
         };
         Ok(Self { allocation: Arc::new(allocation), dtype, offset, len })
+    }
+
+    /// Zeros in the host's memory, which reach `device` only through a [window](super::Window).
+    pub(crate) fn zeroed_on_host(device: &Device, dtype: DType, len: usize) -> Checked<Self> {
+        let bytes = len * dtype.size();
+        let memory = Memory::Host(HostMemory::new(device, bytes)?);
+        let allocation =
+            Allocation { memory, id: id_without_handle(), len: bytes, device: device.clone() };
+        Ok(Self { allocation: Arc::new(allocation), dtype, offset: 0, len })
+    }
+
+    pub(crate) fn is_on_host(&self) -> bool {
+        self.allocation.host().is_some()
     }
 
     /// The address of the first element, if the device is foreign.
@@ -223,11 +248,6 @@ impl Buffer {
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let ((space, bytes), (other_space, other_bytes)) = (self.place(), other.place());
         space == other_space && !overlap(&bytes, &other_bytes).is_empty()
-    }
-
-    /// Whether the buffer covers all the elements of its allocation.
-    pub(super) fn is_whole_allocation(&self) -> bool {
-        self.bytes() == (0..self.allocation.len)
     }
 
     pub(crate) fn is_ragged(&self) -> bool {

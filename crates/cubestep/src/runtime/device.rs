@@ -155,6 +155,11 @@ impl Device {
         Self::from_client(client)
     }
 
+    /// A handle that no work writes.
+    pub(super) fn witness(&self) -> &Handle {
+        &self.stream.witness
+    }
+
     pub(super) fn is_foreign(&self) -> bool {
         self.stream.foreign.is_some()
     }

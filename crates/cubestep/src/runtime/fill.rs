@@ -1,14 +1,15 @@
 //! Sets every element of a buffer.
 
-use cubestep_kernels::ops::fill::fill;
+use cubestep_kernels::ops::fill::{fill, replace_bits};
 
 use super::buffer::Buffer;
 use super::capture::clear_failure;
+use super::client::browser::block;
 use super::launch::{self, Binding, Launch};
 use super::operand;
 use crate::dtype::Element;
 use crate::error::{Checked, ErrorKind, Result, named};
-use crate::plan::limits::Work;
+use crate::plan::limits::{Work, address_for};
 use crate::plan::span::Span;
 use crate::runtime::launch::call_kernel;
 
@@ -21,6 +22,39 @@ impl Buffer {
         named("fill", || {
             operand::element_type("the buffer", self, T::DTYPE)?;
             self.set_all(value)
+        })
+    }
+
+    /// Sets every bit to 0, wherever the buffer lives.
+    pub(crate) fn clear(&self) -> Checked {
+        match self.is_on_host() {
+            true => block(self.with_host_bytes(|bytes| bytes.fill(0)))?,
+            false => self.set_all(0u32),
+        }
+    }
+
+    /// Replaces those bits of word number `index` that `mask` has.
+    pub(crate) fn replace_bits(&self, index: usize, mask: u32, bits: u32) -> Checked {
+        self.view(index..index + 1).change_on_device(|word| {
+            let limits = word.device().limits();
+            let address = address_for(word.end());
+            let shape = limits.shape(limits.vectors(false), Work::Scalar, 1, 0, address);
+            // SAFETY: the kernel touches only this word.
+            let launch = unsafe {
+                Launch::new(shape, [Binding::updates([word])], (), |call, [words], ()| {
+                    let count = call.jobs(1);
+                    call_kernel!(
+                        call,
+                        replace_bits::launch_unchecked,
+                        words.slice(),
+                        word.offset(),
+                        mask,
+                        bits,
+                        count
+                    );
+                })
+            };
+            launch::run(word.device(), &[launch])
         })
     }
 
@@ -58,7 +92,7 @@ impl Buffer {
         device.note_write(self.allocation().handle());
         match launch::run(device, &launches) {
             // The fill replaces every element, so an earlier failure to write this allocation does not matter.
-            Err(ErrorKind::Device { .. }) if self.is_whole_allocation() => {
+            Err(ErrorKind::Device { .. }) if self.fills_allocation() => {
                 clear_failure(device.client(), self.allocation().handle().clone().binding());
                 launch::run(device, &launches)
             }

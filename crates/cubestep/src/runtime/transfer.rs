@@ -4,8 +4,10 @@ use std::borrow::Cow;
 
 use cubecl::bytes::Bytes;
 
+use super::allocate::Placement;
 use super::buffer::Buffer;
 use super::capture::clear_failure;
+use super::client::browser::block;
 use super::operand;
 use super::wait::{Pending, blocking};
 use crate::check;
@@ -55,6 +57,9 @@ impl Buffer {
     /// Replaces the buffer's contents with `bytes`, which must be as long.
     pub(crate) fn write_bytes(&self, mut bytes: Cow<[u8]>) -> Checked {
         check::length("the slice", bytes.len(), "the buffer", self.bytes().len())?;
+        if self.is_on_host() {
+            return block(self.with_host_bytes(|own| own.copy_from_slice(&bytes)))?;
+        }
         if self.is_ragged() && !self.is_empty() {
             return self.write_ragged(&bytes);
         }
@@ -90,7 +95,10 @@ impl Buffer {
     }
 
     /// Waits for the device, and fills `out`, which is as long as the buffer, with its bytes.
-    async fn read_bytes(&self, out: &mut [u8]) -> Checked {
+    pub(super) async fn read_bytes(&self, out: &mut [u8]) -> Checked {
+        if self.is_on_host() {
+            return self.with_host_bytes(|own| out.copy_from_slice(own)).await;
+        }
         let device = self.device();
         let client = self.device().client();
         let most = if client.name().starts_with("wgpu") { WGPU_READ_BYTES } else { READ_BYTES };
@@ -107,6 +115,39 @@ impl Buffer {
                 let read = async move { Ok(client.read_async(vec![words]).await?) };
                 out.copy_from_slice(&Pending::new(device, read).wait().await?[0][within]);
             }
+        }
+        Ok(())
+    }
+
+    /// Calls `task` with the bytes of a buffer that is on the host, once the steps that use them have ended.
+    pub(super) async fn with_host_bytes<T>(&self, task: impl FnOnce(&mut [u8]) -> T) -> Checked<T> {
+        let memory = check::present("the host's memory", self.allocation().host())?;
+        if memory.pinned_address().is_some() {
+            self.device().wait_for([]).wait().await?;
+        }
+        // SAFETY: a step ends with the device waiting for its copies. No step is queued meanwhile, since a step
+        // borrows its optimizer mutably, and only that optimizer has the buffer.
+        unsafe { memory.with_bytes(|all| task(&mut all[self.bytes()])) }
+    }
+
+    /// This buffer, or a copy on the device if it is on the host.
+    pub(crate) fn on_device(&self) -> Checked<Self> {
+        if !self.is_on_host() {
+            return Ok(self.clone());
+        }
+        let copy = Self::allocate(self.device(), self.dtype(), self.len(), Placement::Caller)?;
+        copy.write_bytes(block(self.with_host_bytes(|own| own.to_vec()))??.into())?;
+        Ok(copy)
+    }
+
+    /// Lets `change` launch kernels on this buffer, or on a copy that then replaces it.
+    pub(crate) fn change_on_device(&self, change: impl FnOnce(&Self) -> Checked) -> Checked {
+        let buffer = self.on_device()?;
+        change(&buffer)?;
+        if self.is_on_host() {
+            let mut bytes = vec![0; self.bytes().len()];
+            block(buffer.read_bytes(&mut bytes))??;
+            self.write_bytes(bytes.into())?;
         }
         Ok(())
     }

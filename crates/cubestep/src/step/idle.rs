@@ -1,12 +1,13 @@
 //! The launches that move the averages of the parts that have no gradient.
 
 use cubestep_kernels::step::idle as kernels;
-use cubestep_kernels::tile::table::TilesLaunch;
 
+use super::paging::{HostArrays, Pass, Share};
 use crate::plan::batch::{AdvanceBatch, Batch, Batches};
 use crate::plan::limits::Work;
 use crate::runtime::Buffer;
 use crate::runtime::launch::{Access, Allocations, Binding, Launch, call_kernel};
+use crate::tensor::state::Role;
 
 /// The buffers that a step has for one slab's idle parts.
 pub(crate) struct IdleOperands<'a> {
@@ -17,6 +18,7 @@ pub(crate) struct IdleOperands<'a> {
     pub controls: &'a Buffer,
     /// Any master copy, and then the average.
     pub copies: Vec<&'a Buffer>,
+    pub host: Option<HostArrays<'a>>,
     pub factors: &'a Buffer,
     /// The words that each part has among the factors.
     pub stride: usize,
@@ -25,7 +27,7 @@ pub(crate) struct IdleOperands<'a> {
 pub(super) fn move_averages<'a>(slab: &IdleOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     launches.push(take_debts(slab));
     for batch in &slab.batches.list[slab.segments.batches.clone()] {
-        launches.push(pass(slab, batch));
+        push_pass(slab, batch, launches);
     }
 }
 
@@ -59,7 +61,7 @@ fn take_debts<'a>(slab: &IdleOperands<'a>) -> Launch<'a> {
     }
 }
 
-fn pass<'a>(slab: &IdleOperands<'a>, batch: &'a Batch) -> Launch<'a> {
+fn push_pass<'a>(slab: &IdleOperands<'a>, batch: &'a Batch, launches: &mut Vec<Launch<'a>>) {
     let stride = slab.stride;
     let bindings = [
         Binding::updates(slab.copies.iter().copied()),
@@ -68,13 +70,13 @@ fn pass<'a>(slab: &IdleOperands<'a>, batch: &'a Batch) -> Launch<'a> {
         Binding::reads([slab.table]),
     ];
     // SAFETY: the table was planned from the offsets and lengths of these weights, and of their places in this slab.
-    unsafe {
+    // A window holds all that its share touches.
+    let launch = |share: Share, bindings| unsafe {
         Launch::new(
-            slab.batches.shape(batch, batch.tiles.len(), Work::UpdateMany),
+            slab.batches.shape(batch, share.count, Work::UpdateMany),
             bindings,
             batch.key.formats,
             move |call, [copies, weights, factors, table], formats| {
-                let tiles = TilesLaunch::new(batch.tiles.start, call.jobs(batch.tiles.len()));
                 call_kernel!(
                     call,
                     kernels::move_averages::launch_unchecked,
@@ -83,12 +85,15 @@ fn pass<'a>(slab: &IdleOperands<'a>, batch: &'a Batch) -> Launch<'a> {
                     weights.words(),
                     factors.slice(),
                     table.slice(),
-                    tiles,
+                    share.tiles(&call),
+                    share.stretch(),
                     stride,
                     formats,
                     call.team,
                 );
             },
         )
-    }
+    };
+    let pass = Pass { batch, tiles: batch.tiles.clone(), bindings, host: slab.host };
+    pass.push(|role| role == Role::Average, launches, launch);
 }

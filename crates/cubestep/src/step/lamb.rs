@@ -20,7 +20,7 @@ pub(super) fn survey<'a>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>
     for batch in step.own_batches() {
         let mut pass = TilePass::surveying(step, batch);
         pass.formats.stores_state = survey_stores_state(batch);
-        launches.push(survey::launch::<LambUpdate>(step, pass));
+        survey::push::<LambUpdate>(step, pass, launches);
     }
 }
 
@@ -28,9 +28,9 @@ pub(super) fn update<'a>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>
     for batch in step.own_batches() {
         let mut pass = TilePass::updating(step, batch);
         pass.formats.stores_state = !survey_stores_state(batch);
-        launches.push(match survey_stores_state(batch) {
-            true => update::launch::<AfterSurvey>(step, pass),
-            false => update::launch::<LambUpdate>(step, pass),
-        });
+        match survey_stores_state(batch) {
+            true => update::push::<AfterSurvey>(step, pass, launches),
+            false => update::push::<LambUpdate>(step, pass, launches),
+        }
     }
 }

@@ -47,20 +47,20 @@ fn reads_state(batch: &Batch) -> bool {
 pub(super) fn survey<'a, U: Factored>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     for batch in step.own_batches() {
         let pass = TilePass::surveying(step, batch);
-        launches.push(match reads_state(batch) {
-            true => survey::launch::<FromLineState<U>>(step, pass),
-            false => survey::launch::<U>(step, pass),
-        });
+        match reads_state(batch) {
+            true => survey::push::<FromLineState<U>>(step, pass, launches),
+            false => survey::push::<U>(step, pass, launches),
+        }
     }
 }
 
 pub(super) fn update<'a, U: Factored>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     for batch in step.own_batches() {
         let pass = TilePass::updating(step, batch);
-        launches.push(match reads_state(batch) {
-            true => update::launch::<FromLineState<U>>(step, pass),
-            false => update::launch::<U>(step, pass),
-        });
+        match reads_state(batch) {
+            true => update::push::<FromLineState<U>>(step, pass, launches),
+            false => update::push::<U>(step, pass, launches),
+        }
     }
 }
 

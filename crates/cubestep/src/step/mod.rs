@@ -9,6 +9,7 @@ mod idle;
 mod iteration;
 mod lamb;
 mod lines;
+mod paging;
 mod pass;
 mod rule;
 mod slab;
@@ -21,6 +22,7 @@ use cubestep_kernels::rules::surveyed::lamb::LambUpdate;
 use cubestep_kernels::rules::surveyed::muon::MuonUpdate;
 pub(crate) use decide::Dynamics;
 pub(crate) use idle::IdleOperands;
+pub(crate) use paging::HostArrays;
 use rule::Kind;
 pub(crate) use rule::{KernelsId, RuleKernels};
 pub(crate) use slab::{SlabOperands, Steering, WorkMemory};
@@ -123,7 +125,7 @@ fn look_at_whole_tensors<'a>(kind: Kind, slab: &SlabOperands<'a>, launches: &mut
     }
 }
 
-/// Writes the factors of each part's update, and then updates each tile. See [`update::launch`].
+/// Writes the factors of each part's update, and then updates each tile. See [`update::push`].
 fn update_weights<'a>(kind: Kind, slab: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     match kind {
         Kind::Accumulate => update::update::<Accumulate>(slab, launches),

@@ -6,6 +6,7 @@ use cubestep_kernels::number::format::Format;
 use cubestep_kernels::step::update::Route;
 use cubestep_kernels::step::update_tile::Formats;
 use cubestep_kernels::tile::lines::LineKind;
+use cubestep_kernels::tile::master::Master;
 use cubestep_kernels::tile::state::StateFormat;
 
 use super::slab::SlabOperands;
@@ -75,7 +76,7 @@ impl<'a> TilePass<'a> {
         ];
         let formats = Formats {
             weights: work_format(batch),
-            master: false,
+            master: Master::None,
             average: false,
             ..batch.key.formats
         };

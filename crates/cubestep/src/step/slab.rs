@@ -3,6 +3,7 @@
 use cubestep_kernels::matrix::program::BUFFERS;
 use cubestep_kernels::step::layout::factor;
 
+use super::paging::HostArrays;
 use crate::plan::batch::{AdvanceBatch, Batch, Batches};
 use crate::plan::rounds::Iteration;
 use crate::runtime::Buffer;
@@ -41,6 +42,7 @@ pub(crate) struct SlabOperands<'a> {
     pub carried: Option<&'a Buffer>,
     /// The master copy and the average, as far as there are any.
     pub copies: Vec<&'a Buffer>,
+    pub host: Option<HostArrays<'a>>,
     /// The memory for surveys and lines, if the rule has a survey.
     pub scratch: Option<&'a Buffer>,
     /// NorMuon's array with a number for each output.

@@ -4,35 +4,41 @@ use std::any::TypeId;
 
 use cubestep_kernels::rules::Survey;
 use cubestep_kernels::step::survey as kernels;
-use cubestep_kernels::tile::table::{RecordsLaunch, TilesLaunch};
+use cubestep_kernels::tile::table::RecordsLaunch;
 
+use super::paging::{Pass, Share};
 use super::pass::TilePass;
 use super::slab::SlabOperands;
 use crate::plan::limits::Work;
 use crate::runtime::launch::{Binding, Launch, call_kernel};
+use crate::tensor::state::Role;
 
 /// Sums the two terms of each tile.
 pub(super) fn survey<'a, U: Survey>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     for batch in step.own_batches().iter().filter(|batch| !batch.key.is_staged()) {
-        launches.push(launch::<U>(step, TilePass::surveying(step, batch)));
+        push::<U>(step, TilePass::surveying(step, batch), launches);
     }
 }
 
-pub(super) fn launch<'a, U: Survey>(step: &SlabOperands<'a>, pass: TilePass<'a>) -> Launch<'a> {
+pub(super) fn push<'a, U: Survey>(
+    step: &SlabOperands<'a>,
+    pass: TilePass<'a>,
+    launches: &mut Vec<Launch<'a>>,
+) {
     let TilePass { batch, tiles, bindings, formats, route } = pass;
-    let shape = step.batches.shape(batch, tiles.len(), Work::Survey);
     let constants = (TypeId::of::<U>(), step.coefficients, formats, route);
+    let writes = |role| role == Role::Rule && formats.stores_state;
     // SAFETY: the table was planned from the offsets and lengths of these weights, of their places in this slab and
     // in the scratch and work memory, and of these gradients. No two parts overlap, and no gradient overlaps a part.
-    unsafe {
+    // A window holds all that its share touches.
+    let launch = |share: Share, bindings| unsafe {
         Launch::new(
-            shape,
+            step.batches.shape(batch, share.count, Work::Survey),
             bindings,
             constants,
             move |call,
                   [weights, state, extras, grads, factors, table],
                   (_, coefficients, formats, route)| {
-                let tiles = TilesLaunch::new(tiles.start, call.jobs(tiles.len()));
                 call_kernel!(
                     call,
                     kernels::survey_many::launch_unchecked::<U>,
@@ -43,7 +49,8 @@ pub(super) fn launch<'a, U: Survey>(step: &SlabOperands<'a>, pass: TilePass<'a>)
                     grads.words(),
                     factors.slice(),
                     table.slice(),
-                    tiles,
+                    share.tiles(&call),
+                    share.stretch(),
                     coefficients,
                     formats,
                     route,
@@ -51,7 +58,8 @@ pub(super) fn launch<'a, U: Survey>(step: &SlabOperands<'a>, pass: TilePass<'a>)
                 );
             },
         )
-    }
+    };
+    Pass { batch, tiles, bindings, host: step.host }.push(writes, launches, launch);
 }
 
 /// Adds up each tensor's sums, and lets the rule put their norms into the factors.

@@ -4,38 +4,44 @@ use std::any::TypeId;
 
 use cubestep_kernels::rules::Update;
 use cubestep_kernels::step::update::update_many;
-use cubestep_kernels::tile::table::TilesLaunch;
 
+use super::paging::{Pass, Share};
 use super::pass::TilePass;
 use super::slab::SlabOperands;
 use crate::plan::limits::Work;
 use crate::runtime::launch::{Access, Binding, Launch, call_kernel};
+use crate::tensor::state::Role;
 
 /// Updates the weights and the state of each part that has a gradient.
 pub(super) fn update<'a, U: Update>(step: &SlabOperands<'a>, launches: &mut Vec<Launch<'a>>) {
     for batch in step.own_batches() {
-        launches.push(launch::<U>(step, TilePass::updating(step, batch)));
+        push::<U>(step, TilePass::updating(step, batch), launches);
     }
 }
 
-pub(super) fn launch<'a, U: Update>(step: &SlabOperands<'a>, pass: TilePass<'a>) -> Launch<'a> {
+pub(super) fn push<'a, U: Update>(
+    step: &SlabOperands<'a>,
+    pass: TilePass<'a>,
+    launches: &mut Vec<Launch<'a>>,
+) {
     let TilePass { batch, tiles, bindings, formats, route } = pass;
-    let shape = step.batches.shape(batch, tiles.len(), Work::UpdateMany);
     let constants = (TypeId::of::<U>(), step.coefficients, formats, route);
     let [weights, state, extras, grads, factors, table] = bindings;
     let needs_witness = [&weights, &state, &extras].iter().all(|own| own.has_no_slots());
     let witness = Binding::planned(Access::Write, needs_witness.then_some(None));
+    let bindings = [weights, state, extras, witness, grads, factors, table];
+    let writes = |role| role != Role::Rule || formats.stores_state;
     // SAFETY: the table was planned from the offsets and lengths of these weights, of their places in this slab and
     // in the scratch and work memory, and of these gradients. No two parts overlap, and no gradient overlaps a part.
-    unsafe {
+    // A window holds all that its share touches.
+    let launch = |share: Share, bindings| unsafe {
         Launch::new(
-            shape,
-            [weights, state, extras, witness, grads, factors, table],
+            step.batches.shape(batch, share.count, Work::UpdateMany),
+            bindings,
             constants,
             move |call,
                   [weights, state, extras, witness, grads, factors, table],
                   (_, coefficients, formats, route)| {
-                let tiles = TilesLaunch::new(tiles.start, call.jobs(tiles.len()));
                 call_kernel!(
                     call,
                     update_many::launch_unchecked::<U>,
@@ -47,7 +53,8 @@ pub(super) fn launch<'a, U: Update>(step: &SlabOperands<'a>, pass: TilePass<'a>)
                     grads.words(),
                     factors.slice(),
                     table.slice(),
-                    tiles,
+                    share.tiles(&call),
+                    share.stretch(),
                     coefficients,
                     formats,
                     route,
@@ -55,5 +62,6 @@ pub(super) fn launch<'a, U: Update>(step: &SlabOperands<'a>, pass: TilePass<'a>)
                 );
             },
         )
-    }
+    };
+    Pass { batch, tiles, bindings, host: step.host }.push(writes, launches, launch);
 }

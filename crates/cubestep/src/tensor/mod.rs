@@ -4,6 +4,7 @@
 
 mod blocks;
 mod layout;
+pub(crate) mod remainders;
 mod schema;
 pub(crate) mod state;
 pub(crate) mod values;

@@ -42,6 +42,10 @@ impl TensorSchema {
         self.specs.iter().position(|spec| spec.role == role)
     }
 
+    pub fn has_split_master(&self) -> bool {
+        self.specs.iter().any(|spec| spec.storage.is_remainder())
+    }
+
     /// The range of an array that the optimizer holds. Only an array with a number for each element is sharded.
     pub fn range_of(&self, spec: &StateSpec) -> Range<usize> {
         match spec.extent {

@@ -3,6 +3,7 @@
 use cubestep_kernels::number::blocks::Code;
 use cubestep_kernels::number::format::Format;
 use cubestep_kernels::step::update_tile::Formats;
+use cubestep_kernels::tile::master::Master;
 use cubestep_kernels::tile::state::StateFormat;
 use serde::{Deserialize, Serialize};
 
@@ -31,13 +32,18 @@ impl StateSpec {
     pub fn new(name: &'static str, role: Role, storage: Storage) -> Self {
         Self { name, role, storage, extent: Extent::Element, initial: 0.0 }
     }
+
+    /// The forward pass needs the weights, and arrays for rows, columns or whole tensors are small.
+    pub fn can_live_on_host(&self) -> bool {
+        self.extent == Extent::Element && self.role != Role::Weights
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
     /// The rule's own state, such as a moment.
     Rule,
-    /// The f32 copy of 16-bit weights.
+    /// The f32 copy of 16-bit weights, or their remainders.
     Master,
     /// The exponential average of the weights, in f32.
     Average,
@@ -59,6 +65,9 @@ pub(crate) enum Storage {
     F16,
     Bf16,
     Block8(Code),
+    /// The [remainders](super::remainders) of a split master, in 16 bits or in 8.
+    Remainder16,
+    Remainder8,
 }
 
 impl Storage {
@@ -70,19 +79,36 @@ impl Storage {
         }
     }
 
+    pub fn of_master(master: Master) -> Option<Self> {
+        match master {
+            Master::None => None,
+            Master::Copy => Some(Self::F32),
+            Master::Split => Some(Self::Remainder16),
+            Master::Split8 => Some(Self::Remainder8),
+        }
+    }
+
+    pub fn is_remainder(self) -> bool {
+        matches!(self, Self::Remainder16 | Self::Remainder8)
+    }
+
     /// The type of the buffer that holds such an array.
     pub fn dtype(self) -> DType {
         match self {
             Self::F32 => DType::F32,
             Self::F16 => DType::F16,
-            Self::Bf16 => DType::Bf16,
-            Self::Block8(_) => DType::U32,
+            Self::Bf16 | Self::Remainder16 => DType::Bf16,
+            Self::Block8(_) | Self::Remainder8 => DType::U32,
         }
     }
 
     /// The length of the buffer that holds `len` numbers.
     pub fn buffer_len(self, len: usize) -> usize {
-        if let Self::Block8(_) = self { blocks::words(len) } else { len }
+        match self {
+            Self::Block8(_) => blocks::words(len),
+            Self::Remainder8 => len.div_ceil(4),
+            _ => len,
+        }
     }
 
     pub fn bytes(self, len: usize) -> usize {
@@ -148,17 +174,28 @@ impl Extent {
 pub(crate) struct TensorFormat {
     pub weights: DType,
     pub state: StateFormat,
-    pub master: bool,
+    pub master: Master,
     pub average: bool,
+    /// Whether the arrays that [can](StateSpec::can_live_on_host) live on the host do.
+    pub on_host: bool,
 }
 
 impl TensorFormat {
-    pub const F32: Self =
-        Self { weights: DType::F32, state: StateFormat::F32, master: false, average: false };
+    pub const F32: Self = Self {
+        weights: DType::F32,
+        state: StateFormat::F32,
+        master: Master::None,
+        average: false,
+        on_host: false,
+    };
 
     /// Whether every array is f32.
     pub fn is_f32(self) -> bool {
-        Self { average: false, ..self } == Self::F32
+        Self { average: false, on_host: false, ..self } == Self::F32
+    }
+
+    pub fn keeps_on_host(self, spec: &StateSpec) -> bool {
+        self.on_host && spec.can_live_on_host()
     }
 
     pub fn with_grad(self, grad: DType) -> Formats {

@@ -6,8 +6,8 @@ use std::ops::Range;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::blocks;
 use super::state::Storage;
+use super::{blocks, remainders};
 
 /// `len` numbers as `storage` holds them. In 8 bits, they begin at the start of a tile.
 pub(crate) struct Values<'a> {
@@ -47,6 +47,15 @@ impl<'a> Values<'a> {
                 Cow::Owned(halves.into_flattened())
             }
             Storage::Block8(code) => Cow::Owned(blocks::encode(numbers, code)),
+            Storage::Remainder16 => Cow::Owned(
+                each.flat_map(|&number| remainders::remainder_of(number).to_le_bytes()).collect(),
+            ),
+            Storage::Remainder8 => {
+                let mut bytes: Vec<_> =
+                    each.map(|&number| remainders::byte_of(number) as u8).collect();
+                bytes.resize(storage.bytes(numbers.len()), 0);
+                Cow::Owned(bytes)
+            }
         };
         Self { storage, len: numbers.len(), bytes }
     }
@@ -58,6 +67,15 @@ impl<'a> Values<'a> {
             Storage::F16 => Cow::Owned(elements::<f16>(&self.bytes).to_f32_vec()),
             Storage::Bf16 => Cow::Owned(elements::<bf16>(&self.bytes).to_f32_vec()),
             Storage::Block8(code) => Cow::Owned(blocks::decode(&self.bytes, self.len, code)),
+            Storage::Remainder16 => elements::<i16>(&self.bytes)
+                .iter()
+                .copied()
+                .map(remainders::without_weight)
+                .collect(),
+            Storage::Remainder8 => {
+                let halves = self.bytes[..self.len].iter().map(|&byte| i16::from(byte as i8) << 8);
+                halves.map(remainders::without_weight).collect()
+            }
         }
     }
 

@@ -4,6 +4,7 @@
 //! not add up, and a failure names the call that caused it.
 
 pub mod number;
+mod split;
 pub mod storage;
 
 use std::collections::BTreeMap;
@@ -15,7 +16,7 @@ use super::program::{Form, Lending, Tensor};
 use super::rules::{Arrays, Moment, Needs, Operands, Rule, Step, per_element};
 use crate::halves::rounded;
 use number::{MAX, NORM_ERROR, Number};
-use storage::{blocks, round_state, round_weights};
+use storage::{blocks, round_state, round_to_24_bits, round_weights};
 
 /// The relative error of the share that an average owes, which is a power that is formed in f32.
 pub const OWED_ERROR: f64 = 1e-6;
@@ -38,6 +39,7 @@ pub struct Member {
     pub holder: Holder,
     pub dtype: DType,
     pub has_master: bool,
+    pub rounding: Rounding,
     pub has_average: bool,
     pub moments: MomentType,
     pub arrays: Arrays,
@@ -121,7 +123,8 @@ impl Member {
             tensor,
             holder,
             dtype,
-            has_master: dtype != DType::F32 && format.rounding == Rounding::MasterWeights,
+            has_master: dtype != DType::F32 && format.rounding != Rounding::Stochastic,
+            rounding: format.rounding,
             has_average: format.average.is_some(),
             moments: if tensor.len < format.f32_below { MomentType::F32 } else { format.moments },
             arrays: if tensor.matrix.is_some() { rule.matrix_arrays() } else { rule.arrays() },
@@ -143,17 +146,46 @@ impl Member {
         round_state(self.moments, &self.arrays[..count], &mut state[..count], together);
     }
 
-    /// The weights after the optimizer is given `values` for them.
-    pub fn taking(&self, values: &[f32]) -> Vec<Number> {
-        if self.has_master { exactly(values) } else { exactly(&rounded(self.dtype, values)) }
+    pub fn is_split(&self) -> bool {
+        self.has_master && self.rounding != Rounding::MasterWeights
     }
 
-    /// The master copy where `buffer` is its rounding, and elsewhere what the caller has put there.
+    fn has_24_bits(&self) -> bool {
+        self.has_master && self.rounding == Rounding::Split8
+    }
+
+    /// The buffer of weights whose exact numbers are `values`.
+    pub fn nearest(&self, values: &[f32]) -> Vec<f32> {
+        match self.is_split() {
+            true => values.iter().copied().map(split::weight_of).collect(),
+            false => rounded(self.dtype, values),
+        }
+    }
+
+    /// The weights after the optimizer is given `values` for them.
+    pub fn taking(&self, values: &[f32]) -> Vec<Number> {
+        let mut weights =
+            if self.has_master { exactly(values) } else { exactly(&self.nearest(values)) };
+        if self.has_24_bits() {
+            round_to_24_bits(&mut weights);
+        }
+        weights
+    }
+
+    /// The master copy where `buffer` is its rounding, and elsewhere what the caller has put there. A remainder counts
+    /// from whatever `buffer` holds.
     pub fn reconciled(&self, master: &[f32], buffer: &[f32]) -> Vec<f32> {
-        let same = |a: f32, b: f32| a.to_bits() == b.to_bits();
         let each = master.iter().zip(rounded(self.dtype, master)).zip(buffer);
-        each.map(|((&master, nearest), &own)| if same(nearest, own) { master } else { own })
-            .collect()
+        let exact = |((&master, nearest), &own): ((&f32, f32), &f32)| {
+            if !self.is_split() && nearest.to_bits() == own.to_bits() {
+                master
+            } else if self.is_split() || self.dtype == DType::Bf16 && split::is_remainder(master) {
+                split::joined(own, master)
+            } else {
+                own
+            }
+        };
+        each.map(exact).collect()
     }
 
     /// The tensor when it has just been added with `values`.
@@ -299,18 +331,28 @@ impl Held {
         if is_rounded {
             round_weights(dtype, &mut weights);
         }
-        let norm_wise = (slack > 0.0 && !is_rounded).then_some((narrower, slack));
+        if self.member.has_24_bits() {
+            round_to_24_bits(&mut weights);
+        }
+        let norm_wise =
+            (slack > 0.0 && !is_rounded && !self.member.has_24_bits()).then_some((narrower, slack));
         Wanted { weights, norm_wise, state, average, owed: 0.0, steps: count }
     }
 
     /// The tensor after it has loaded a checkpoint of `saved`.
     pub fn loaded(&self, saved: &Self) -> Wanted {
         let member = &self.member;
-        let weights = match (member.holder, saved.member.holder, &saved.master) {
+        let was_split = saved.member.is_split();
+        let untied = |&master: &f32| match was_split == member.is_split() {
+            true => master,
+            false => split::untied(master, was_split),
+        };
+        let master = saved.master.as_ref().map(|master| Vec::from_iter(master.iter().map(untied)));
+        let weights = match (member.holder, saved.member.holder, &master) {
             (Holder::Owned, ..) => member.taking(&saved.weights),
             (Holder::Adopted, Holder::Adopted, Some(master)) => member.taking(master),
             (.., Some(master)) if member.has_master => {
-                exactly(&member.reconciled(master, &self.buffer))
+                member.taking(&member.reconciled(master, &self.buffer))
             }
             _ => exactly(&self.buffer),
         };

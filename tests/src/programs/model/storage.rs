@@ -16,6 +16,9 @@ struct Grid {
 const F16: Grid = Grid { fraction_bits: 10, least_normal: 1.0 / 16_384.0, largest: 65_504.0 };
 const BF16: Grid =
     Grid { fraction_bits: 7, least_normal: TINY, largest: f32::from_bits(0x7f7f_0000) as f64 };
+/// A split master with 8 more bits.
+const BITS_24: Grid =
+    Grid { fraction_bits: 15, least_normal: TINY, largest: f32::from_bits(0x7f7f_ff00) as f64 };
 /// The 8-bit codes, and those of the first and second moments of a block whose numbers lie far apart.
 const EIGHTHS: Grid =
     Grid { fraction_bits: 3, least_normal: TINY, largest: f32::from_bits(0x7f70_0000) as f64 };
@@ -59,6 +62,11 @@ pub fn round_weights(dtype: DType, weights: &mut [Number]) {
         _ => return,
     };
     weights.iter_mut().for_each(|weight| *weight = grid.neighbours(*weight));
+}
+
+/// Widens a master to what 24 bits may hold of it.
+pub fn round_to_24_bits(master: &mut [Number]) {
+    master.iter_mut().for_each(|number| *number = BITS_24.neighbours(*number));
 }
 
 /// Widens a tensor's new state to what `moments` may hold of it. A step codes a block's arrays `together`, and a

@@ -162,7 +162,9 @@ impl Run<'_> {
             for i in both.filter(|&i| values[i].to_bits() != held.buffer[i].to_bits()) {
                 // A master copy that an earlier write or a load set aside counts again if this value is
                 // its rounding. Where the master counts now, the new value must replace it.
-                let set_aside = member.has_master && held.weights[i] == held.buffer[i];
+                // A split master keeps its remainder in any case.
+                let set_aside =
+                    member.is_split() || member.has_master && held.weights[i] == held.buffer[i];
                 let value = Number::exactly(values[i]);
                 wanted.weights[i] =
                     if set_aside { rounding_to(member.dtype, values[i]) } else { value };

@@ -2,11 +2,16 @@
 
 use super::plan::BoundPlan;
 use crate::optimizer::settings::Controls;
-use crate::optimizer::store::Parts;
+use crate::optimizer::store::{Parts, StateSlab};
 use crate::recipe::{DynamicScale, Options};
 use crate::runtime::launch::Allocations;
-use crate::step::{Clocks, Dynamics, IdleOperands, SlabOperands, Steering, WholeStep};
+use crate::step::{Clocks, Dynamics, HostArrays, IdleOperands, SlabOperands, Steering, WholeStep};
 use crate::tensor::state::{Extent, Role};
+
+fn host_arrays<'a>(slab: &'a StateSlab, parts: &'a Parts) -> Option<HostArrays<'a>> {
+    let window = parts.scratch.window.as_deref().filter(|_| slab.format.on_host)?;
+    Some(HostArrays { specs: &slab.specs, arrays: &slab.arrays, window })
+}
 
 impl BoundPlan {
     /// An optimizer's step. Unless it `ticks`, the averages do not count it, as with the later pieces
@@ -47,6 +52,7 @@ impl BoundPlan {
                 allocations: step.allocations,
                 controls: &controls.values,
                 copies: slab.copies().collect(),
+                host: host_arrays(slab, parts),
                 factors: &slab.factors,
                 stride: slab.factors_stride(),
             }
@@ -77,6 +83,7 @@ impl BoundPlan {
                 lines: own(Extent::Row).chain(own(Extent::Column)).collect(),
                 carried: own(Extent::Tensor).next(),
                 copies: slab.copies().collect(),
+                host: host_arrays(slab, parts),
                 scratch: parts.scratch.words.as_ref().filter(|_| slab.kernels.id.has_survey),
                 variances: slab.variances().map(|array| &slab.arrays[array]),
                 iteration: slab.kernels.id.iteration.zip(parts.scratch.memory.as_ref()),

@@ -7,7 +7,7 @@ use super::parts::Part;
 use super::tensors::Store;
 use crate::check;
 use crate::checkpoint::Arrays;
-use crate::error::Checked;
+use crate::error::{Checked, ErrorKind};
 use crate::plan::span::overlap;
 use crate::runtime::Buffer;
 use crate::tensor::Holder;
@@ -21,6 +21,15 @@ impl Store {
         let tensor = &self.tensors[tensor];
         let array = match (name, tensor.holder) {
             (WEIGHTS, Holder::Lent) => None,
+            (MASTER, Holder::Lent) if tensor.has_split_master() => {
+                return Err(ErrorKind::Misuse {
+                    cause: format!(
+                        "half of the master of {:?} is in its lent weights",
+                        tensor.name
+                    ),
+                    remedy: "use the weights themselves, or `Rounding::MasterWeights`".into(),
+                });
+            }
             (MASTER, Holder::Owned | Holder::Adopted) => tensor.array_with(Role::Weights),
             _ => tensor.specs.iter().position(|spec| spec.name == name),
         };

@@ -1,29 +1,24 @@
 //! Adds tensors: they are checked, cut into parts, placed in slabs, and given their first values.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use cubestep_kernels::step::layout::factor;
 
 use super::array::HeldArray;
+use super::new_tensor::{NewTensor, Seat};
 use super::parameter::{InitialWeights, Parameter};
 use super::parts::Part;
-use super::slab::{StateSlab, bound_arrays};
+use super::slab::StateSlab;
 use super::tensors::{SlabKind, Store};
 use crate::check;
 use crate::error::{Checked, ErrorKind};
 use crate::optimizer::settings::GroupList;
-use crate::plan::batch::check_bindings;
-use crate::plan::rounds::Matrices;
 use crate::plan::segment::SurveyPlace;
-use crate::plan::slab::{LINE, PartSize, SlabLayout, SlabOffsets, SlabSize};
-use crate::plan::span::pieces;
+use crate::plan::slab::{SlabLayout, SlabOffsets, SlabSize};
 use crate::recipe::Options;
-use crate::rules::{Group, Precision};
-use crate::runtime::{Buffer, DisjointRanges, Quoted, operand};
-use crate::tensor::state::{Role, TensorFormat};
-use crate::tensor::{Holder, MatrixLayout, TensorSchema};
+use crate::runtime::{DisjointRanges, Quoted, check_host_room, operand};
+use crate::tensor::state::Role;
 
 /// The most tensors in an optimizer.
 pub const MAX_TENSORS: usize = 100_000;
@@ -34,25 +29,6 @@ const MAX_PARTS: u64 = 1 << 20;
 /// A call of `add` with up to this many elements is *small*. It uses the spare room in the slabs of earlier small
 /// calls.
 const SMALL_CALL: usize = 1 << 20;
-
-/// What a new tensor is trained with.
-pub(in crate::optimizer) struct Seat {
-    /// The index of the tensor's row among those of the groups.
-    pub row: usize,
-    pub precision: Precision,
-    pub layout: MatrixLayout,
-}
-
-/// A tensor that has been checked.
-struct NewTensor<'a> {
-    parameter: &'a Parameter<'a>,
-    schema: TensorSchema,
-    group: &'a Group,
-    group_offset: usize,
-    format: TensorFormat,
-    /// What its rule iterates, if that is Muon.
-    matrices: Option<Matrices>,
-}
 
 /// A slab that this call puts parts in.
 struct Target {
@@ -74,38 +50,6 @@ struct Placed {
 }
 
 impl NewTensor<'_> {
-    fn size(&self, elements: usize) -> PartSize<'_> {
-        let offset = self
-            .parameter
-            .adopted_weights()
-            .filter(|_| self.format.is_f32())
-            .map_or(0, Buffer::offset);
-        PartSize {
-            elements,
-            shape: self.schema.shape.as_deref(),
-            owns_weights: self.parameter.holder() == Holder::Owned,
-            shift: offset % LINE,
-        }
-    }
-
-    fn bytes(&self) -> u64 {
-        let size = self.size(self.schema.range.len());
-        self.schema
-            .specs
-            .iter()
-            .map(|spec| (size.buffer_len(spec) * spec.storage.dtype().size()) as u64)
-            .sum()
-    }
-
-    fn kind(&self) -> SlabKind {
-        SlabKind {
-            kernels: self.group.kernels.id,
-            coefficients: self.group.coefficients(),
-            format: self.format,
-            extents: self.schema.specs.iter().map(|spec| spec.extent).collect(),
-        }
-    }
-
     /// The part at `placed` in `slab`, with its first values written.
     fn start(
         &self,
@@ -157,7 +101,8 @@ impl Store {
         groups: &GroupList,
         options: &Options,
     ) -> Checked {
-        let tensors = self.check(parameters, seats, groups)?;
+        let tensors = NewTensor::all(parameters, seats, groups, self.parts.device.limits())?;
+        self.check(&tensors)?;
         let is_small =
             tensors.iter().map(|tensor| tensor.schema.range.len()).fold(0, usize::saturating_add)
                 <= SMALL_CALL;
@@ -165,12 +110,10 @@ impl Store {
         let device = &self.parts.device;
         let mut scratch = self.parts.scratch.clone();
         let surveys = placed.iter().map(|Placed { tensor, elements, .. }| {
-            let NewTensor { parameter, group, schema, matrices, .. } = &tensors[*tensor];
-            scratch.table.add(elements.len(), parameter.holder() == Holder::Owned, device.limits());
-            scratch.place(device, group.kernels.id, schema, matrices.as_ref(), elements.len())
+            tensors[*tensor].count_in(&mut scratch, elements.len(), device.limits())
         });
         let surveys: Vec<_> = surveys.collect();
-        scratch.allocate(device)?;
+        scratch.allocate(device, options)?;
 
         let mut slabs = Vec::new();
         let mut indices = Vec::new();
@@ -223,23 +166,15 @@ impl Store {
         Ok(())
     }
 
-    fn check<'a>(
-        &self,
-        parameters: &'a [Parameter<'a>],
-        seats: &[Seat],
-        groups: &'a GroupList,
-    ) -> Checked<Vec<NewTensor<'a>>> {
+    /// Checks `tensors` against those that the optimizer has, and against the device's room and the host's.
+    fn check(&self, tensors: &[NewTensor]) -> Checked {
         let device = &self.parts.device;
-        let mut names = HashSet::new();
         let mut written = DisjointRanges::default();
-        let mut specs = HashMap::new();
-        let tensors = parameters.iter().zip(seats).map(|(parameter, seat)| {
+        for NewTensor { parameter, .. } in tensors {
             let name = &parameter.name;
-            check::name("a tensor's name", name)?;
-            if self.parts.has(name) || !names.insert(name) {
+            if self.parts.has(name) {
                 return Err(ErrorKind::Duplicate { name: format!("tensor {name:?}") });
             }
-            check::float_type(Quoted(name), parameter.dtype)?;
             if let Some(weights) = parameter.adopted_weights() {
                 operand::typed(Quoted(name), weights, device, parameter.dtype)?;
                 let end = weights.bytes().end as u64;
@@ -251,56 +186,14 @@ impl Store {
                 self.parts.written.avoid(Quoted(name), weights)?;
                 written.claim(Quoted(name), weights)?;
             }
-            let row = &groups.rows[seat.row];
-            let group = &groups.list[row.group];
-            if parameter.holder() != Holder::Owned || group.needs_one_part {
-                // Such a tensor cannot be cut, and its state or its gradient may be f32.
-                let bytes = (parameter.len() as u64).saturating_mul(size_of::<f32>() as u64);
-                check::at_most(
-                    format_args!("the size of {name:?} in bytes, as f32,"),
-                    bytes,
-                    device.max_buffer_bytes(),
-                )?;
-            }
-            let (range, total) = parameter.elements()?;
-            if group.needs_whole_tensors() && !range.is_empty() && range.len() != total {
-                let second = format!("the rule {:?}, which needs whole tensors", group.rule);
-                return Err(ErrorKind::Combination {
-                    first: format!("a shard of {name:?}"),
-                    second,
-                });
-            }
-            let is_factored = group.is_factored(name, parameter.shape.as_deref())?;
-            let iterated = group.kernels.id.iteration.zip(parameter.shape.as_deref());
-            let matrices = iterated.map(|(iteration, shape)| {
-                Matrices::of(name, shape, &seat.layout, &iteration, device.limits())
-            });
-            let matrices = matrices.transpose()?;
-            let rank = iterated.map(|(_, shape)| shape.len());
-            let layout = rank.map_or_else(MatrixLayout::default, |rank| seat.layout.settled(rank));
-            let format = TensorFormat {
-                average: groups.average_of(row).is_some(),
-                ..group.format_of(seat.precision, parameter.dtype, total, is_factored)
-            };
-            let specs = specs
-                .entry((row.group, format, is_factored, layout.is_stack()))
-                .or_insert_with(|| group.specs(format, is_factored, layout.is_stack()));
-            check_bindings(bound_arrays(specs, group.kernels.id), device.limits())?;
-            let schema = TensorSchema {
-                name: name.clone(),
-                group: group.name.clone(),
-                range,
-                total,
-                shape: parameter.shape.clone(),
-                layout,
-                holder: if parameter.is_saved { Holder::Owned } else { parameter.holder() },
-                specs: Arc::clone(specs),
-            };
-            Ok(NewTensor { parameter, schema, group, group_offset: row.offset, format, matrices })
-        });
-        let tensors = tensors.collect::<Checked<Vec<_>>>()?;
-
-        device.check_room(tensors.iter().map(NewTensor::bytes).fold(0, u64::saturating_add))?;
+        }
+        let bytes = |on_host: bool| {
+            let arrays = tensors.iter().flat_map(NewTensor::arrays);
+            let wanted = arrays.filter(|array| array.is_on_host == on_host);
+            wanted.map(|array| array.bytes).fold(0, u64::saturating_add)
+        };
+        device.check_room(bytes(false))?;
+        check_host_room(bytes(true))?;
         let cuts = tensors
             .iter()
             .map(|tensor| tensor.schema.range.len().div_ceil(device.limits().max_piece()));
@@ -308,8 +201,7 @@ impl Store {
             "the number of parts",
             (self.parts.list.len() + cuts.sum::<usize>()) as u64,
             MAX_PARTS,
-        )?;
-        Ok(tensors)
+        )
     }
 
     /// Cuts `tensors` into parts, and finds each a place. It allocates nothing.
@@ -320,13 +212,8 @@ impl Store {
         let mut placed = Vec::new();
         for (index, tensor) in tensors.iter().enumerate() {
             let kind = tensor.kind();
-            let len = tensor.schema.range.len();
             let specs = &tensor.schema.specs;
-            let cuts: Vec<_> = match len <= limits.capacity() {
-                true => std::iter::once(0..len).collect(),
-                false => pieces(len, limits.max_piece()).collect(),
-            };
-            for elements in cuts {
+            for elements in tensor.cuts(limits) {
                 // Any part fits an empty slab, so the loop ends once it has opened a new slab.
                 let (target, offsets) = loop {
                     let last = latest.get(&kind).copied();

@@ -1,13 +1,14 @@
 //! The clocks of the averages, which note what an average owes for steps that were not given its lent weights.
 
 use cubestep_kernels::step::layout::{clock, factor};
+use cubestep_kernels::tile::master::Master;
 
 use super::parts::Part;
 use super::tensors::Store;
 use crate::checkpoint::ClockRecord;
 use crate::error::Checked;
 use crate::ops::{HeldAverage, pay_debt};
-use crate::runtime::{Buffer, launch};
+use crate::runtime::Buffer;
 use crate::tensor::Holder;
 use crate::tensor::state::Role;
 
@@ -38,6 +39,7 @@ impl Store {
             numbers: self.array_of(part, Role::Average)?,
             clock: slab.factors_of(&part.offsets, factor::CLOCK..factor::CLOCK + clock::COUNT),
             master: self.array_of(part, Role::Master),
+            master_kind: slab.format.master,
             dtype: part.weights.dtype(),
         })
     }
@@ -77,22 +79,26 @@ impl Store {
         averages.try_for_each(|average| average.clock.copy_from(&words))
     }
 
-    /// Makes every average owe the whole of its weights, and so equal them.
+    /// Makes every average owe the whole of its weights, and so equal them. The weights have been replaced, so any
+    /// remainders are not theirs.
     pub fn owe_all(&self) -> Checked {
         let mut averages = self.parts.list.iter().filter_map(|part| self.average_of(part));
-        averages.try_for_each(|average| set_debt(&average, 1.0))
+        averages.try_for_each(|average| {
+            let remainders =
+                average.master.as_ref().filter(|_| average.master_kind != Master::Copy);
+            remainders.map_or(Ok(()), Buffer::clear)?;
+            set_debt(&average, 1.0)
+        })
     }
 
     /// Moves a tensor's average by all that it owes, so that its array can be used as it stands. The
     /// weights of a lent tensor are out of reach, so its debt is forgiven.
     pub fn settle_average(&self, tensor: usize) -> Checked {
-        let device = &self.parts.device;
         for part in self.parts.of_tensor(tensor) {
             let Some(average) = self.average_of(part) else { continue };
             if part.holder != Holder::Lent {
                 // SAFETY: an average has the length of its weights, and an allocation apart.
-                let launch = unsafe { pay_debt(&average, &part.weights) };
-                launch::run(device, &[launch])?;
+                unsafe { pay_debt(&average, &part.weights) }?;
             }
             set_debt(&average, 0.0)?;
         }

@@ -1,6 +1,8 @@
 //! The memory that rules need within a step, and that holds nothing between steps. It is allocated as tensors are
 //! added, so a step allocates none.
 
+use std::sync::Arc;
+
 use cubestep_kernels::matrix::program::MATRIX_BUFFERS;
 use cubestep_kernels::step::survey;
 use cubestep_kernels::tile::lines::LineKind;
@@ -15,7 +17,9 @@ use crate::plan::limits::Limits;
 use crate::plan::lines;
 use crate::plan::rounds::{Matrices, WorkPlan, WorkRoom};
 use crate::plan::segment::SurveyPlace;
-use crate::runtime::{Buffer, Device};
+use crate::plan::stretch::{WindowPlan, WindowSize};
+use crate::recipe::Options;
+use crate::runtime::{Buffer, Device, Window};
 use crate::step::{KernelsId, WorkMemory};
 use crate::tensor::TensorSchema;
 use crate::tensor::state::Extent;
@@ -32,6 +36,8 @@ pub(in crate::optimizer) struct Scratch {
     pub memory: Option<WorkMemory>,
     /// The size of the largest table. Each plan allocates its own table.
     pub table: TableSize,
+    pub window_plan: WindowPlan,
+    pub window: Option<Arc<Window>>,
 }
 
 /// The kind of the lines of `tensor`, whose matrices have `rows` and `columns`, if they have state.
@@ -55,7 +61,7 @@ impl Scratch {
     /// must follow.
     pub fn place(
         &mut self,
-        device: &Device,
+        limits: &Limits,
         kernels: KernelsId,
         tensor: &TensorSchema,
         matrices: Option<&Matrices>,
@@ -70,21 +76,33 @@ impl Scratch {
             (None, &[.., rows, columns]) => (rows, columns),
             (None, _) => (1, 0),
         };
-        let matrices = matrices.map(|own| self.work.add(own, device.limits()));
+        let matrices = matrices.map(|own| self.work.add(own, limits));
 
         let sums = self.used / 4;
         // A part that begins off a vector boundary may have one more tile.
         let lines = self.used.saturating_add(survey::scratch_words(len / TILE + 2));
-        let line_kind = line_kind(tensor, kernels, (rows, columns), device.limits());
+        let line_kind = line_kind(tensor, kernels, (rows, columns), limits);
         let of_lines =
             line_kind.map_or(0, |own| own.scratch_words(len / (rows * columns), rows, columns));
         self.used = lines.saturating_add(of_lines.next_multiple_of(4));
         Some(SurveyPlace { rows, columns, sums, lines, matrices, line_kind })
     }
 
+    /// The bytes that [`allocate`](Self::allocate) would take from nothing, and those of a step's plan.
+    pub fn wanted_bytes(&self, limits: &Limits, options: &Options) -> Checked<u64> {
+        let window = self.window_plan.size(options.get_host_window(), limits)?;
+        let [table, sums] = self.table.bytes(limits);
+        let work = self.work.wanted_room(limits).bytes();
+        Ok(4 * self.used as u64 + work + window.map_or(0, WindowSize::bytes) + table + sums)
+    }
+
     /// Checks that any step can be planned, and allocates whatever has become too small.
-    pub fn allocate(&mut self, device: &Device) -> Checked {
+    pub fn allocate(&mut self, device: &Device, options: &Options) -> Checked {
         self.table.check(device.limits())?;
+        let size = self.window_plan.size(options.get_host_window(), device.limits())?;
+        if size != self.window.as_ref().map(|window| window.size) {
+            self.window = size.map(|size| Window::new(device, size).map(Arc::new)).transpose()?;
+        }
         let held = self.words.as_ref().map_or(0, Buffer::len);
         let most = MAX_WORDS.min(device.limits().capacity() as u64);
         if self.used > held {
@@ -134,6 +152,6 @@ impl Scratch {
     pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
         let work = self.memory.iter();
         let work = work.flat_map(|work| work.buffers.iter().chain([&work.stage, &work.signals]));
-        work.chain(&self.words)
+        work.chain(&self.words).chain(self.window.iter().flat_map(|window| &window.buffers))
     }
 }

@@ -56,9 +56,13 @@ impl StateSlab {
         specs: Arc<[StateSpec]>,
         layout: SlabLayout,
     ) -> Checked<Self> {
-        let (zeros, room) = (|dtype, len| Buffer::zeroed(device, dtype, len), &layout.room);
+        let zeros = |dtype, len| Buffer::zeroed(device, dtype, len);
+        let room = &layout.room;
         let arrays =
-            specs.iter().zip(&room.arrays).map(|(spec, &len)| zeros(spec.storage.dtype(), len));
+            specs.iter().zip(&room.arrays).map(|(spec, &len)| match format.keeps_on_host(spec) {
+                true => Buffer::zeroed_on_host(device, spec.storage.dtype(), len),
+                false => zeros(spec.storage.dtype(), len),
+            });
         Ok(Self {
             kernels,
             coefficients,
@@ -109,7 +113,7 @@ impl StateSlab {
     }
 
     /// Where a part begins in the first array with `role` and `extent`. An update takes one offset for all of a rule's
-    /// arrays of elements, and one for the master copy and the average.
+    /// arrays of elements.
     pub fn offset_of(&self, role: Role, extent: Extent, offsets: &SlabOffsets) -> Option<usize> {
         Some(
             offsets.arrays

@@ -18,6 +18,7 @@ pub(crate) enum Access {
 }
 
 /// The buffers of one argument of a kernel, each in a *slot*.
+#[derive(Clone)]
 pub(crate) struct Binding<'a> {
     /// `None` is a slot that is never touched.
     pub(super) slots: Vec<Option<&'a Buffer>>,
@@ -70,6 +71,17 @@ impl<'a> Binding<'a> {
     /// The `count` slots of the launch's first argument, to be read.
     pub fn same_as_first(count: usize) -> Self {
         Self { repeats: Repeats::FirstArgument, ..Self::planned(Access::Read, vec![None; count]) }
+    }
+
+    pub fn binds(&self, buffer: &Buffer) -> bool {
+        self.slots.iter().flatten().any(|&own| std::ptr::eq(own, buffer))
+    }
+
+    /// Binds `new` wherever `old` is bound.
+    pub fn replace(&mut self, old: &Buffer, new: &'a Buffer) {
+        for slot in self.slots.iter_mut().flatten().filter(|own| std::ptr::eq(**own, old)) {
+            *slot = new;
+        }
     }
 
     pub fn has_no_slots(&self) -> bool {

@@ -6,6 +6,7 @@
 
 mod addresses;
 mod binding;
+mod paging;
 
 use std::any::type_name;
 use std::hash::{Hash, Hasher};
@@ -19,12 +20,14 @@ use cubecl::server::{BufferBinding, Handle};
 use cubestep_kernels::ops::fill::mention;
 use cubestep_kernels::tile::memory::OriginLaunch;
 use cubestep_kernels::tile::walk::{SpanLaunch, Team};
+pub(crate) use paging::{Link, Page, Paging};
 use rustc_hash::{FxBuildHasher, FxHashSet, FxHasher};
 
 use super::buffer::Buffer;
 use super::capture::{Gate, Holding};
 use super::client::browser::{IN_BROWSER, copy_of};
 use super::device::{Device, LaunchCache};
+use super::host::HostMemory;
 use crate::error::{Checked, ErrorKind};
 use crate::plan::limits::{LaunchShape, MAX_BINDINGS, Work};
 use crate::plan::span::Span;
@@ -75,6 +78,7 @@ pub(crate) struct Launch<'a> {
     /// The same for all launches that run the same compiled kernel.
     variant: u64,
     enqueue: Enqueue<'a>,
+    paging: Option<Paging<'a>>,
 }
 
 impl<'a> Launch<'a> {
@@ -137,7 +141,16 @@ impl<'a> Launch<'a> {
             });
             enqueue(call, arguments, constants);
         });
-        Self { shape, slots, addressed, variant: variant.finish(), enqueue }
+        Self { shape, slots, addressed, variant: variant.finish(), enqueue, paging: None }
+    }
+
+    /// This launch, on a window that must first get some pages from the host.
+    pub fn paged(self, paging: Paging<'a>) -> Self {
+        Self { paging: Some(paging), ..self }
+    }
+
+    fn pages(&self) -> impl Iterator<Item = &Page<'a>> {
+        self.paging.iter().flat_map(|paging| &paging.pages)
     }
 
     /// Queues the kernel, with `memory` for each slot that is not an alias.
@@ -198,6 +211,9 @@ fn prepare(device: &Device, cache: &mut LaunchCache, launches: &[Launch]) -> Che
         }
     }
     let slots = launches.iter().flat_map(|launch| &launch.slots);
+    if slots.clone().any(|slot| matches!(slot, Slot::Buffer(buffer, _) if buffer.is_on_host())) {
+        return Err(ErrorKind::Unexpected { name: "the host's memory in a kernel".into() });
+    }
     if cache.padding.is_none() && slots.clone().any(|slot| matches!(slot, Slot::Padding(_))) {
         // A foreign device has no pools to stay out of, and refuses dedicated memory within a capture.
         let padding = [MAX_BINDINGS * PADDING_BYTES; 2].map(|bytes| match device.is_foreign() {
@@ -278,6 +294,9 @@ fn mentions<'a>(device: &Device, allocations: Allocations<'a>) -> Vec<Launch<'a>
 
 /// Queues `launches`, or none of them.
 pub(crate) fn run(device: &Device, launches: &[Launch]) -> Checked {
+    if let Some(paging) = launches.iter().find_map(|launch| launch.paging.as_ref()) {
+        return run_paged(device, launches, paging.link);
+    }
     device.exclusive(|client| {
         let addressed = addressed_by(launches);
         let _in_place = fill_addresses(launches)?;
@@ -297,6 +316,37 @@ pub(crate) fn run(device: &Device, launches: &[Launch]) -> Checked {
     })
 }
 
+/// [`run`], with the copies that the launches need through `link`. If the device fails halfway, the arrays on the host
+/// are spoiled, as those on the device would be.
+fn run_paged(device: &Device, launches: &[Launch], link: &dyn Link) -> Checked {
+    if device.is_capturing() {
+        return Err(ErrorKind::Misuse {
+            cause: "a graph cannot hold a step whose state is on the host".into(),
+            remedy: "take the step outside the graph".into(),
+        });
+    }
+    let pages = || launches.iter().flat_map(Launch::pages);
+    let homes = || pages().filter_map(|page| page.home.allocation().host());
+    homes().try_for_each(HostMemory::check)?;
+    let _in_place = device.exclusive(|_| {
+        let in_place = fill_addresses(launches)?;
+        prepare(device, &mut device.launch_cache(), launches).map(|()| in_place)
+    })?;
+    let queued = launches.iter().try_for_each(|launch| {
+        let queue = || {
+            device.exclusive(|client| {
+                enqueue(device, &device.launch_cache(), std::slice::from_ref(launch));
+                Ok(client.check(launch.pages().map(|page| page.place.handle().0))?)
+            })
+        };
+        match &launch.paging {
+            Some(paging) => link.carry(paging.turn, &paging.pages, &queue),
+            None => queue(),
+        }
+    });
+    queued.and(link.finish()).inspect_err(|error| homes().for_each(|home| home.spoil(error)))
+}
+
 /// A graph of some launches.
 pub(crate) struct Recorded {
     /// The first field, so that the graph is dropped while its memory is still in place.
@@ -304,13 +354,16 @@ pub(crate) struct Recorded {
     _in_place: Vec<BufferBinding>,
 }
 
-/// Records `launches` as a graph, if the backend has graphs. CubeCL needs them to run once beforehand.
+/// Records `launches` as a graph, if the backend has graphs and no array is on the host. CubeCL needs them to run once beforehand.
 ///
 /// The caller must keep their buffers for as long as it replays the graph.
 pub(crate) fn record(device: &Device, launches: &[Launch]) -> Checked<Option<Recorded>> {
     /// A wait by a thread that does not go through cubestep can still fail a capture, so a failed capture is tried
     /// again.
     const TRIES: usize = 3;
+    if launches.iter().any(|launch| launch.paging.is_some()) {
+        return Ok(None);
+    }
     let _no_waits = Gate::pass(device.client(), Holding::Capture);
     let attempt = || {
         device.exclusive(|client| {

@@ -60,7 +60,7 @@ fn run_slice<'a>(
     let updates = if round.matrices.is_staged { &work.stage } else { &work.buffers[0] };
     for batch in batches {
         let pass = TilePass::to_work(step, batch, tiles_of(batch), updates);
-        launches.push(update::launch::<MuonUpdate>(step, pass));
+        update::push::<MuonUpdate>(step, pass, launches);
     }
     let mut directions = updates;
     for run in &round.matrices.runs {
@@ -84,7 +84,7 @@ fn run_slice<'a>(
     }
     for batch in batches {
         let pass = TilePass::out_of_work(step, batch, tiles_of(batch), directions);
-        launches.push(update::launch::<MuonDescent>(step, pass));
+        update::push::<MuonDescent>(step, pass, launches);
     }
 }
 
