@@ -69,3 +69,7 @@ struct RulesPage;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/muon.md")]
 struct MuonPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/memory.md")]
+struct MemoryPage;

@@ -75,6 +75,8 @@ pub fn check(shell: &Shell) -> Result<()> {
             .args(["--package", "cubestep", "--features", features])
             .run()?;
     }
+    // candle's Metal device is in every build of candle, and so is the path that steps its variables.
+    cross(shell, "check", CHECKED[0].0)?.args(["--package", "cubestep-candle"]).run()?;
     let lint = cross(shell, "clippy", WASM)?;
     Ok(lint
         .args(["--package=cubestep-web", "--bin=page", "--bin=suite", "--", "-Dwarnings"])

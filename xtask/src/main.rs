@@ -15,6 +15,7 @@ mod ranks;
 mod rocm_on_cpu;
 mod setup;
 mod test;
+mod wheel;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -28,7 +29,7 @@ const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
   demo [--backend B] [--weights f32|bf16|f16] [--moments f32|bf16|8bit]
-       [--rounding master|stochastic] [--seed N] [--ranks N [--nccl]]
+       [--rounding master|stochastic|split|split8] [--state-on-host] [--seed N] [--ranks N [--nccl]]
                                  Train a network on handwritten digits; with --ranks, under mpirun
   test [--backend B]...          Test the core, by default on cpu
   test --all [--backend B]...    Test every crate, by default on every backend that needs no GPU
@@ -51,6 +52,8 @@ Usage: cargo xtask COMMAND
   web [--port N]                 Serve a page on 127.0.0.1 that fits Gaussians to a picture
   setup                          Install what plain cargo needs to build every crate: LLVM and MPI
   cross                          Type-check the library for macOS and Windows, and lint what runs in a browser
+  wheel [--out DIR] [--profile P]
+                                 Build the wheels of cubestep_torch.optim, by default into target/wheels
   bundle [--out FILE]            Pack all that runs into an archive for a host with no Rust
 
 Backends: cpu, cuda, rocm, metal, vulkan, wgpu. The tests have more:
@@ -93,6 +96,7 @@ fn run() -> Result<()> {
         "web" => process::run(&mut cross::browser_command(shell, "web", &options.0)?),
         "setup" => setup::llvm(shell).and_then(|()| setup::mpi(shell)),
         "cross" => cross::check(shell),
+        "wheel" => wheel::run(shell, options.0),
         "bundle" => bundle::run(shell, options.0),
         other => bail!("there is no command {other:?}\n\n{USAGE}"),
     }

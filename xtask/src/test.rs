@@ -62,8 +62,11 @@ const RDNA_SAMPLE: &[&str] =
 const ROCM_SAMPLES: [(&str, &[&str]); 3] =
     [("gfx942", CDNA_SAMPLE), ("gfx1100", RDNA_SAMPLE), ("gfx1201", RDNA_SAMPLE)];
 
-/// `rocm-on-cpu` runs AMD's code, which these targets would only compile.
-const COMPILER_SAMPLE: [&str; 1] = ["--skip=compile::gfx"];
+/// `rocm-on-cpu` runs AMD's code and `wgpu` runs WGSL, which these targets would only compile.
+const COMPILER_SAMPLE: [&str; 2] = ["--skip=compile::gfx", "--skip=compile::wgsl"];
+
+/// The CPU runs the programs of the other rules, whose kernels `wgpu` would take minutes to compile.
+const WGPU_SAMPLE: [&str; 1] = ["--skip=::programs::the_other_rules"];
 
 const BROWSER_SAMPLE: [&str; 3] = ["::vectors::", "::browser::", "::waiting::"];
 
@@ -164,10 +167,7 @@ fn everything_without_a_gpu(shell: &Shell) -> Result<()> {
     run_in_turn(on_cpu)?;
 
     // The others spend most of their time compiling kernels, on one core. The longest go first.
-    let mut others = vec![
-        tests.target("wgpu", &["::programs::"])?,
-        tests.target("wgpu", &["--skip=::programs::"])?,
-    ];
+    let mut others = vec![tests.target("wgpu", &WGPU_SAMPLE)?];
     if is_linux {
         others.push(tests.target("compile", &COMPILER_SAMPLE)?);
     }

@@ -27,4 +27,5 @@ pub use cudarc;
 pub use cpu::CpuDevice;
 #[cfg(feature = "cuda")]
 pub use cuda::CudaDevice;
+pub use device::Allocator;
 pub use error::Error;

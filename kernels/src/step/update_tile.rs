@@ -345,9 +345,7 @@ pub fn update_tile<U: Update, N: Size>(
     #[comptime] team: Team,
 ) {
     let lanes = N::value();
-    // Beside narrow state, short tensors keep theirs in f32. Their launch would be all waiting, an element at a time.
-    let guards_by_vector = comptime!(team.narrow && formats.state == StateFormat::F32);
-    let burst = comptime!(Burst { guards_by_vector, ..Burst::of_update(team, lanes) });
+    let burst = comptime!(Burst::of_update(team, lanes));
     let width = comptime!(burst.positions(lanes));
     // A team that is smaller than a row plays each of its units in turn.
     for turn in 0..comptime!(burst.units / team.units) {

@@ -259,16 +259,6 @@ fn load_guarded<N: Size>(
         lane_numbers.insert(lane, lane as u32);
     }
     let mut index = 0usize;
-    #[unroll]
-    for row in
-        0..comptime!(if rows.burst.guards_by_vector && slots == 1 { rows.burst.rows } else { 0 })
-    {
-        if rows.has_vector(lanes, row) {
-            vectors[row] =
-                load::<N>(words, at, &rows.vector_alone(lanes, row), format).bits(0usize);
-            index += lanes;
-        }
-    }
     while rows.reaches(lanes, index) {
         let position = rows.position(lanes, index);
         if position >= rows.span.start {
@@ -351,17 +341,6 @@ fn store_guarded<N: Size>(
     let lanes = N::value();
     let slots = words.count();
     let mut index = 0usize;
-    #[unroll]
-    for row in
-        0..comptime!(if rows.burst.guards_by_vector && slots == 1 { rows.burst.rows } else { 0 })
-    {
-        if rows.has_vector(lanes, row) {
-            let mut alone = Sequence::<Vector<u32, N>>::new();
-            alone.push(bits[row]);
-            store::<N>(words, at, &rows.vector_alone(lanes, row), &alone, format);
-            index += lanes;
-        }
-    }
     while rows.reaches(lanes, index) {
         let position = rows.position(lanes, index);
         if position >= rows.span.start {

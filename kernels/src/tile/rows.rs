@@ -60,17 +60,6 @@ impl UnitRows {
         index < comptime!(self.burst.rows * lanes) && self.position(lanes, index) < self.span.end
     }
 
-    /// Whether this unit's vector in row number `row` of a narrow update can be moved with no guard.
-    pub fn has_vector(&self, #[comptime] lanes: usize, #[comptime] row: usize) -> bool {
-        self.span.is_whole(self.position(lanes, row * lanes), lanes)
-    }
-
-    /// That vector, as a whole burst of its own.
-    pub fn vector_alone(&self, #[comptime] lanes: usize, #[comptime] row: usize) -> UnitRows {
-        let first = self.first + comptime!(row * self.burst.units * lanes);
-        UnitRows::new(&self.span, first, self.unit, comptime!(self.burst.only_row(row)), true)
-    }
-
     fn holds(&self, position: usize) -> bool {
         position >= self.span.start && position < self.span.end
     }

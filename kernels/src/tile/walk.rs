@@ -63,21 +63,11 @@ pub struct Burst {
     pub rows_before: usize,
     /// Only a wide vector of a launch whose arrays all have 16 bits may have another order than that of memory.
     pub order: LaneOrder,
-    /// Whether a burst that is not whole moves each of its whole vectors at once. Only a narrow update may, since
-    /// there those vectors come first.
-    pub guards_by_vector: bool,
 }
 
 impl Burst {
     pub fn new(team: Team, rows: usize) -> Self {
-        Self {
-            team,
-            units: team.units,
-            rows,
-            rows_before: 0,
-            order: LaneOrder::InMemory,
-            guards_by_vector: false,
-        }
+        Self { team, units: team.units, rows, rows_before: 0, order: LaneOrder::InMemory }
     }
 
     pub fn of_update(team: Team, lanes: usize) -> Self {

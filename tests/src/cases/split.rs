@@ -17,6 +17,8 @@ pub const CASES: &[Case] = list![
     a_written_weight_counts_within_half_a_spacing,
     a_checkpoint_moves_between_masters_for_any_holder,
     a_load_into_the_other_kind_of_master_keeps_a_tied_weight,
+    f32_weights_load_a_split_master_exactly,
+    swapped_averages_are_read_without_the_remainders,
     some_bytes_can_be_written_without_their_neighbours,
     f16_weights_and_the_master_of_lent_weights_are_refused,
 ];
@@ -179,6 +181,33 @@ fn a_load_into_the_other_kind_of_master_keeps_a_tied_weight(device: &Device) -> 
         same_bits("the masters less 1", &moved.weights.read_f32()?, &[1.0 / 256.0; 2])?;
     }
     Ok(())
+}
+
+fn f32_weights_load_a_split_master_exactly(device: &Device) -> Result<()> {
+    // Both lie halfway between two numbers of bf16.
+    let ties = [1.0 + 1.0 / 256.0, 1.0 + 3.0 / 256.0];
+    let mut run = Run::new(device, Rounding::Split, Holder::Adopted, &[1.0; 2])?;
+    run.step(&ties.map(|tie| 1.0 - tie))?;
+    let bytes = run.optimizer.to_bytes(&SaveOptions::new())?;
+
+    let weights = Buffer::from_slice(device, &run.weights.read_f32()?)?;
+    let mut wide = Optimizer::new(device, Sgd::new(), Options::new())?;
+    wide.add([Parameter::adopted("w", &weights)])?;
+    wide.restore(&mut Checkpoint::from_bytes(&bytes)?, &LoadOptions::new())?;
+    same_bits("the weights", &weights.read::<f32>()?, &ties)
+}
+
+fn swapped_averages_are_read_without_the_remainders(device: &Device) -> Result<()> {
+    let options = Options::new().precision(Precision::new().rounding(Rounding::Split));
+    let mut optimizer = Optimizer::new(device, Sgd::new().lr(1.0), options)?;
+    optimizer.set_average(Optimizer::DEFAULT_GROUP, 0.5)?;
+    optimizer.add([Parameter::owned("w", &start()).dtype(DType::Bf16)])?;
+    for seed in 0..3 {
+        optimizer.step([&Buffer::from_slice(device, &small(seed))?])?;
+    }
+    optimizer.swap_in_average()?;
+    let held = optimizer.weights("w")?.read_f32()?;
+    same_bits("the weights", &optimizer.read("w", "weights", ..)?, &held)
 }
 
 fn some_bytes_can_be_written_without_their_neighbours(device: &Device) -> Result<()> {

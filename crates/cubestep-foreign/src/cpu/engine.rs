@@ -12,7 +12,7 @@ use cubecl_server::kernel::BufferIOAttr;
 use cubecl_server::server::MetadataBindingInfo;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use crate::device::{self, ForeignEngine};
+use crate::device::{self, Allocator, ForeignEngine};
 use crate::server::{Engine, Later, Outcome, Owner};
 
 pub(super) fn properties() -> DeviceProperties {
@@ -83,7 +83,9 @@ fn pointer<T>(address: u64) -> *mut T {
     ptr::with_exposed_provenance_mut(address as usize)
 }
 
-pub(super) struct Threads;
+pub(super) struct Threads {
+    pub allocator: Option<Box<dyn Allocator>>,
+}
 
 impl ForeignEngine for Threads {
     const NAME: &'static str = "foreign-cpu";
@@ -94,6 +96,9 @@ impl Engine for Threads {
     type Kernel = PlironEngine;
 
     fn allocate(&self, bytes: usize) -> Outcome<(u64, Owner)> {
+        if let Some(allocator) = &self.allocator {
+            return Ok(allocator.allocate(bytes)?);
+        }
         let block = Block::new(bytes, 64)?;
         Ok((block.address(), Box::new(block)))
     }

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use cubestep::adapter::locked;
 use cubestep::{Buffer, Device, Element};
 
-use crate::device::Foreign;
+use crate::device::{Allocator, Foreign};
 use crate::error::Result;
 use engine::Threads;
 
@@ -42,7 +42,17 @@ impl CpuDevice {
         if let Some(device) = &*opened {
             return Ok(device.clone());
         }
-        Ok(opened.insert(Self(Foreign::open(Threads, engine::properties())?)).clone())
+        Ok(opened.insert(Self::open(None)?).clone())
+    }
+
+    /// Another device, which takes all its memory from `allocator`. It keeps a thread and its compiled kernels until the
+    /// process ends, and [`of`](Self::of) does not know it.
+    pub fn with_allocator(allocator: impl Allocator) -> Result<Self> {
+        Self::open(Some(Box::new(allocator)))
+    }
+
+    fn open(allocator: Option<Box<dyn Allocator>>) -> Result<Self> {
+        Ok(Self(Foreign::open(Threads { allocator }, engine::properties())?))
     }
 
     /// The `CpuDevice` that `device` came from, if it came from one.

@@ -16,7 +16,7 @@ use cudarc::driver::{CudaStream, DevicePtr, result};
 
 use super::download::{Download, SMALL, Spare};
 use super::graphs::Streams;
-use crate::device::{CaptureProbe, ForeignEngine};
+use crate::device::{Allocator, CaptureProbe, ForeignEngine};
 use crate::server::{Engine, Graphs, Later, Outcome, Owner};
 
 /// A kernel whose module is never unloaded.
@@ -33,11 +33,22 @@ pub(super) struct Stream {
     streams: Arc<Streams>,
     options: PlironOptions,
     spare: Spare,
+    allocator: Option<Box<dyn Allocator>>,
 }
 
 impl Stream {
-    pub fn new(streams: Arc<Streams>, options: PlironOptions) -> Self {
-        Self { stream: streams.callers.clone(), streams, options, spare: Spare::default() }
+    pub fn new(
+        streams: Arc<Streams>,
+        options: PlironOptions,
+        allocator: Option<Box<dyn Allocator>>,
+    ) -> Self {
+        Self {
+            stream: streams.callers.clone(),
+            streams,
+            options,
+            spare: Spare::default(),
+            allocator,
+        }
     }
 }
 
@@ -60,6 +71,9 @@ impl Engine for Stream {
 
     fn allocate(&self, bytes: usize) -> Outcome<(u64, Owner)> {
         self.free_unused()?;
+        if let Some(allocator) = &self.allocator {
+            return Ok(allocator.allocate(bytes)?);
+        }
         let (address, slice) = if self.streams.is_capturing() {
             self.streams.allocate_now(bytes)?
         } else {

@@ -14,7 +14,7 @@ use cubestep::{Buffer, DType, Device, Element, ErrorKind};
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 
-use crate::device::Foreign;
+use crate::device::{Allocator, Foreign};
 use crate::error::Result;
 use engine::Stream;
 use graphs::Streams;
@@ -57,25 +57,34 @@ impl CudaDevice {
     /// That thread does the launching, so it refuses CUDA's *per-thread* stream, which is another stream on each thread.
     /// Make a second stream for the device, and `join` the two before and after each call.
     pub fn new(stream: &Arc<CudaStream>) -> Result<Self> {
+        let mut opened = locked(&OPENED);
+        if let Some(device) = opened.iter().find(|device| device.stream() == stream) {
+            return Ok(device.clone());
+        }
+        let device = Self::open(stream, None)?;
+        opened.push(device.clone());
+        Ok(device)
+    }
+
+    /// Another device on `stream`, which takes all its memory on the GPU from `allocator`. It lasts as long as that of
+    /// [`new`](Self::new), and [`of`](Self::of) does not know it.
+    pub fn with_allocator(stream: &Arc<CudaStream>, allocator: impl Allocator) -> Result<Self> {
+        Self::open(stream, Some(Box::new(allocator)))
+    }
+
+    fn open(stream: &Arc<CudaStream>, allocator: Option<Box<dyn Allocator>>) -> Result<Self> {
         let context = stream.context();
-        let stream = stream.clone();
         if stream.cu_stream() == context.per_thread_stream().cu_stream() {
             let found = "CUDA's per-thread stream".into();
             let expected = "a stream that all threads share".into();
             return Err(ErrorKind::Mismatch { name: "the stream".into(), found, expected }.into());
         }
-        let mut opened = locked(&OPENED);
-        if let Some(device) = opened.iter().find(|device| *device.stream() == stream) {
-            return Ok(device.clone());
-        }
         capture::check_driver()
             .map_err(|error| ErrorKind::NoDevice { reason: error.to_string() })?;
         let (properties, options) = properties::of(context)?;
-        let streams = Arc::new(Streams::new(stream)?);
-        let foreign = Foreign::open(Stream::new(streams.clone(), options), properties)?;
-        let device = Self { foreign, streams };
-        opened.push(device.clone());
-        Ok(device)
+        let streams = Arc::new(Streams::new(stream.clone())?);
+        let foreign = Foreign::open(Stream::new(streams.clone(), options, allocator), properties)?;
+        Ok(Self { foreign, streams })
     }
 
     /// The `CudaDevice` that `device` came from, if it came from one.

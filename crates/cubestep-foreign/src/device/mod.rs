@@ -1,10 +1,12 @@
 //! A device on a server of ours, and the way in for the caller's memory.
 
+mod allocator;
 mod properties;
 
 use std::ops::Range;
 use std::panic::RefUnwindSafe;
 
+pub use allocator::Allocator;
 use cubecl::ir::DeviceProperties;
 use cubecl::server::Handle;
 use cubestep::adapter::{DeviceExt, ForeignMemory};

@@ -28,7 +28,7 @@ def layout_in(state: StateDict) -> torch.Tensor | None:
     return next((held[name] for name in _FULL if name in held), None)
 
 
-def _shape_of(array: str, like: torch.Tensor) -> list[int]:
+def shape_of(array: str, like: torch.Tensor) -> list[int]:
     """The shape in which PyTorch holds an array of the parameter `like`."""
     shape, extent = list(like.shape), _EXTENTS.get(array)
     if extent in ("row", "column"):
@@ -39,7 +39,7 @@ def _shape_of(array: str, like: torch.Tensor) -> list[int]:
 def _length_of(array: str, like: torch.Tensor) -> int:
     """The length in a checkpoint, where a tensor with no elements has only empty arrays."""
     is_reduced = array in _EXTENTS and like.numel() > 0
-    return math.prod(_shape_of(array, like) if is_reduced else real_shape(like))
+    return math.prod(shape_of(array, like) if is_reduced else real_shape(like))
 
 
 def _first_values(array: str, group: StateDict, length: int) -> torch.Tensor:
@@ -79,7 +79,7 @@ def to_cubestep(
     moments = moments_of(group, like.ndim)
     # PyTorch has no state for a parameter that never had a gradient, such as a frozen one.
     if state := {key: value for key, value in state.items() if value is not None}:
-        _check_state(name, rule, state, {array: _shape_of(array, like) for array in moments})
+        _check_state(name, rule, state, {array: shape_of(array, like) for array in moments})
     # A count of 0 makes cubestep start SGD's momentum afresh, as a missing buffer does in PyTorch.
     step = int(state.get(format.STEP, max(steps, 1) if state else 0 if moments else steps))
     if not 0 <= step <= MAX_STEP:
@@ -101,7 +101,7 @@ def _scalar_type() -> torch.dtype:
 def _restored(saved: SavedTensor, array: str, group: StateDict, like: torch.Tensor) -> torch.Tensor:
     if array not in _EXTENTS:
         return state_like(saved.array(array), like)
-    shape, length = _shape_of(array, like), _length_of(array, like)
+    shape, length = shape_of(array, like), _length_of(array, like)
     values = saved.uncut(array, _EXTENTS[array], length) if length else None
     values = _first_values(array, group, math.prod(shape)) if values is None else values
     return values.view(shape).to(_scalar_type() if array == MU_PRODUCT else like.dtype)

@@ -106,7 +106,11 @@ def _new_weights(run: Run, restored: Restored, passed: Weights, hints: Hints) ->
 
 def _is_rounding_of(passed: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether both give the same weights in a model of type `dtype`."""
-    rounded = (exact, exact.to(dtype))
+    rounded = [exact, exact.to(dtype)]
+    if dtype == torch.bfloat16:
+        # A split master rounds a tie away from zero.
+        away = ((exact.float().view(torch.int32) + 0x8000) & -0x10000).view(torch.float32)
+        rounded.append(torch.where(exact.isnan(), exact, away))
     return any(
         passed.allclose(own.to(passed.dtype), rtol=0, atol=0, equal_nan=True) for own in rounded
     )

@@ -16,6 +16,8 @@ _SCHEDULERS |= {"lr_scale"}
 _LABELS = {"group_name", "label", "tag", "note", "description", "names", "layer_name"}
 #: The wrappers of Accelerate, Lightning and Fabric, which leave the step's numbers as they are.
 _WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
+#: The module with the step of `cubestep_torch.optim`, which the converter must not import.
+_OURS = f"{__package__}.optim.base"
 
 
 def expect_known_keys(label: str, rule: str, group: StateDict, ignored: Collection[str]) -> None:
@@ -54,7 +56,7 @@ def expect_known_parts(state_dict: StateDict, ignored: Collection[str]) -> None:
 
 
 def rule_of_class(optimizer: torch.optim.Optimizer) -> str:
-    """The rule of a live optimizer, whose `step` must be PyTorch's own."""
+    """The rule of a live optimizer, whose `step` must be PyTorch's own, or cubestep's."""
     inner: object = optimizer
     while any(base.__name__ in _WRAPPERS for base in type(inner).__mro__):
         inner = getattr(inner, "optimizer", None)
@@ -66,7 +68,8 @@ def rule_of_class(optimizer: torch.optim.Optimizer) -> str:
         if base is None or not issubclass(kind, base):
             continue
         # PyTorch wraps the `step` of every class for its profiler.
-        if inspect.unwrap(inspect.getattr_static(kind, "step")) is not inspect.unwrap(base.step):
+        step = inspect.unwrap(inspect.getattr_static(kind, "step"))
+        if step is not inspect.unwrap(base.step) and step.__module__ != _OURS:
             raise ValueError(
                 f"{described} has a step of its own, which cubestep would not repeat. If it gives "
                 f"the numbers of torch.optim.{rule.kind}, move its state dict into that class"

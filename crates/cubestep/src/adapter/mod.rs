@@ -36,14 +36,16 @@
 mod loading;
 mod memory;
 mod model;
+mod state;
 mod stepping;
 
 pub use loading::{CheckpointExt, LoadOptionsExt};
 pub use memory::DeviceExt;
-pub use model::{ParameterExt, RecipeExt, SelectorExt};
+pub use model::{ParameterExt, RecipeExt, SelectorExt, TensorSettings};
+pub use state::StateExt;
 pub use stepping::OptimizerExt;
 
-pub use crate::optimizer::{CapturedStep, MAX_TENSORS};
+pub use crate::optimizer::{CapturedStep, MAX_TENSORS, StoredArray};
 pub use crate::recipe::Layer;
 #[doc(inline)]
 pub use crate::recipe_methods;

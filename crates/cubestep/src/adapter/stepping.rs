@@ -63,6 +63,10 @@ pub trait OptimizerExt: Sized {
     /// For lent weights, [`move_idle_averages`](Self::move_idle_averages) must follow.
     fn note_averages_are_weights(&mut self) -> Result<()>;
 
+    /// Gives up Muon's work memory until the next step, for a framework whose own passes can use it meanwhile. Every
+    /// recording becomes stale. It returns whether there was any such memory.
+    fn release_work_memory(&mut self) -> bool;
+
     /// Makes steps change nothing, until [`end_warm_up`](Self::end_warm_up). A framework's graph that
     /// captures such a step takes a real one when it is replayed.
     fn begin_warm_up(&mut self);
@@ -131,6 +135,10 @@ impl OptimizerExt for Optimizer {
 
     fn note_averages_are_weights(&mut self) -> Result<()> {
         Self::note_averages_are_weights(self)
+    }
+
+    fn release_work_memory(&mut self) -> bool {
+        Self::release_work_memory(self)
     }
 
     fn begin_warm_up(&mut self) {

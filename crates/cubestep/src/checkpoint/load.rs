@@ -3,8 +3,6 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
-use cubestep_kernels::number::blocks::Code;
-
 use super::arrays::Arrays;
 use super::format::{ClockRecord, GroupRecord, corrupt, key};
 use super::open::{Checkpoint, FileEntry};
@@ -216,10 +214,9 @@ impl LoadPlan {
             }
         }
         plan.replaced.extend(&plan.restarts);
-        // In 8 bits, how a first moment is coded depends on its second moment, which so goes first.
         plan.transfers.sort_by_key(|transfer| {
             let storage = tensors[transfer.tensor].specs[transfer.array].storage;
-            (transfer.from.file, storage == Storage::Block8(Code::Signed))
+            (transfer.from.file, storage.is_coded_after_others())
         });
         // The first file is always read, since the metadata and most step counts come from it.
         let files: BTreeSet<_> =
@@ -326,7 +323,11 @@ impl LoadPlan {
             has_master && ours.holder == Holder::Adopted && !checkpoint.has_doubtful_master(theirs);
         let transposed_rows = transposed_shape(ours, options)?.map(|[rows, _]| rows);
         let was_split = checkpoint.contents[theirs].has_split_master;
-        let was_split = (was_split != ours.has_split_master()).then_some(was_split);
+        // Only bf16 weights have a tie to keep.
+        let is_bf16 = ours
+            .array_with(Role::Weights)
+            .is_some_and(|array| ours.specs[array].storage == Storage::Bf16);
+        let was_split = (is_bf16 && was_split != ours.has_split_master()).then_some(was_split);
 
         for (array, spec) in ours.specs.iter().enumerate() {
             let range = ours.range_of(spec);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::Optimizer;
-use super::step::{CheckedGrads, Given};
+use super::step::Given;
 use super::store::Part;
 use crate::check;
 use crate::dtype::DType;
@@ -289,7 +289,7 @@ impl Optimizer {
         self.upload_for_step()?;
         let parts = &self.store.parts;
         let given = Given { grads: vec![None; parts.list.len()], lent };
-        let planned = self.idle_plans.plan(CheckedGrads::new(&given, parts)?, parts)?;
+        let planned = self.idle_plans.plan(&given, parts)?;
         let mut launches = Vec::new();
         self.step_of(&planned).move_idle_averages(&mut launches);
         launch::run(self.device(), &launches)

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cubestep_kernels::step::layout::factor;
 
 use super::Optimizer;
-use super::step::{CheckedGrads, Given, IntoGradients, PlanCache};
+use super::step::{Given, IntoGradients, PlanCache};
 use super::store::{Part, Parts, StateSlab};
 use crate::error::{Checked, Result, named};
 use crate::plan::slab::{LINE, PartSize, SlabSize};
@@ -141,7 +141,7 @@ impl GradientSlab {
 
     pub(super) fn add_given(&mut self, given: &Given) -> Checked {
         let given = Given { grads: given.grads.clone(), lent: Vec::new() };
-        let planned = self.plans.plan(CheckedGrads::new(&given, &self.parts)?, &self.parts)?;
+        let planned = self.plans.plan(&given, &self.parts)?;
         launch::run(&self.parts.device, &planned.on(&self.parts, None).launches())?;
         for (is_added, grad) in self.is_added.iter_mut().zip(&given.grads) {
             *is_added.get_mut() |= grad.is_some();

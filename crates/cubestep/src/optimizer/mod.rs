@@ -18,6 +18,7 @@ mod rates;
 mod recording;
 mod state;
 mod stepping;
+mod stored;
 mod tensors;
 
 use std::sync::Arc;
@@ -32,6 +33,7 @@ use step::{PlanCache, StepPlan};
 pub use stepping::Measurement;
 pub use store::{MAX_TENSORS, Parameter, Part, TensorId};
 use store::{Parts, Store};
+pub use stored::StoredArray;
 
 use crate::error::{Result, named, named_async};
 use crate::recipe::{Groups, Options, Recipe};

@@ -18,7 +18,7 @@ pub struct Recording {
 }
 
 impl Recording {
-    /// Whether the backend has graphs. If not, a replay is a plain step.
+    /// Whether a replay is a graph. It is a plain step with state on the host, or on a backend with no graphs.
     pub fn is_graph(&self) -> bool {
         self.graph.is_some()
     }
@@ -45,6 +45,7 @@ impl Optimizer {
     pub fn record<'a>(&mut self, grads: impl IntoGradients<'a>) -> Result<Recording> {
         named("record", || {
             self.check_holds_whole_tensors()?;
+            self.store.parts.restore_work_memory()?;
             let parts = &self.store.parts;
             let given = Given::new(grads, parts)?;
             if given.grads.iter().all(Option::is_none) {

@@ -2,8 +2,6 @@
 
 use std::ops::{Range, RangeBounds};
 
-use cubestep_kernels::number::blocks::Code;
-
 use super::Optimizer;
 use crate::check;
 use crate::checkpoint::{Arrays, ClockRecord};
@@ -131,9 +129,15 @@ impl Optimizer {
     ) -> Result<Vec<f32>> {
         named_async("read", async {
             let (index, array, range) = self.locate(tensor, array, range)?;
-            let values = self.store.read(index, array, range.clone(), Storage::F32).await?;
+            let schema = &self.store.tensors[index];
+            let role = schema.specs[array].role;
+            // The remainders belong to the trained weights, and not to an average that stands in for them.
+            let is_swapped = self.set_aside.is_some() && schema.array_with(Role::Average).is_some();
+            let lacks_master = role == Role::Weights && is_swapped && schema.has_split_master();
+            let storage = if lacks_master { Storage::Bf16 } else { Storage::F32 };
+            let values = self.store.read(index, array, range.clone(), storage).await?;
             let mut numbers = values.to_f32().into_owned();
-            if self.store.tensors[index].specs[array].role == Role::Average {
+            if role == Role::Average {
                 self.catch_up(index, range, &mut numbers).await?;
             }
             Ok(numbers)
@@ -206,7 +210,7 @@ impl Optimizer {
                 let rule_array = (spec.role == Role::Rule).then_some(());
                 check::present(format_args!("state array {name:?} of {tensor:?}"), rule_array)?;
                 check::length(format_args!("{name:?}"), values.len(), "the array", range.len())?;
-                let is_first_moment = spec.storage == Storage::Block8(Code::Signed);
+                let is_first_moment = spec.storage.is_coded_after_others();
                 writes.push((is_first_moment, index, array, range.start, values));
             }
             writes.sort_by_key(|&(is_first_moment, ..)| is_first_moment);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use cubestep_kernels::ops::sumsq::Sum;
 use cubestep_kernels::reduce::squares::{DOWN, LARGE, MIDDLE, PEAK, SMALL, UP};
 
-use super::step::{BoundPlan, CheckedGrads, Given, IntoGradients, StepPlan};
-use super::{LastStep, Optimizer};
+use super::step::{BoundPlan, Given, IntoGradients, StepPlan};
+use super::{LastStep, Optimizer, next_generation};
 use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind, Result, named, named_async};
 use crate::runtime::{Buffer, Placement, blocking, launch, operand};
@@ -74,6 +74,15 @@ impl Optimizer {
         let outcome = self.step_lent(pairs);
         self.is_in_later_piece = false;
         outcome
+    }
+
+    /// See `adapter::OptimizerExt`.
+    pub(crate) fn release_work_memory(&mut self) -> bool {
+        let was_held = self.store.parts.scratch.memory.take().is_some();
+        if was_held {
+            self.generation = next_generation();
+        }
+        was_held
     }
 
     fn step_given(&mut self, given: &Given) -> Checked {
@@ -214,7 +223,8 @@ impl Optimizer {
 
     pub(super) fn plan(&mut self, given: &Given) -> Checked<BoundPlan> {
         self.check_can_step()?;
-        self.plans.plan(CheckedGrads::new(given, &self.store.parts)?, &self.store.parts)
+        self.store.parts.restore_work_memory()?;
+        self.plans.plan(given, &self.store.parts)
     }
 
     pub(super) fn step_of<'a>(&'a self, planned: &'a BoundPlan) -> WholeStep<'a> {

@@ -77,6 +77,10 @@ pub(crate) enum Work {
     MeasureMany,
     /// As `MeasureMany`, for the terms of a rule.
     Survey,
+    /// As `UpdateMany`, with a second moment that is factored into rows and columns.
+    UpdateFactored,
+    /// As `Survey`, with such a moment.
+    SurveyFactored,
     /// Goes over matrices. The team's units form a square.
     Square,
     /// Adds up partial sums.
@@ -203,7 +207,12 @@ impl Limits {
             _ if self.is_cpu => 1,
             Work::Scalar => 1,
             // As large as a row of a narrow update, which also keeps enough of its small tiles in flight.
-            Work::UpdateOne | Work::UpdateMany | Work::MeasureMany | Work::Survey
+            Work::UpdateOne
+            | Work::UpdateMany
+            | Work::MeasureMany
+            | Work::Survey
+            | Work::UpdateFactored
+            | Work::SurveyFactored
                 if vectors.narrow =>
             {
                 NARROW_UNITS
@@ -213,6 +222,9 @@ impl Limits {
             Work::Square => 1 << (self.max_units.min(256).ilog2() / 2 * 2),
             Work::Measure | Work::MeasureMany => 128,
             Work::Survey => 128,
+            // Each unit first finds its row and column, so it should have many elements.
+            Work::UpdateFactored => 128,
+            Work::SurveyFactored => 64,
             Work::Reduce => 1024,
         };
         Team {

@@ -28,12 +28,13 @@ pub(super) fn push<'a, U: Survey>(
     let TilePass { batch, tiles, bindings, formats, route } = pass;
     let constants = (TypeId::of::<U>(), step.coefficients, formats, route);
     let writes = |role| role == Role::Rule && formats.stores_state;
+    let work = if batch.key.lines.is_some() { Work::SurveyFactored } else { Work::Survey };
     // SAFETY: the table was planned from the offsets and lengths of these weights, of their places in this slab and
     // in the scratch and work memory, and of these gradients. No two parts overlap, and no gradient overlaps a part.
     // A window holds all that its share touches.
     let launch = |share: Share, bindings| unsafe {
         Launch::new(
-            step.batches.shape(batch, share.count, Work::Survey),
+            step.batches.shape(batch, share.count, work),
             bindings,
             constants,
             move |call,

@@ -31,12 +31,13 @@ pub(super) fn push<'a, U: Update>(
     let witness = Binding::planned(Access::Write, needs_witness.then_some(None));
     let bindings = [weights, state, extras, witness, grads, factors, table];
     let writes = |role| role != Role::Rule || formats.stores_state;
+    let work = if batch.key.lines.is_some() { Work::UpdateFactored } else { Work::UpdateMany };
     // SAFETY: the table was planned from the offsets and lengths of these weights, of their places in this slab and
     // in the scratch and work memory, and of these gradients. No two parts overlap, and no gradient overlaps a part.
     // A window holds all that its share touches.
     let launch = |share: Share, bindings| unsafe {
         Launch::new(
-            step.batches.shape(batch, share.count, Work::UpdateMany),
+            step.batches.shape(batch, share.count, work),
             bindings,
             constants,
             move |call,

@@ -24,6 +24,7 @@ pub enum Axes {
 
 /// What a program has said of a tensor's matrices. Only [`Muon`](crate::Muon) reads it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct MatrixLayout {
     /// With `None`, a tensor of three axes is refused, and a tensor of more axes counts as filters.

@@ -88,6 +88,11 @@ impl Storage {
         }
     }
 
+    /// Whether a load must write the second moments first, since they decide how a first moment is coded.
+    pub fn is_coded_after_others(self) -> bool {
+        self == Self::Block8(Code::Signed)
+    }
+
     pub fn is_remainder(self) -> bool {
         matches!(self, Self::Remainder16 | Self::Remainder8)
     }

@@ -6,6 +6,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::gradients::Given;
 use crate::check;
+use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind};
 use crate::optimizer::store::Parts;
 use crate::plan::segment::Location;
@@ -34,6 +35,8 @@ struct Numbering<'a> {
     parts: &'a Parts,
     numbers: FxHashMap<usize, usize>,
     views: Vec<Buffer>,
+    /// The position of each view among the [buffers](Given::buffers) that were given.
+    positions: Vec<usize>,
 }
 
 impl Numbering<'_> {
@@ -41,26 +44,81 @@ impl Numbering<'_> {
         self.parts.allocations.len() + self.views.len()
     }
 
-    fn locate(&mut self, buffer: &Buffer) -> Location {
+    fn locate(&mut self, buffer: &Buffer, position: usize) -> Location {
         let next = self.next();
         let allocation = self
             .parts
             .number_of(buffer)
             .unwrap_or_else(|| *self.numbers.entry(buffer.allocation().id()).or_insert(next));
-        self.views.extend((allocation == next).then(|| buffer.clone()));
+        if allocation == next {
+            self.views.push(buffer.clone());
+            self.positions.push(position);
+        }
         Location { allocation, offset: buffer.offset(), dtype: buffer.dtype() }
+    }
+}
+
+/// A buffer's allocation, offset, length and type. No two allocations ever have one id.
+type Identity = (usize, usize, usize, DType);
+
+fn identities<'a>(given: &'a Given) -> impl Iterator<Item = Option<Identity>> + 'a {
+    let identity = |own: &Buffer| (own.allocation().id(), own.offset(), own.len(), own.dtype());
+    given.buffers().map(move |buffer| buffer.map(identity))
+}
+
+/// The last buffers that passed the checks. Most loops give each step the same buffers, and the checks are about half
+/// of the host's work for each of them.
+#[derive(Default)]
+pub(super) struct LastChecked(Option<Remembered>);
+
+struct Remembered {
+    identities: Vec<Option<Identity>>,
+    locations: Locations,
+    positions: Vec<usize>,
+}
+
+impl LastChecked {
+    /// [`CheckedGrads::new`]. The parts must be the same at each call, or more.
+    pub fn check(&mut self, given: &Given, parts: &Parts) -> Checked<CheckedGrads> {
+        let is_same = |last: &&Remembered| {
+            last.locations.grads.len() == given.grads.len()
+                && identities(given).eq(last.identities.iter().copied())
+        };
+        if let Some(Remembered { locations, positions, .. }) = self.0.as_ref().filter(is_same) {
+            let buffers: Vec<_> = given.buffers().collect();
+            let allocations = positions.iter().filter_map(|&position| buffers[position].cloned());
+            return Ok(CheckedGrads {
+                locations: locations.clone(),
+                allocations: allocations.collect(),
+            });
+        }
+        let (checked, positions) = CheckedGrads::with_positions(given, parts)?;
+        let identities = identities(given).collect();
+        self.0 = Some(Remembered { identities, locations: checked.locations.clone(), positions });
+        Ok(checked)
     }
 }
 
 impl CheckedGrads {
     pub fn new(given: &Given, parts: &Parts) -> Checked<Self> {
+        Ok(Self::with_positions(given, parts)?.0)
+    }
+
+    /// Also returns where each of the allocations' views is among the buffers that were given.
+    fn with_positions(given: &Given, parts: &Parts) -> Checked<(Self, Vec<usize>)> {
+        let first_lent = given.grads.len();
         let room = given.grads.len() + given.lent.len();
         let numbers = FxHashMap::with_capacity_and_hasher(room, FxBuildHasher);
-        let mut numbering = Numbering { parts, numbers, views: Vec::with_capacity(room) };
+        let mut numbering = Numbering {
+            parts,
+            numbers,
+            views: Vec::with_capacity(room),
+            positions: Vec::with_capacity(room),
+        };
 
         let mut lent_ranges = DisjointRanges::default();
         let with_grads = parts.list.iter().zip(&given.lent).zip(&given.grads);
-        let lent = with_grads.map(|((part, &weights), grad)| {
+        let lent = with_grads.enumerate().map(|(index, ((part, &weights), grad))| {
             let Some(weights) = weights else { return Ok(None) };
             let name = Quoted(&part.name);
             if part.holder != Holder::Lent {
@@ -75,7 +133,7 @@ impl CheckedGrads {
                 return Ok(None);
             }
             lent_ranges.claim(name, weights)?;
-            Ok(Some(numbering.locate(weights)))
+            Ok(Some(numbering.locate(weights, first_lent + index)))
         });
         let mut lent = lent.collect::<Checked<Vec<_>>>()?;
         let of_weights = numbering.next();
@@ -101,14 +159,15 @@ impl CheckedGrads {
             if continues && grad.is_some() != given.grads[index - 1].is_some() {
                 return Err(ErrorKind::Missing { name: format!("a part of {name}") });
             }
-            grads.push(grad.as_deref().map(|grad| numbering.locate(grad)));
+            grads.push(grad.as_deref().map(|grad| numbering.locate(grad, index)));
         }
         // The weights of an idle part are only read, and only after all updates. So they may overlap other lent weights.
         for (index, weights) in given.lent.iter().enumerate() {
             if grads[index].is_none() && parts.slabs[parts.list[index].slab].format.average {
-                lent[index] = weights.map(|weights| numbering.locate(weights));
+                lent[index] = weights.map(|weights| numbering.locate(weights, first_lent + index));
             }
         }
-        Ok(Self { locations: Locations { grads, lent, of_weights }, allocations: numbering.views })
+        let locations = Locations { grads, lent, of_weights };
+        Ok((Self { locations, allocations: numbering.views }, numbering.positions))
     }
 }

@@ -180,6 +180,11 @@ impl<'a> Given<'a> {
         }
     }
 
+    /// The gradients, and then the lent weights.
+    pub fn buffers(&self) -> impl Iterator<Item = Option<&Buffer>> {
+        self.grads.iter().map(Option::as_deref).chain(self.lent.iter().copied())
+    }
+
     pub fn of_pairs(
         pairs: impl IntoIterator<Item = Option<(&'a Buffer, &'a Buffer)>>,
         parts: &Parts,

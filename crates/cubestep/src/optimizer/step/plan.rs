@@ -8,7 +8,8 @@ use cubecl::prelude::AddressType;
 use cubestep_kernels::step::measure::sum_segments;
 use cubestep_kernels::tile::table::{RecordsLaunch, index_tiles};
 
-use super::checked::{CheckedGrads, Locations};
+use super::checked::{CheckedGrads, LastChecked, Locations};
+use super::gradients::Given;
 use super::segments::segments;
 use crate::dtype::DType;
 use crate::error::Checked;
@@ -45,10 +46,12 @@ pub(in crate::optimizer) struct BoundPlan {
 pub(in crate::optimizer) struct PlanCache {
     pub last: Option<Arc<StepPlan>>,
     earlier: Option<Arc<StepPlan>>,
+    checked: LastChecked,
 }
 
 impl PlanCache {
-    pub fn plan(&mut self, grads: CheckedGrads, parts: &Parts) -> Checked<BoundPlan> {
+    pub fn plan(&mut self, given: &Given, parts: &Parts) -> Checked<BoundPlan> {
+        let grads = self.checked.check(given, parts)?;
         let capture = parts.device.capture();
         for plan in [&mut self.last, &mut self.earlier] {
             plan.take_if(|plan| plan.uploaded.is_void(capture));

@@ -87,7 +87,7 @@ impl Store {
             .try_for_each(|held| held.fill(self.tensors[tensor].specs[array].initial))
     }
 
-    fn step_cell(&self, part: &Part) -> Buffer {
+    pub fn step_cell(&self, part: &Part) -> Buffer {
         self.parts.slabs[part.slab].steps.view(part.offsets.index..part.offsets.index + 1)
     }
 

@@ -101,6 +101,12 @@ impl Store {
         groups: &GroupList,
         options: &Options,
     ) -> Checked {
+        for parameter in parameters {
+            if let Some(weights) = parameter.adopted_weights() {
+                let name = Quoted(&parameter.name);
+                operand::typed(name, weights, &self.parts.device, parameter.dtype)?;
+            }
+        }
         let tensors = NewTensor::all(parameters, seats, groups, self.parts.device.limits())?;
         self.check(&tensors)?;
         let is_small =
@@ -176,7 +182,6 @@ impl Store {
                 return Err(ErrorKind::Duplicate { name: format!("tensor {name:?}") });
             }
             if let Some(weights) = parameter.adopted_weights() {
-                operand::typed(Quoted(name), weights, device, parameter.dtype)?;
                 let end = weights.bytes().end as u64;
                 check::at_most(
                     format_args!("the end of {name:?} in bytes"),

@@ -93,6 +93,15 @@ impl Parts {
         }
     }
 
+    /// Allocates the work memory again, if it has been released.
+    pub fn restore_work_memory(&mut self) -> Checked {
+        let Scratch { work, memory, .. } = &self.scratch;
+        if memory.is_none() && work.room.bytes() > 0 {
+            self.scratch.memory = Some(self.scratch.work_memory(&self.device, work.room)?);
+        }
+        Ok(())
+    }
+
     pub fn push_slab(&mut self, slab: StateSlab) {
         for array in slab.arrays_where(|spec| spec.role != Role::Weights) {
             self.written.insert("the optimizer's state".into(), array);

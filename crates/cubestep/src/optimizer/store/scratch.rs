@@ -125,7 +125,7 @@ impl Scratch {
     }
 
     /// Work memory of `room`, with those of the present buffers that are large enough.
-    fn work_memory(&self, device: &Device, room: WorkRoom) -> Checked<WorkMemory> {
+    pub(super) fn work_memory(&self, device: &Device, room: WorkRoom) -> Checked<WorkMemory> {
         let old = self.memory.as_ref();
         let buffer = |old: Option<&Buffer>, bytes: usize| match old {
             Some(old) if old.len() >= bytes / 4 => Ok(old.clone()),

@@ -12,13 +12,14 @@ use cubecl::prelude::AddressType;
 use cubecl::server::BufferBinding;
 use cubestep_kernels::ops::signal::{raise, wait_for};
 use cudarc::driver::result::stream::{self, StreamKind};
+use cudarc::driver::result::{free_sync, malloc_sync};
 use cudarc::driver::sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ;
 use cudarc::driver::sys::{self, CUstream};
 use rustc_hash::FxHashMap;
 
 use crate::check;
 use crate::dtype::DType;
-use crate::error::Checked;
+use crate::error::{Checked, ErrorKind};
 use crate::plan::limits::Work;
 use crate::plan::span::overlap;
 use crate::plan::stretch::TURNS;
@@ -37,6 +38,8 @@ enum Counter {
     Worked = 1,
     Down = 2,
 }
+
+const COUNTERS: usize = 3;
 
 /// A stream of ours.
 struct Stream(Context, usize);
@@ -61,6 +64,24 @@ impl Drop for Stream {
     }
 }
 
+/// Device memory that is in no pool. A stream cannot wait on the memory of CUDA's own pools, which a foreign device
+/// allocates from.
+struct Unpooled(Context, u64);
+
+impl Unpooled {
+    fn new(context: Context, bytes: usize) -> Checked<Self> {
+        // SAFETY: any bits are a valid counter.
+        Ok(Self(context, context.enter(|| unsafe { malloc_sync(bytes) }).map_err(failure)?))
+    }
+}
+
+impl Drop for Unpooled {
+    fn drop(&mut self) {
+        // SAFETY: the owner has waited for all work on the memory. Freeing fails only with the context.
+        let _freed = self.0.enter(|| unsafe { free_sync(self.1) });
+    }
+}
+
 /// One page's bytes on either side of the bus.
 struct Transfer {
     host: Range<usize>,
@@ -79,6 +100,8 @@ struct Turn {
 struct History {
     /// The number of the latest stretch. They count from 1.
     latest: u64,
+    /// Whether a stretch has failed halfway, after which the counters no longer order anything.
+    is_broken: bool,
     turns: [Turn; TURNS],
     /// Each array that has been copied, which must outlast the copies.
     homes: FxHashMap<usize, Buffer>,
@@ -104,13 +127,33 @@ pub(super) struct CopyStreams {
     /// The address of the counters and of each of the window's allocations, by id, and what keeps it in its place.
     addresses: FxHashMap<usize, (u64, Mutex<BufferBinding>)>,
     history: Mutex<History>,
+    /// The memory of `counters` on a foreign device.
+    unpooled: Option<Unpooled>,
+}
+
+impl Drop for CopyStreams {
+    fn drop(&mut self) {
+        if self.unpooled.is_some() {
+            // A launch that reads the counters may still be queued. An error means that it never runs.
+            let _ended = block(self.counters.device().wait_for([&self.counters]).wait());
+        }
+    }
 }
 
 impl CopyStreams {
     /// The link to the window `buffers`, if `device` pins memory.
     pub fn new(device: &Device, buffers: &[Buffer]) -> Checked<Option<Self>> {
         let Some(context) = Context::of(device)? else { return Ok(None) };
-        let counters = Buffer::zeroed(device, DType::U32, 3)?;
+        let bytes = size_of::<[u32; COUNTERS]>();
+        let unpooled = device.is_foreign().then(|| Unpooled::new(context, bytes)).transpose()?;
+        let counters = match &unpooled {
+            // SAFETY: the memory has this size, and is freed only after all work on the counters.
+            Some(Unpooled(_, address)) => unsafe {
+                Buffer::of_callers_memory(device, *address, 0..bytes as u64, DType::U32)?
+            },
+            None => Buffer::zeroed(device, DType::U32, COUNTERS)?,
+        };
+        counters.copy_from(&[0u32; COUNTERS])?;
         // The other streams must find the memory allocated and zeroed.
         block(device.wait_for(buffers.iter().chain([&counters])).wait())??;
         let mut addresses = FxHashMap::default();
@@ -123,7 +166,7 @@ impl CopyStreams {
         }
         let up = Stream::new(context)?;
         let down = Stream::new(context)?;
-        Ok(Some(Self { up, down, counters, addresses, history: Mutex::default() }))
+        Ok(Some(Self { up, down, counters, addresses, history: Mutex::default(), unpooled }))
     }
 
     fn address_of(&self, buffer: &Buffer) -> Checked<u64> {
@@ -216,12 +259,18 @@ impl Link for CopyStreams {
             let transfers = pages.iter().map(|page| self.transfer_of(page));
             let transfers = transfers.collect::<Checked<Vec<_>>>()?;
             let number = history.latest + 1;
+            if history.is_broken {
+                let reason = "a step on state on the host has failed halfway: make a new optimizer";
+                return Err(ErrorKind::Device { reason: reason.into() });
+            }
+            history.is_broken = true;
             let in_the_way = history.last_in_the_way(turn, &transfers);
             self.copy(Counter::Up, number, (Counter::Down, in_the_way), &transfers)?;
             self.meet(Counter::Up, number)?;
             launch()?;
             self.meet(Counter::Worked, number)?;
             self.copy(Counter::Down, number, (Counter::Worked, number), &transfers)?;
+            history.is_broken = false;
             history.latest = number;
             history.turns[turn] = Turn { number, transfers };
             Ok(())
