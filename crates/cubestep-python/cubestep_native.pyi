@@ -1,6 +1,7 @@
 """The native half of `cubestep_torch.optim`. `src` describes each call."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 __version__: str
 
@@ -8,6 +9,7 @@ __version__: str
 _Place = tuple[int, int, str]
 
 def resolve(recipe: str, tensors: str) -> str: ...
+def describe(cls: type, tensors: list[Any], /) -> tuple[bytes, list[int]] | None: ...
 def check_choices(choices: str) -> None: ...
 
 class Device:

@@ -75,8 +75,9 @@ pub fn check(shell: &Shell) -> Result<()> {
             .args(["--package", "cubestep", "--features", features])
             .run()?;
     }
-    // candle's Metal device is in every build of candle, and so is the path that steps its variables.
-    cross(shell, "check", CHECKED[0].0)?.args(["--package", "cubestep-candle"]).run()?;
+    // This has the path for candle's Metal device. As on docs.rs, CubeCL then looks for no LLVM of the target's.
+    let candle = cross(shell, "check", CHECKED[0].0)?.env("DOCS_RS", "1");
+    candle.args(["--package", "cubestep-candle"]).run()?;
     let lint = cross(shell, "clippy", WASM)?;
     Ok(lint
         .args(["--package=cubestep-web", "--bin=page", "--bin=suite", "--", "-Dwarnings"])

@@ -9,6 +9,8 @@ mod error;
 
 mod device;
 
+mod dlpack;
+
 mod recipe;
 
 mod loan;
@@ -22,6 +24,7 @@ fn cubestep_native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<device::Device>()?;
     module.add_class::<optimizer::Optimizer>()?;
+    module.add_function(wrap_pyfunction!(dlpack::describe, module)?)?;
     module.add_function(wrap_pyfunction!(recipe::resolve, module)?)?;
     module.add_function(wrap_pyfunction!(recipe::check_choices, module)?)
 }

@@ -224,7 +224,7 @@ impl Optimizer {
                     grad,
                     grad_type: types.get(&tensor).copied(),
                 });
-            // SAFETY: the Python half has checked each tensor, and lends anew before each step.
+            // SAFETY: the Python half has checked each tensor, and lends anew whenever an address has changed.
             unsafe { open.loan.renew(device, lent) }
         })
     }

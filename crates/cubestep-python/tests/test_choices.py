@@ -115,11 +115,15 @@ def backward_pass(model: torch.nn.Module, step: int, device: str) -> None:
     torch.nn.functional.cross_entropy(model(words[0]), words[1]).backward()
 
 
+#: In f16, the iteration would magnify the last bit in which the two ways to clip differ.
+MUON_IN_F32 = {"lr": 0.02, "matrix_instructions": False}
+
+
 def test_a_recipe_puts_muon_beside_adamw(device: str) -> None:
     recipe = {
         "rule": {"adamw": {"lr": 0.01}},
         "options": {"max_grad_norm": 0.1},
-        "muon": {"rule": {"lr": 0.02}, "output_layer": {"path": "head.*"}},
+        "muon": {"rule": MUON_IN_F32, "output_layer": {"path": "head.*"}},
         "choices": [{"takes": {"rank_below": 2}, "sets": {"weight_decay": 0.0}}],
     }
     ours, theirs = network(device), network(device)
@@ -129,7 +133,10 @@ def test_a_recipe_puts_muon_beside_adamw(device: str) -> None:
         {"params": vectors, "weight_decay": 0},
         {"params": [theirs[0].weight, theirs[3].weight]},
     ]
-    peers = [torch.optim.AdamW(groups, lr=0.01), optim.Muon([theirs[1].weight], lr=0.02)]
+    muon = optim.from_recipe(
+        torch.nn.ParameterList([theirs[1].weight]), {"rule": {"muon": MUON_IN_F32}}
+    )
+    peers = [torch.optim.AdamW(groups, lr=0.01), muon]
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(own, 0.5) for own in (optimizer, *peers)]
     for step in range(3):
         for model in (ours, theirs):
@@ -216,3 +223,14 @@ def test_a_split_master_resumes_as_a_copy(device: str) -> None:
     train(unbroken, range(6))
     train(resumed, range(3, 6))
     same_bits(resumed.state_dict()["state"], unbroken.state_dict()["state"])
+
+
+@pytest.mark.usefixtures("small_pieces")
+def test_a_gradient_that_is_replaced_after_the_backward_pass_is_refused(device: str) -> None:
+    model = network(device)
+    optimizer = optim.SGD(model.parameters(), step_in_backward=True)
+    backward_pass(model, 0, device)
+    for own in model.parameters():
+        own.grad = None if own.grad is None else own.grad * 0.5
+    with pytest.raises(RuntimeError, match="any other change to the gradients"):
+        optimizer.step()

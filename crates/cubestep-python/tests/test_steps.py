@@ -292,3 +292,68 @@ def test_the_converter_saves_and_loads_a_run(kind: Any, device: str, tmp_path: P
     for optimizer in (first, second):
         train(optimizer, range(3, 6))
     same_bits(tensors_of(second), tensors_of(first))
+
+
+def test_state_whose_data_is_assigned_counts_as_in_pytorch(device: str) -> None:
+    runs = [kind(parameters(device)) for kind in (optim.AdamW, torch.optim.AdamW)]
+    for optimizer in runs:
+        train(optimizer, range(2))
+        for entries in optimizer.state.values():
+            for name, own in entries.items():
+                own.data = torch.zeros_like(own) if name == "exp_avg" else own.data.clone()
+        train(optimizer, range(2, 5))
+    close(tensors_of(runs[0]), tensors_of(runs[1]))
+    close(runs[0].state_dict()["state"], runs[1].state_dict()["state"])
+
+
+@pytest.mark.parametrize("is_cleared", [False, True])
+def test_replacing_the_state_spares_an_earlier_state_dict(is_cleared: bool, device: str) -> None:
+    optimizer, other = (optim.AdamW(parameters(device)) for _ in range(2))
+    train(optimizer, range(2))
+    train(other, range(5, 9))
+    earlier = optimizer.state_dict()
+    want = copy.deepcopy(earlier)
+    if is_cleared:
+        optimizer.state.clear()
+    else:
+        optimizer.load_state_dict(other.state_dict())
+    train(optimizer, range(1))
+    same_bits(earlier["state"], want["state"])
+
+
+def test_a_rebuilt_dict_keeps_the_arrays_that_it_cannot_show(device: str) -> None:
+    options = {"momentum": 0.9, "moments": "block8", "average": 0.9, "state_on_host": True}
+    rebuilt, unbroken = (optim.SGD(parameters(device), **options) for _ in range(2))
+    train(unbroken, range(4))
+    train(rebuilt, range(2))
+    for parameter, entries in list(rebuilt.state.items()):
+        rebuilt.state[parameter] = {name: own.clone() for name, own in entries.items()}
+    train(rebuilt, range(2, 4))
+    same_bits(tensors_of(rebuilt), tensors_of(unbroken))
+    same_bits(rebuilt.state_dict()["state"], unbroken.state_dict()["state"])
+
+
+def test_the_converter_refuses_what_it_would_lose(device: str, tmp_path: Path) -> None:
+    model = torch.nn.ParameterList(parameters(device, torch.bfloat16))
+    split = optim.AdamW(model.parameters(), rounding="split")
+    train(split, range(1))
+    with pytest.raises(ValueError, match='rounding="stochastic"'):
+        cubestep_torch.save(model, split, tmp_path / "saved.safetensors")
+    plain = optim.AdamW(model.parameters(), rounding="stochastic")
+    plain.load_state_dict(split.state_dict())
+    cubestep_torch.save(model, plain, tmp_path / "saved.safetensors")
+    with pytest.raises(ValueError, match="would round the state"):
+        cubestep_torch.load(model, plain, tmp_path / "saved.safetensors")
+
+
+def test_an_average_moves_before_the_first_gradient(device: str) -> None:
+    late, early = (torch.nn.Parameter(torch.zeros(1, device=device)) for _ in range(2))
+    optimizer = optim.SGD([late, early], lr=1, average=0.9)
+    for step in range(4):
+        early.grad = torch.ones_like(early)
+        late.grad = torch.ones_like(late) if step == 3 else None
+        optimizer.step()
+    with optimizer.averaged_weights():
+        assert late.item() == pytest.approx(-0.1, abs=1e-6)
+        with pytest.raises(RuntimeError, match="hold their averages"):
+            copy.deepcopy(optimizer)

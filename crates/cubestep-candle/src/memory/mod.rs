@@ -48,6 +48,7 @@ pub(crate) enum Memory {
 
 impl Memory {
     /// `name` is that of a variable on `device`.
+    #[cfg_attr(feature = "cuda", expect(unused_variables, reason = "only an error has the name"))]
     pub fn of(name: &str, device: &Device, steps_on_host: bool) -> Result<Self> {
         match device {
             _ if steps_on_host => Ok(Self::Copied(CpuDevice::new()?)),

@@ -56,6 +56,12 @@ def _check_parameter(name: str, rule: str, like: torch.Tensor) -> None:
 
 
 def _check_state(name: str, rule: str, state: StateDict, shapes: dict[str, list[int]]) -> None:
+    if kept := state.keys() & {format.MASTER, format.AVERAGE}:
+        raise ValueError(
+            f"{name!r} has {listed(kept)}, which the converter cannot carry from "
+            "cubestep_torch.optim: load the state dict into an optimizer with "
+            'rounding="stochastic" and no average, and convert that optimizer'
+        )
     if unknown := state.keys() - {format.STEP, *RULES[rule].arrays}:
         raise ValueError(f"{name!r} has the state {listed(unknown)}, unlike {RULES[rule].kind}")
     for needed in [*shapes, *([format.STEP] if RULES[rule].counts_steps else [])]:

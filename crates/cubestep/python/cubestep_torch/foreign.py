@@ -55,12 +55,31 @@ def expect_known_parts(state_dict: StateDict, ignored: Collection[str]) -> None:
         )
 
 
+def _unwrapped(optimizer: object) -> object:
+    while any(base.__name__ in _WRAPPERS for base in type(optimizer).__mro__):
+        optimizer = getattr(optimizer, "optimizer", None)
+    return optimizer
+
+
+def expect_exact_load(optimizer: torch.optim.Optimizer) -> None:
+    """A load gives the state that PyTorch's class has, and cubestep's class may have more."""
+    inner = _unwrapped(optimizer)
+    if not any(base.__module__ == _OURS for base in type(inner).__mro__):
+        return
+    options = getattr(inner, "options", {})
+    for group in optimizer.param_groups:
+        has_average = group.get("average", options.get("average")) is not None
+        if has_average or any(own.dtype != torch.float32 for own in group["params"]):
+            raise ValueError(
+                "a load would round the state of 16-bit parameters, and leave out the optimizer's "
+                "own average: load into torch.optim's class on an f32 copy of the model, and pass "
+                "that optimizer's state_dict() to load_state_dict()"
+            )
+
+
 def rule_of_class(optimizer: torch.optim.Optimizer) -> str:
     """The rule of a live optimizer, whose `step` must be PyTorch's own, or cubestep's."""
-    inner: object = optimizer
-    while any(base.__name__ in _WRAPPERS for base in type(inner).__mro__):
-        inner = getattr(inner, "optimizer", None)
-    kind = type(inner)
+    kind = type(_unwrapped(optimizer))
     described = f"{kind.__module__}.{kind.__name__}"
     for name, rule in RULES.items():
         # An older PyTorch lacks some of the classes.

@@ -9,7 +9,7 @@ import torch
 from . import format
 from .arrays import MU_PRODUCT
 from .average import COUNT, Average, averaged, has_average, warn_of_average
-from .foreign import rule_of_class
+from .foreign import expect_exact_load, rule_of_class
 from .layout import Layout, Rename
 from .names import matching, plain_names
 from .reader import open_checkpoint
@@ -177,6 +177,8 @@ def load(
     A checkpoint that is damaged or does not fit is a `ValueError`, and changes nothing.
     """
     weights, optimizers = _parameters(model), _each(optimizer)
+    for own in optimizers:
+        expect_exact_load(own)
     layout = Layout(open_checkpoint(Path(path)), weights, transpose, rename)
     restored = restore(layout, named_state(model, optimizer))
     buffers = dict(model.named_buffers())

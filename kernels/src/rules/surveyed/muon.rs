@@ -16,7 +16,7 @@
 
 use cubecl::prelude::*;
 
-use crate::number::order::settled;
+use crate::number::order::{settled, settled_one};
 use crate::rules::{Survey, Surveyed, Update, descend, descend_cautiously};
 
 /// The place of each coefficient. The triples follow them.
@@ -54,7 +54,10 @@ const LEAST_NORM: f32 = 1e-30;
 /// What turns `u`, which has this `norm`, into `X` as it is stored.
 #[cube]
 pub fn into_work(norm: f32, eps: f32) -> f32 {
-    WORK_SCALE / max(norm, max(eps, LEAST_NORM))
+    let norm = max(norm, max(eps, LEAST_NORM));
+    // A shader may multiply by the reciprocal, which is 0 above 2^126.
+    let shrink = select(norm > 1e30, 1.0f32 / 1024.0, 1.0f32);
+    settled_one(WORK_SCALE * shrink) / settled_one(norm * shrink)
 }
 
 /// What turns the stored `X` into `ratio * X`. `choice` is the coefficient [`k::RATIO`].

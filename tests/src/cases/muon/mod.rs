@@ -187,13 +187,14 @@ fn matrices_that_take_turns_in_small_memory_get_the_same_bits(device: &Device) -
 fn any_size_of_gradient_gives_the_same_direction_and_zero_gives_none(
     device: &Device,
 ) -> Result<()> {
-    let muon = Muon::new().eps(0.0).ns_steps(2);
+    let muon = Muon::new().eps(0.0).ns_steps(2).momentum(0.0);
     let grad = uniform(1, 8 * 72);
-    let grads = [1e-25, 1.0, 1e30, 0.0].map(|scale| grad.iter().map(|g| g * scale).collect());
-    let got = stepped(&mut with_matrices(device, &muon, &[[8, 72]; 4])?, &grads)?;
+    // The norm of the fourth is 1.4e38, whose reciprocal is subnormal.
+    let grads = [1e-25, 1.0, 1e30, 1e37, 0.0].map(|scale| grad.iter().map(|g| g * scale).collect());
+    let got = stepped(&mut with_matrices(device, &muon, &[[8, 72]; 5])?, &grads)?;
     let want = first_step(&muon, &[8, 72], &grad);
-    got[..3].iter().try_for_each(|got| close_in_norm("the step", got, &want, 0.01))?;
-    close("the step on zeros", &got[3], &[0.0; 8 * 72], 0.0)
+    got[..4].iter().try_for_each(|got| close_in_norm("the step", got, &want, 0.01))?;
+    close("the step on zeros", &got[4], &[0.0; 8 * 72], 0.0)
 }
 
 fn muon_refuses_what_is_not_a_whole_matrix(device: &Device) -> Result<()> {

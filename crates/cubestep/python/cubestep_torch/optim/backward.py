@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -32,6 +32,32 @@ def unwatch(parameters: Iterable[torch.Tensor]) -> None:
             _HOOKS.pop(parameter).remove()
 
 
+class _Waiting(NamedTuple):
+    """A parameter whose gradient waits, and how the backward pass left that gradient."""
+
+    parameter: torch.Tensor
+    grad: torch.Tensor
+    version: int
+    stream: torch.cuda.Stream | None
+
+    def is_changed(self) -> bool:
+        return self.parameter.grad is not self.grad or self.grad._version != self.version
+
+
+def _step_piece(owner: Owner, piece: list[_Waiting]) -> None:
+    """Step, in the order of each stream that has made one of the gradients."""
+    streams = {own.stream for own in piece if own.stream is not None}
+    pairs = [(own, torch.cuda.current_stream(own.device)) for own in streams]
+    pairs = [(own, current) for own, current in pairs if own != current]
+    for own, current in pairs:
+        current.wait_stream(own)
+    owner.step_within_backward([own.parameter for own in piece])
+    for own, current in pairs:
+        own.wait_stream(current)
+    for waiting in piece:
+        waiting.parameter.grad = None
+
+
 class BackwardSteps:
     """The last gradients always wait for `optimizer.step()`, which sees if they were changed."""
 
@@ -43,8 +69,7 @@ class BackwardSteps:
         self._lock = threading.RLock()
         #: The ids of the parameters that have had a gradient since the last `optimizer.step()`.
         self.seen: set[int] = set()
-        #: The parameters whose gradients wait, each with the version of its gradient.
-        self._waiting: list[tuple[torch.Tensor, int]] = []
+        self._waiting: list[_Waiting] = []
         self._bytes = 0
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -63,7 +88,8 @@ class BackwardSteps:
         if ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1:
             raise refusal("several ranks, whose gradients are not yet averaged at that time")
         owner = self._owner()
-        if owner is None:
+        grad = parameter.grad
+        if owner is None or grad is None:
             return
         with self._lock:
             if not self.seen:
@@ -74,24 +100,22 @@ class BackwardSteps:
                     "checkpoints: call optimizer.step() after each backward pass"
                 )
             if self._bytes >= _PIECE_BYTES:
-                parameters = [own for own, _ in self._waiting]
-                self._waiting.clear()
+                piece, self._waiting = self._waiting, []
                 self._bytes = 0
-                owner.step_within_backward(parameters)
-                for own in parameters:
-                    own.grad = None
+                _step_piece(owner, piece)
             self.seen.add(id(parameter))
-            self._waiting.append((parameter, parameter.grad._version))
-            self._bytes += parameter.grad.numel() * parameter.grad.element_size()
+            stream = torch.cuda.current_stream(grad.device) if grad.is_cuda else None
+            self._waiting.append(_Waiting(parameter, grad, grad._version, stream))
+            self._bytes += grad.numel() * grad.element_size()
 
     def end(self, settings: object) -> set[int]:
         """End the backward pass, and return the ids of the parameters that it has stepped."""
         with self._lock:
             waiting, self._waiting = self._waiting, []
-            stepped = self.seen - {id(own) for own, _ in waiting}
+            stepped = self.seen - {id(own.parameter) for own in waiting}
             self.seen = set()
             self._bytes = 0
-        if any(own.grad is None or own.grad._version != version for own, version in waiting):
+        if any(own.is_changed() for own in waiting):
             raise refusal(
                 "clipping, unscaling or any other change to the gradients after the backward "
                 "pass, which has used and freed most of them"

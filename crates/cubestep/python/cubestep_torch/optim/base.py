@@ -15,6 +15,7 @@ from .backward import BackwardSteps, refusal, unwatch
 from .binding import Binding, plain
 from .engine import Engine, Loan
 from .slot import Slot
+from .watched import Loaded
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def add_param_group(self, param_group: StateDict) -> None:
         if isinstance(param_group, dict):
             choices.check(choices.of_group(self.options, param_group))
-            if param_group.get("differentiable", self.defaults.get("differentiable")):
+            # With `fused`, PyTorch's constructor goes on to an error of its own.
+            is_default = self.defaults.get("differentiable") and not self.defaults.get("fused")
+            if param_group.get("differentiable", is_default):
                 raise ValueError("cubestep's step is not differentiable")
             if misplaced := param_group.keys() & (choices.OPTIONS - choices.CHOICES):
                 raise ValueError(
@@ -249,7 +252,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             parameters = dict(zip(numbers, self._parameters(), strict=True))
             for number, entries in saved["state"].items():
                 is_ours = number in parameters
-                self.state[parameters.get(number, number)] = dict(entries) if is_ours else entries
+                self.state[parameters.get(number, number)] = Loaded(entries) if is_ours else entries
             for group, old in zip(self.param_groups, before[1], strict=True):
                 for key in choices.CHOICES:
                     group.pop(key, None)
@@ -258,7 +261,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 with torch.no_grad():
                     self._binding.renewing(self, lambda: self._binding.follow(self))
             except BaseException:
-                self._binding.release()
+                self._binding.release(before[0])
                 self.state, self.param_groups = before
                 raise
 
@@ -269,6 +272,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> StateDict:
+        self._check_not_averaged()
         with torch.no_grad():
             state = {key: self._binding.exported(key, own) for key, own in self.state.items()}
         whole: StateDict = super().__getstate__()

@@ -19,7 +19,7 @@ from .choices import AVERAGE_STEPS
 from .engine import Engine, NativeGroup, Outdated, native_options
 from .layout import Layout
 from .slot import Slot
-from .watched import Entries, State, Watch
+from .watched import Entries, Loaded, State, Watch
 
 _Result = TypeVar("_Result")
 
@@ -65,6 +65,9 @@ class Binding:
         self._waiting: dict[int, tuple[int, int]] = {}
         #: The group of each parameter that has a slot.
         self._groups: dict[int, int] = {}
+        #: What all slots watch, in one list.
+        self._watched: list[torch.Tensor] = []
+        self._addresses: list[int] = []
 
     def renewing(self, owner: Owner, work: Callable[[], _Result]) -> _Result:
         """Do `work`, which changes nothing until it is past any `Outdated`."""
@@ -72,7 +75,7 @@ class Binding:
             try:
                 return work()
             except Outdated:
-                self.release()
+                self.release(owner.state)
                 return work()
         except ValueError as error:
             message = str(error)
@@ -82,16 +85,18 @@ class Binding:
             error.args = (message,)
             raise
 
-    def release(self) -> None:
+    def release(self, state: Mapping[torch.Tensor, Any]) -> None:
         """Turn the state into plain tensors, and close the native optimizers."""
         for engine in self.engines.values():
             with engine.device.in_order():
-                exported = [(slot.entries, slot.exported()) for slot in engine.slots]
-            for entries, tensors in exported:
-                if entries is not None:
-                    entries.clear()
-                    entries.update(tensors)
-                    entries.hidden = []
+                for slot in engine.slots:
+                    entries = state.get(slot.parameter)
+                    if entries and not isinstance(entries, Loaded):
+                        tensors = slot.exported(entries)
+                        entries.clear()
+                        entries.update(tensors)
+                    if slot.entries is not None:
+                        slot.entries.hidden = []
             engine.close()
         self.engines.clear()
         self.slots.clear()
@@ -99,6 +104,7 @@ class Binding:
         self._settings.clear()
         self._waiting.clear()
         self._groups.clear()
+        self._watched, self._addresses = [], []
 
     def follow(self, owner: Owner, among: Collection[torch.Tensor] | None = None) -> None:
         """Catch up with `owner`, and give a slot to each parameter that has a gradient or state.
@@ -109,6 +115,8 @@ class Binding:
         self._follow_settings(owner)
         if owner.state is not self._state:
             owner.state = self._state = State(self._watch, owner.state)
+            self._watch.has_seen_change = True
+        if list(map(torch.Tensor.data_ptr, self._watched)) != self._addresses:
             self._watch.has_seen_change = True
         changed = self._changed_slots(owner) if self._watch.has_seen_change else []
         new = self._new_slots(owner, among)
@@ -158,7 +166,7 @@ class Binding:
             index = self._groups[id(slot.parameter)]
             group = engine.groups[index, slot.layout.dtype]
             engine.weights_of(slot)
-            is_ours = entries is slot.entries or not entries
+            is_ours = entries is slot.entries or not entries or slot.hidden_by(entries)
             chosen = self._choices(owner, index, group, slot.parameter)
             if not is_ours and chosen != slot.choices:
                 raise Outdated
@@ -183,7 +191,11 @@ class Binding:
         for index, position in sorted(self._waiting[key] for key in keys):
             parameter = self._members[index][position]
             has_state = self._watch.has_seen_change and parameter in owner.state
-            if parameter.grad is not None or (has_state and self.wants_slot(owner, parameter)):
+            # An average moves in each step, also before its parameter's first gradient.
+            has_average = "average" in self._settings[index][-1] and parameter.requires_grad
+            is_needed = (has_state and bool(owner.state[parameter])) or has_average
+            # A parameter on the meta device has no memory yet, so its state stays as it is.
+            if parameter.grad is not None or (is_needed and not parameter.is_meta):
                 engine, slot, group = self._slot_for(owner, index, position)
                 by_engine[engine].append((slot, _name(index, position), group, index))
         new = []
@@ -198,11 +210,6 @@ class Binding:
                 self._groups[id(slot.parameter)] = index
                 new.append((engine, slot))
         return new
-
-    @staticmethod
-    def wants_slot(owner: Owner, parameter: torch.Tensor) -> bool:
-        """State on its way to a parameter that has no memory yet stays as it is."""
-        return bool(owner.state[parameter]) and not parameter.is_meta
 
     def _slot_for(
         self, owner: Owner, index: int, position: int
@@ -248,12 +255,16 @@ class Binding:
                     # The first piece of this step has counted it for the slots that there were.
                     own[AVERAGE_STEPS].add_(id(slot) in fresh)
             owner.state[slot.parameter] = own
+        if taken:
+            slots = [slot for _, slot in self.slots.values()]
+            self._watched = [own for slot in slots for own in slot.watched]
+            self._addresses = [own.data_ptr() for own in self._watched]
         self._watch.has_seen_change = False
 
     def exported(self, parameter: Any, entries: Any) -> Any:
         """What `state_dict` has for an item of `optimizer.state`."""
         engine, slot = self.slots.get(id(parameter), (None, None))
-        if engine is None or slot is None or entries is not slot.entries:
+        if engine is None or slot is None or isinstance(entries, Loaded):
             return dict(entries) if isinstance(entries, Entries) else entries
         with engine.device.in_order():
-            return slot.exported()
+            return slot.exported(entries)

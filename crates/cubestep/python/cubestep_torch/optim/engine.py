@@ -48,7 +48,7 @@ class Loan:
 
 def _facts(tensor: torch.Tensor) -> tuple[Any, ...]:
     """What a step must know of a plain tensor, as far as that is quick to ask."""
-    return tensor.dtype, tensor.nbytes, tensor.get_device(), tensor.is_contiguous()
+    return tensor.dtype, tensor.shape, tensor.get_device(), tensor.is_contiguous()
 
 
 def _close(optimizer: native.Optimizer, device: Device) -> None:
@@ -72,8 +72,13 @@ class Engine:
         self.slots: list[Slot] = []
         #: For each slot, the facts of a parameter and of a gradient that need no further look.
         self._usual: list[tuple[Any, ...] | None] = []
+        #: The slots' parameters, and the facts of them all, unless one is not plain.
+        self._parameters: list[torch.Tensor] = []
+        self._all_usual: bytes | None = b""
         self._elementwise: list[bool] = []
         self._blocks: set[int] = set()
+        #: What the native optimizer was last lent. The allocator often repeats its addresses.
+        self._lent: object = None
         self._max_grad_norm: float | None = None
         self._is_scaled = False
         #: Whether the present training step has had a first piece.
@@ -110,6 +115,7 @@ class Engine:
             }
             for slot, name, group in new
         ]
+        self._lent = None
         self.native.add(json.dumps(tensors))
         for slot, _, group in new:
             self._blocks |= slot.open(self.native, self.device, len(self.slots))
@@ -118,11 +124,31 @@ class Engine:
             self._elementwise.append(group.is_elementwise)
             is_plain = slot.layout.mesh is None and slot.parameter.is_contiguous()
             self._usual.append(_facts(slot.parameter) if is_plain else None)
+            self._parameters.append(slot.parameter)
+        described = native.describe(torch.Tensor, [slot.parameter for slot, _, _ in new])
+        if described is None or self._all_usual is None or None in self._usual[-len(new) :]:
+            self._all_usual = None
+        else:
+            self._all_usual += described[0]
+
+    def _usual_loan(self) -> Loan | None:
+        """The loan of all slots, if each has a gradient and none needs care."""
+        if self._all_usual is None:
+            return None
+        parameters = self._parameters
+        grads = native.describe(torch.Tensor, [own.grad for own in parameters])
+        weights = grads and native.describe(torch.Tensor, parameters)
+        if grads is None or weights is None or not grads[0] == weights[0] == self._all_usual:
+            return None
+        tensors = list(range(len(parameters)))
+        return Loan(tensors, weights[1], [*grads[1]], written=parameters)
 
     def loan(self, slots: Iterable[Slot]) -> Loan:
         """The memory of `slots`. Those with no gradient are lent only if they have an average."""
         if self.device.has_moved(self._blocks):
             raise Outdated
+        if slots is self.slots and (usual := self._usual_loan()):
+            return usual
         loan = Loan()
         for slot in slots:
             parameter = slot.parameter
@@ -199,7 +225,11 @@ class Engine:
         return self._max_grad_norm is not None
 
     def lend(self, loan: Loan) -> None:
-        self.native.lend(loan.tensors, loan.weights, loan.grads, loan.grad_types)
+        lent = (loan.tensors, loan.weights, loan.grads, loan.grad_types)
+        if lent != self._lent:
+            self._lent = None
+            self.native.lend(*lent)
+            self._lent = lent
 
     def measure(self) -> torch.Tensor:
         """Four numbers for each shard of the gradients, from which a step finds their norm."""

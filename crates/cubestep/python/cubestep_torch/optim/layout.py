@@ -35,6 +35,8 @@ def check(label: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{label} is on {own.device}, and not on the CPU or an NVIDIA GPU")
     if own.numel() > 0 and own.data_ptr() == 0:
         raise ValueError(f"{label} is a {type(own).__name__} with no memory of its own")
+    if is_distributed(tensor) and tensor.device_mesh.device_type != own.device.type:
+        raise ValueError(f"{label} is offloaded from its mesh's device: use state_on_host instead")
     if is_distributed(tensor) and any(placement.is_partial() for placement in tensor.placements):
         raise ValueError(f"{label} is a partial sum: redistribute it first")
 

@@ -1,8 +1,9 @@
 """One parameter in a native optimizer, and its state in PyTorch's terms."""
 
 import warnings
+import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from . import native
 from .choices import AVERAGE_STEPS
 from .device import Device
 from .layout import Layout, is_distributed, local
-from .watched import Entries, Watch
+from .watched import Entries, Loaded, Watch
 
 _COUNTS = (format.STEP, AVERAGE_STEPS)
 #: The arrays that start afresh from the weights, if a state lacks them.
@@ -30,6 +31,20 @@ class Array:
     fits_bf16: bool
     #: The numbers that a step works on, unless they are coded or on the host.
     view: torch.Tensor | None
+    #: The views that state dicts have.
+    exports: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+
+    def exported(self, view: torch.Tensor) -> torch.Tensor:
+        own = view.detach()
+        self.exports = [*(old for old in self.exports if old() is not None), weakref.ref(own)]
+        return own
+
+    def spare_exports(self) -> None:
+        """Give state dicts a copy before the array is replaced, which in PyTorch spares them."""
+        for export in self.exports:
+            if (own := export()) is not None:
+                own.data = own.clone()
+        self.exports = []
 
 
 class Slot:
@@ -49,6 +64,9 @@ class Slot:
         #: What `optimizer.state` has for the parameter, while the program leaves that alone.
         self.entries: Entries | None = None
         self._shown: StateDict = {}
+        #: The tensors among those, and their addresses, which an assignment to `data` changes.
+        self.watched: list[torch.Tensor] = []
+        self._addresses: list[int] = []
 
     def open(self, optimizer: native.Optimizer, device: Device, index: int) -> set[int]:
         """Find the arrays, once the parameter has been added. Returns the blocks of their views."""
@@ -60,7 +78,6 @@ class Slot:
             if place is not None:
                 blocks.add(place[0])
                 array.view = self._shaped(array, device.view(place, length))
-                self._shown[name] = self._as_entry(array, array.view)
             self.arrays.append(array)
         return blocks
 
@@ -81,14 +98,20 @@ class Slot:
             entries is not None
             and entries is self.entries
             and all(entries.get(name) is shown for name, shown in self._shown.items())
+            and [own.data_ptr() for own in self.watched] == self._addresses
             and not any(name in entries for name in self.entries.hidden)
         )
+
+    def hidden_by(self, entries: Mapping[str, Any]) -> list[str]:
+        """The arrays that go on though `entries` lacks them, since the program never saw them."""
+        starts_anew = isinstance(entries, Loaded) or self._is_fresh(entries)
+        return [] if self.entries is None or starts_anew else self.entries.hidden
 
     def check(self, entries: Mapping[str, Any]) -> None:
         """Refuse a state that is not whole, or that is another parameter's."""
         if self._is_fresh(entries):
             return
-        hidden = self.entries.hidden if self.entries is not None and entries is self.entries else []
+        hidden = self.hidden_by(entries)
         for array in self.arrays:
             value = entries.get(array.name)
             if value is None:
@@ -124,7 +147,7 @@ class Slot:
             is_ours = isinstance(value, torch.Tensor) and device.holds(local(value))
             if is_ours and not self._is_view_of(array, local(value)):
                 copies[array.name] = local(value).clone()
-        if isinstance(entries, Entries):
+        if isinstance(entries, Entries | Loaded):
             entries.update(copies)
             return entries
         return {**entries, **copies}
@@ -136,7 +159,7 @@ class Slot:
 
     def take(self, entries: Mapping[str, Any], watch: Watch, *, is_new: bool) -> Entries:
         """Make `entries` the state, and return what stands for that from now on."""
-        keeps_hidden = entries is self.entries and not self._is_fresh(entries)
+        kept = self.hidden_by(entries)
         loaded: dict[str, torch.Tensor | None] = {}
         for array in self.arrays:
             value = entries.get(array.name)
@@ -144,12 +167,14 @@ class Slot:
                 if not (is_new and self._is_fresh(entries)):
                     array.view.copy_(torch.as_tensor(self._count(array.name, entries)).view(()))
             elif value is None or array.length == 0:
-                if not (is_new or (keeps_hidden and array.view is None)):
+                if not (is_new or array.name in kept):
+                    array.spare_exports()
                     loaded[array.name] = None
             elif array.view is None:
                 numbers = local(value).to("cpu", torch.float32)
                 loaded[array.name] = self.layout.arranged(numbers)
             elif not self._is_view_of(array, numbers := local(torch.as_tensor(value))):
+                array.spare_exports()
                 array.view.copy_(numbers.reshape(array.view.shape))
         if loaded:
             places = [
@@ -163,27 +188,38 @@ class Slot:
         ours = {*_COUNTS, *_COPIES, *(array.name for array in self.arrays)}
         others = {key: value for key, value in entries.items() if key not in ours}
         hidden = [array.name for array in self.arrays if array.view is None]
+        self._show()
         self.entries = Entries(watch, self._shown | others, hidden)
         return self.entries
 
+    def _show(self) -> None:
+        """Make the views that the program gets. The arrays' own views stay out of its reach."""
+        views = [(own, own.view.detach()) for own in self.arrays if own.view is not None]
+        self._shown = {array.name: self._as_entry(array, view) for array, view in views}
+        self.watched = [own for own in self._shown.values() if not is_distributed(own)]
+        self._addresses = [own.data_ptr() for own in self.watched]
+
     def _count(self, name: str, entries: Mapping[str, Any]) -> Any:
+        hidden = self.hidden_by(entries)
         if name == AVERAGE_STEPS:
-            return entries.get(name, 0) if format.AVERAGE in entries else 0
+            return entries.get(name, 0) if format.AVERAGE in (*entries, *hidden) else 0
         # PyTorch's SGD counts no steps, and starts its momentum in the first step that finds none.
         needs_momentum = any(array.name == _MOMENTUM for array in self.arrays)
-        hidden = self.entries.hidden if self.entries is not None and entries is self.entries else []
-        has_momentum = entries.get(_MOMENTUM) is not None or (_MOMENTUM in hidden and entries)
+        has_momentum = entries.get(_MOMENTUM) is not None or _MOMENTUM in hidden
         if self.rule == "sgd" and needs_momentum and not has_momentum:
             return 0
         return entries.get(name, 0 if self._is_fresh(entries) else 1)
 
-    def exported(self) -> StateDict:
+    def exported(self, shown: Mapping[str, Any]) -> StateDict:
         """The state as PyTorch has it, with each array that is hidden. It waits for the device."""
-        entries = dict(self.entries or {})
-        if not entries:
-            return entries
+        entries = dict(shown)
+        hidden = self.hidden_by(shown)
         for array in self.arrays:
-            if array.view is None and array.name not in entries:
+            value = entries.get(array.name)
+            if isinstance(value, torch.Tensor) and not is_distributed(value):
+                if self._is_view_of(array, value):
+                    entries[array.name] = array.exported(value)
+            elif array.name in hidden and array.name not in entries:
                 numbers = torch.empty(array.length, dtype=torch.float32, device="cpu")
                 self.optimizer.read(self.index, array.name, numbers.data_ptr(), array.length)
                 numbers = numbers.bfloat16() if array.fits_bf16 else numbers

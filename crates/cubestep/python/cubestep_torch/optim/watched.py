@@ -57,6 +57,10 @@ class Entries(dict[str, Any]):
         return dict, (dict(self),)
 
 
+class Loaded(dict[str, Any]):
+    """One parameter's state from a state dict. It hides nothing, so what it lacks starts afresh."""
+
+
 @_watched
 class State(defaultdict[torch.Tensor, Any]):
     def __init__(self, watch: Watch, state: Mapping[torch.Tensor, Any]) -> None:
