@@ -20,7 +20,7 @@ LAYERS = {
     "crates/cubestep-burn/src": "error tensors walk config optimizer learner packed sharded",
     "crates/cubestep-candle/src": "error memory config optimizer",
     "crates/cubestep-foreign/src": "error server device cpu cuda",
-    "crates/cubestep-python/src": "error device recipe loan optimizer",
+    "crates/cubestep-python/src": "error device dlpack recipe loan optimizer",
     "crates/cubestep-mpi/src": "error shares ranks exchange model optimizer config",
 }
 

@@ -1,6 +1,6 @@
-//! The native half of `cubestep_torch.optim`: cubestep's adapter calls, on addresses and JSON.
+//! The native half of `cubestep_torch.optim`: cubestep's adapter calls, on addresses, DLPack's tensors and JSON.
 //!
-//! It knows nothing of PyTorch, so one build serves every version. The Python half owns all memory, and answers for
+//! It does not link PyTorch, so one build serves every version. The Python half owns all memory, and answers for
 //! each address that it passes. Every call that reaches a device releases the GIL, since the device's thread takes the
 //! GIL to allocate.
 
