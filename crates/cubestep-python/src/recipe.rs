@@ -36,6 +36,7 @@ struct Described {
 enum LayerKind {
     Embedding,
     Convolution,
+    TransposedConvolution,
 }
 
 /// The settings that `recipe` gives each of `tensors`. All three are JSON.
@@ -48,8 +49,11 @@ pub(crate) fn resolve(recipe: &str, tensors: &str) -> Result<String> {
     let tensors = described.iter().map(|own| {
         let mut tensor = ModelTensor::new(&own.name, &own.shape);
         tensor.aliases = &own.aliases;
-        tensor.layer =
-            if own.layer == Some(LayerKind::Embedding) { Layer::Other } else { Layer::Unknown };
+        tensor.layer = match own.layer {
+            Some(LayerKind::Embedding) => Layer::Other,
+            Some(LayerKind::TransposedConvolution) => Layer::TransposedFilters,
+            Some(LayerKind::Convolution) | None => Layer::Unknown,
+        };
         tensor.layout = (own.layer == Some(LayerKind::Convolution)).then_some(&filters);
         tensor
     });

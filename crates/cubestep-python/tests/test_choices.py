@@ -119,6 +119,18 @@ def backward_pass(model: torch.nn.Module, step: int, device: str) -> None:
 MUON_IN_F32 = {"lr": 0.02, "matrix_instructions": False}
 
 
+def test_muon_leaves_transposed_convolutions_to_the_default_rule(device: str) -> None:
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(4, 8, 3, bias=False),
+        torch.nn.ConvTranspose2d(8, 4, 3, bias=False),
+        torch.nn.ConvTranspose1d(8, 4, 3, bias=False),
+    ).to(device)
+    recipe = {"rule": {"adamw": {}}, "muon": {"rule": {}, "output_layer": {"any": []}}}
+    groups = optim.from_recipe(model, recipe).param_groups
+    rules = {name: group["rule"] for group in groups for name in group["param_names"]}
+    assert rules == {"0.weight": "muon", "1.weight": "adamw", "2.weight": "adamw"}
+
+
 def test_a_recipe_puts_muon_beside_adamw(device: str) -> None:
     recipe = {
         "rule": {"adamw": {"lr": 0.01}},

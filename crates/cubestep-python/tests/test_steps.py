@@ -346,6 +346,16 @@ def test_the_converter_refuses_what_it_would_lose(device: str, tmp_path: Path) -
         cubestep_torch.load(model, plain, tmp_path / "saved.safetensors")
 
 
+def test_the_converter_refuses_muon_in_blocks(device: str, tmp_path: Path) -> None:
+    model = torch.nn.Linear(8, 16, bias=False, device=device)
+    blocks = {"blocks": [8, 8]}
+    by_keyword = optim.Muon(model.parameters(), layout=blocks)
+    by_group = optim.Muon([{"params": model.parameters(), "layout": blocks}])
+    for optimizer in (by_keyword, by_group):
+        with pytest.raises(ValueError, match="in blocks"):
+            cubestep_torch.save(model, optimizer, tmp_path / "saved.safetensors")
+
+
 def test_an_average_moves_before_the_first_gradient(device: str) -> None:
     late, early = (torch.nn.Parameter(torch.zeros(1, device=device)) for _ in range(2))
     optimizer = optim.SGD([late, early], lr=1, average=0.9)

@@ -66,7 +66,13 @@ def _state_dict(optimizer: torch.optim.Optimizer) -> StateDict:
     """The optimizer's state dict, whose groups are known to show the rule of its class."""
     rule = rule_of_class(optimizer)
     state_dict: StateDict = optimizer.state_dict()
+    options = getattr(optimizer, "options", {})
     for group in state_dict["param_groups"]:
+        if rule == "muon" and (group.get("layout", options.get("layout")) or {}).get("blocks"):
+            raise ValueError(
+                "the converter would take a matrix in blocks for one matrix: "
+                "save and load this optimizer's state_dict() instead"
+            )
         if (family := family_of(group)) != ("adam" if rule == "adamw" else rule):
             raise ValueError(
                 f"a group of {RULES[rule].kind} has the settings of {RULES[family].kind}: "

@@ -14,6 +14,7 @@ from .binding import plain
 
 _EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+_TRANSPOSED = (torch.nn.ConvTranspose1d, torch.nn.ConvTranspose2d, torch.nn.ConvTranspose3d)
 
 
 class RecipeOptimizer(Optimizer):
@@ -44,6 +45,8 @@ def _described(model: torch.nn.Module) -> dict[torch.Tensor, StateDict]:
                 tensor["layer"] = "embedding"
             elif isinstance(module, _CONVOLUTIONS) and parameter.ndim > 2:
                 tensor["layer"] = "convolution"
+            elif isinstance(module, _TRANSPOSED) and parameter.ndim > 2:
+                tensor["layer"] = "transposed_convolution"
     return described
 
 
