@@ -20,7 +20,7 @@
 //! # Async
 //!
 //! A call that waits for the device has a form whose name ends in `_async`, unless it takes a file or is a host helper.
-//! In a browser, use those forms: there a blocking call returns [`ErrorKind::WouldBlock`]. Steps and writes never wait.
+//! In a browser, use those forms: there a blocking call returns [`ErrorKind::WouldBlock`]. There, steps and writes never wait.
 //!
 //! The futures need no particular executor, are `Send`, and do nothing until they are polled. Only the backends that
 //! run on wgpu yield while they wait. On CUDA, ROCm and the CPU, polling blocks the thread.

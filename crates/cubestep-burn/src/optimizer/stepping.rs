@@ -26,8 +26,8 @@ pub(crate) fn rates(lr: &ModuleLearningRate, parameters: &[Parameter]) -> Vec<f6
 impl Optimizer {
     /// Takes a step, and returns the model. `lr` is a number, or what one of Burn's schedulers gives.
     ///
-    /// It waits neither for the device nor for Burn's fusion thread. Weights are updated in place if nothing else
-    /// holds them, so a clone of the model never changes.
+    /// With its state on a GPU, and no micro-batches, it waits neither for the device nor for Burn's fusion thread.
+    /// Weights are updated in place if nothing else holds them, so a clone of the model never changes.
     ///
     /// A step that fails leaves the weights as they were, and the next call of
     /// [`report`](Self::report) or [`save`](Self::save) returns the error. To get it at once, call

@@ -43,7 +43,8 @@ impl Measurement {
 }
 
 impl Optimizer {
-    /// Takes a step, without waiting for the device.
+    /// Takes a step. It waits for a GPU only to move [state on the host](crate::Precision::on_host),
+    /// and on CUDA under Linux not even then.
     ///
     /// `grads` is [`&Gradients`](crate::Gradients), or a list with an item for each of the [`parts`](Self::parts):
     /// a `&Buffer`, or an `Option` of one. A tensor with no gradient is untouched, decay and step count included.

@@ -125,7 +125,7 @@ impl Options {
     }
 
     /// The most bytes of device memory that state on the host passes through.
-    pub fn get_host_window(&self) -> u64 {
+    pub(crate) fn get_host_window(&self) -> u64 {
         self.host_window.unwrap_or(256 << 20)
     }
 
