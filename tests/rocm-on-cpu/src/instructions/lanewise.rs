@@ -215,6 +215,7 @@ fn on_integers(name: &str, operands: &[Operand]) -> Option<Action> {
         "max_u16" => binary(operands, u16::max),
         "min_u32" => binary(operands, u32::min),
         "max_u32" => binary(operands, u32::max),
+        "min_i32" => binary(operands, i32::min),
         "max_i32" => binary(operands, i32::max),
         "min3_u32" => ternary(operands, |a: u32, b, c| a.min(b).min(c)),
         "max3_u32" => ternary(operands, |a: u32, b, c| a.max(b).max(c)),
