@@ -12,7 +12,8 @@ use crate::process::run;
 use crate::rocm_on_cpu::{self, Emulator};
 use crate::{ranks, setup};
 
-const EXAMPLES: [&str; 14] = [
+const EXAMPLES: [&str; 15] = [
+    "finetune",
     "digits",
     "precisions",
     "resume",
@@ -107,6 +108,8 @@ fn run_example(shell: &Shell, name: &str, mut options: Options) -> Result<()> {
             options.0.push("--every-precision".into());
             return run_example(shell, "digits", options);
         }
+        // A pretrained model needs an optimised candle.
+        "finetune" => candle(shell, &options)?.profile("release"),
         "mpi_digits" => return run_on_ranks(&mpi(shell, &options)?, name, options),
         "burn_sharded" => return run_on_ranks(&burn(shell, &options)?, name, options),
         // This example prints how long a step takes.

@@ -41,9 +41,12 @@ Usage: cargo xtask COMMAND
                                  Run the benchmark
   chart OURS TORCH OUT --hardware NAME
                                  Draw the benchmark's chart
-  example NAME [--backend B]     Run an example: digits, precisions, resume, splat, lion, gated_delta,
-                                 continue_torch, candle_digits, candle_continue_torch, mpi_digits,
-                                 burn_digits, burn_mixed, burn_sharded or burn_transformer
+  example finetune FILE [--backend cpu|cuda] [--steps N] [--help]
+                                 Fine-tune a pretrained language model on a text file
+  example NAME [--backend B]     Run another example: digits, precisions, resume, splat, lion,
+                                 gated_delta, continue_torch, candle_digits, candle_continue_torch,
+                                 mpi_digits, burn_digits, burn_mixed, burn_sharded or
+                                 burn_transformer
   burn suite|bench [--backend B] Run the Burn adapter's tests or benchmark, on wgpu or cuda
   candle suite|bench [--backend B]
                                  Run the candle adapter's tests or benchmark, on cpu or cuda
