@@ -12,6 +12,9 @@ pub enum Error {
     /// The parameter at this path, or its gradient, has this type.
     #[error("{0:?} or its gradient is {1:?}, and not f32, f16 or bf16")]
     ElementType(String, burn::tensor::DType),
+    /// The parameter at this path is bf16, and the device compiles its kernels to WGSL, which lacks that type.
+    #[error("{0:?} is bf16, which Burn cannot compute under WGSL; cast the model to f16 or f32")]
+    NoBf16(String),
     /// The parameter at this path, or its gradient, is on another device than the optimizer's state.
     #[error(
         "{0:?} or its gradient is on another device than the optimizer; move the whole model to its device before `init`"

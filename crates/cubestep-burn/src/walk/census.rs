@@ -140,7 +140,20 @@ impl Census {
         model.visit(&mut taker);
         let CensusTaker { census, device, frozen_device, error, .. } = taker;
         error.map_or(Ok(()), Err)?;
-        Ok((census, device.map(Ok).or(frozen_device).ok_or(Error::NoParameters)??))
+        let devices = device.map(Ok).or(frozen_device).ok_or(Error::NoParameters)??;
+        census.check_bf16(&devices.1)?;
+        Ok((census, devices))
+    }
+
+    /// Under WGSL, Burn's own kernels for bf16 do not compile, and leave garbage with no error.
+    fn check_bf16(&self, device: &CubeDevice) -> Result {
+        let Some(first) = self.parameters().find(|own| own.dtype == cubestep::DType::Bf16) else {
+            return Ok(());
+        };
+        match cubestep::Device::from_client(device.client())?.backend() {
+            Some(cubestep::Backend::Wgpu) => Err(Error::NoBf16(first.path.clone())),
+            _ => Ok(()),
+        }
     }
 
     /// The frozen parameters come first. So in a map by id, a trained one replaces its frozen clone.

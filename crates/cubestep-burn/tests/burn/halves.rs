@@ -6,14 +6,15 @@ use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn::tensor::DType;
 use cubestep::{Buffer, MomentType, Parameter, Precision, Rounding};
-use cubestep_burn::{AdamW, Config, Options};
+use cubestep_burn::{AdamW, Config, Error, Options};
 use cubestep_tests::compare::{equal, same_bits};
 use cubestep_tests::data::uniform;
 use cubestep_tests::halves::rounded;
 
 use super::{Case, is_cuda, list, values};
 
-pub const CASES: &[Case] = list![half_parameters_step_as_in_cubestep_itself];
+pub const CASES: &[Case] =
+    list![half_parameters_step_as_in_cubestep_itself, bf16_is_refused_only_under_wgsl];
 
 const SHAPES: [[usize; 2]; 3] = [[7, 13], [65, 65], [4, 8]];
 
@@ -26,6 +27,18 @@ fn half_parameters_step_as_in_cubestep_itself(device: &Device) -> Result<()> {
             let precision = Precision::new().rounding(rounding).moments(MomentType::Block8);
             compare(device, [half, half, (DType::F32, cubestep::DType::F32)], precision)?;
         }
+    }
+    Ok(())
+}
+
+fn bf16_is_refused_only_under_wgsl(device: &Device) -> Result<()> {
+    // An empty tensor takes no kernel to make.
+    let weights = Tensor::<1>::empty([4], (device, DType::BF16));
+    let outcome = Config::new(AdamW::new()).init(&vec![Param::from_tensor(weights)]);
+    if is_cuda(device) {
+        outcome?;
+    } else {
+        ensure!(matches!(outcome, Err(Error::NoBf16(path)) if path == "0"), "bf16 was accepted");
     }
     Ok(())
 }
