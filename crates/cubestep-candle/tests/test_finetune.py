@@ -221,6 +221,10 @@ def test_a_folder_keeps_its_own_run(llama: Path, qwen: Path) -> None:
     assert "other files" in refusal(llama, f"--out={qwen}")
     Path("text.txt").write_text(TEXT[1000:3000])
     assert "another text" in refusal(llama)
+    weights = Path("finetuned/checkpoint-2/weights.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-64] + bytes(64))
+    Path("text.txt").write_text(TEXT[:2000])
+    assert "weights.safetensors is damaged" in refusal(llama)
     shutil.rmtree("finetuned/checkpoint-2")
     assert "no run to resume" in refusal(llama)
     assert Path("finetuned/adapter_model.safetensors").read_bytes() == adapter
@@ -264,6 +268,7 @@ def test_a_bad_text_is_refused_before_anything_is_written(
         ({"model_type": "gpt2"}, '"gpt2"'),
         ({"hidden_act": "gelu"}, '"gelu"'),
         ({"rope_parameters": {"rope_type": "yarn"}}, '"yarn"'),
+        ({"max_position_embeddings": 8}, "limit of 8"),
         ({"num_hidden_layers": 3}, "model.layers.2"),
         ({"tie_word_embeddings": False}, "lm_head"),
     ],

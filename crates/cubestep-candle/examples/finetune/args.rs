@@ -59,7 +59,7 @@ pub struct Settings {
     #[arg(long)]
     pub lr: Option<f64>,
     /// The number of tokens that a window predicts
-    #[arg(long, default_value_t = 128, value_parser = at_most(8192))]
+    #[arg(long, default_value_t = 96, value_parser = at_most(8192))]
     pub context: usize,
     /// The number of windows in a micro-batch
     #[arg(long, default_value_t = 2, value_parser = at_most(1024))]

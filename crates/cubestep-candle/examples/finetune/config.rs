@@ -13,6 +13,8 @@ use crate::source::read_json;
 #[derive(Clone)]
 pub struct Config {
     pub vocab_size: usize,
+    /// The longest sequence that the model was made for.
+    pub max_context: usize,
     pub layers: usize,
     pub heads: usize,
     /// The number of heads of the keys and the values. Each serves a group of the queries' heads.
@@ -28,6 +30,7 @@ pub struct Config {
 #[derive(Deserialize)]
 struct Stored {
     vocab_size: usize,
+    max_position_embeddings: Option<usize>,
     hidden_size: usize,
     num_hidden_layers: usize,
     num_attention_heads: NonZeroUsize,
@@ -110,6 +113,7 @@ impl Config {
         };
         Ok(Self {
             vocab_size: stored.vocab_size,
+            max_context: stored.max_position_embeddings.unwrap_or(2048),
             layers: stored.num_hidden_layers,
             heads,
             key_heads,

@@ -40,6 +40,8 @@ struct Places {
 impl Llama {
     pub fn load(source: &Source, settings: &Settings, device: &Device) -> Result<Self> {
         let config = Config::read(&source.path(CONFIG))?;
+        let limit = config.max_context;
+        ensure!(settings.context <= limit, "--context is above the model's limit of {limit}");
         let mut checksum = crc32fast::Hasher::new();
         checksum.update(&fs::read(source.path(CONFIG))?);
         let mut pretrained = HashMap::new();

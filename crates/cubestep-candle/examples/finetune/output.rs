@@ -56,6 +56,8 @@ impl Identity {
 struct Progress {
     identity: Identity,
     losses: Vec<f32>,
+    /// The optimizer's file has checksums of its own, and the file of the weights has none.
+    weights_checksum: u32,
 }
 
 pub struct Output {
@@ -84,6 +86,12 @@ impl Output {
         self.identity.check_resumes(&progress.identity)?;
         ensure!(progress.losses.len() == step, "the checkpoint of step {step} is another step's");
         ensure!(step <= steps, "that run has had {step} steps, which is more than --steps {steps}");
+        let weights = self.checkpoint(step).join(WEIGHTS);
+        ensure!(
+            checksum(&weights)? == progress.weights_checksum,
+            "{} is damaged",
+            weights.display()
+        );
         Ok(progress.losses)
     }
 
@@ -97,7 +105,11 @@ impl Output {
         fs::create_dir_all(&unfinished)?;
         model.weights.trained.save(unfinished.join(WEIGHTS))?;
         optimizer.save(unfinished.join(STATE), &Default::default())?;
-        let progress = Progress { identity: self.identity.clone(), losses: losses.into() };
+        let progress = Progress {
+            identity: self.identity.clone(),
+            losses: losses.into(),
+            weights_checksum: checksum(&unfinished.join(WEIGHTS))?,
+        };
         fs::write(unfinished.join(PROGRESS), serde_json::to_vec(&progress)?)?;
         // The optimizer syncs its own file.
         for file in [WEIGHTS, PROGRESS] {
@@ -143,6 +155,11 @@ impl Output {
         }
         Ok(())
     }
+}
+
+fn checksum(path: &Path) -> Result<u32> {
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(crc32fast::hash(&bytes))
 }
 
 fn checkpoint_steps(folder: &Path) -> Result<Vec<usize>> {

@@ -23,6 +23,10 @@ pub fn recipe(args: &Args) -> Result<OptimizerConfig> {
         settings.rounding == RoundingChoice::Master || settings.weights == WeightType::Bf16,
         "--rounding needs --weights bf16"
     );
+    ensure!(
+        !settings.muon || settings.rank > 1,
+        "--muon needs matrices, so --rank must be above 1"
+    );
 
     let mut precision =
         Precision::new().moments(settings.moments.into()).rounding(settings.rounding.into());
