@@ -28,8 +28,10 @@ xflags::xflags! {
 const FOREIGN_SAMPLE: [&str; 5] =
     ["::addresses::", "::buffers::", "::failures::", "::custom::", "::programs::adam_and_sgd"];
 
-/// The tests that depend most on the order of arithmetic. The two that are skipped take minutes.
-const METAL_SAMPLE: [&str; 8] = [
+/// The tests that depend most on the order of arithmetic, and one of a failed buffer. The two that are skipped take
+/// minutes.
+const METAL_SAMPLE: [&str; 9] = [
+    "a_failed_launch_is_never_read_as_data",
     "::vectors::",
     "::sumsq::",
     "::divide::",

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use cubecl::CubeKernel;
+use cubecl_server::kernel::BufferIOAttr;
 use libloading::Library;
 
 use super::source::Source;
@@ -36,7 +37,7 @@ pub fn check_clang() -> Result<()> {
 }
 
 impl Kernel {
-    pub fn compile(kernel: &dyn CubeKernel) -> Result<Self> {
+    pub fn compile(kernel: &dyn CubeKernel) -> Result<(Self, Vec<BufferIOAttr>)> {
         let source = Source::of(cubecl::define_kernel(kernel)?)?;
         let folder = tempfile::tempdir()?;
         std::fs::write(folder.path().join("metal_stdlib"), include_str!("metal_stdlib"))?;
@@ -55,7 +56,7 @@ impl Kernel {
         // SAFETY: the library runs nothing when it is loaded, and its `launch` has this type.
         unsafe {
             let library = Library::new(library)?;
-            Ok(Self { launch: *library.get(b"launch")?, _library: library })
+            Ok((Self { launch: *library.get(b"launch")?, _library: library }, source.io))
         }
     }
 

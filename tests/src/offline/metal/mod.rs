@@ -41,7 +41,7 @@ impl Engine for Emulator {
     }
 
     fn compile(&self, kernel: &dyn CubeKernel) -> Outcome<(Kernel, Vec<BufferIOAttr>)> {
-        Ok((Kernel::compile(kernel).map_err(|error| format!("{error:#}"))?, Vec::new()))
+        Ok(Kernel::compile(kernel).map_err(|error| format!("{error:#}"))?)
     }
 
     unsafe fn launch(

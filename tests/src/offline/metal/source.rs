@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use cubecl::Compiler;
 use cubecl::prelude::KernelDefinition;
+use cubecl_server::kernel::BufferIOAttr;
 
 /// Buffers in the argument table of a Metal function.
 const MAX_BUFFERS: usize = 31;
@@ -14,6 +15,9 @@ pub struct Source {
     /// For each of the function's parameters, its built-in attribute, or `None` for a buffer.
     parameters: Vec<Option<String>>,
     units: [u32; 3],
+    /// Whether the kernel reads each buffer, and whether it writes it. On Metal too, a kernel may run on a buffer
+    /// that has failed only if the compiler has found that the kernel does not read it.
+    pub(super) io: Vec<BufferIOAttr>,
 }
 
 impl Source {
@@ -26,12 +30,18 @@ impl Source {
         ensure!(buffers <= MAX_BUFFERS, "it binds {buffers} buffers");
         let shared = compiled.shared_memory_size;
         ensure!(shared <= MAX_SHARED_BYTES, "it has {shared} bytes of shared memory");
-        Ok(Self { text: compiled.source, function, parameters, units: [units.x, units.y, units.z] })
+        Ok(Self {
+            text: compiled.source,
+            function,
+            parameters,
+            units: [units.x, units.y, units.z],
+            io: compiled.io,
+        })
     }
 
     /// The source as C++, with the function `launch` that `metal_stdlib` describes.
     pub(super) fn for_host(&self) -> String {
-        let Self { text, function, parameters, units: [x, y, z] } = self;
+        let Self { text, function, parameters, units: [x, y, z], .. } = self;
         let mut next_buffer = 0..;
         let arguments = parameters.iter().map(|builtin| match builtin {
             Some(builtin) => format!("unit.{builtin}"),
