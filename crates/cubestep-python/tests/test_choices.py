@@ -238,6 +238,29 @@ def test_a_split_master_resumes_as_a_copy(device: str) -> None:
 
 
 @pytest.mark.usefixtures("small_pieces")
+def test_a_change_through_the_data_of_a_gradient_is_refused(device: str) -> None:
+    model = network(device)
+    optimizer = optim.SGD(model.parameters(), step_in_backward=True)
+    changes: list[Any] = [
+        lambda grad: grad.data.clamp_(-1, 1),
+        lambda grad: setattr(grad, "data", grad / 2),
+    ]
+    for step, change in enumerate(changes):
+        backward_pass(model, step, device)
+        for own in model.parameters():
+            if own.grad is not None:
+                change(own.grad)
+        with pytest.raises(RuntimeError, match="any other change to the gradients"):
+            optimizer.step()
+        model.zero_grad()
+
+    # Reading is no change.
+    backward_pass(model, 2, device)
+    assert sum(own.grad.data.norm() for own in model.parameters() if own.grad is not None) > 0
+    optimizer.step()
+
+
+@pytest.mark.usefixtures("small_pieces")
 def test_a_gradient_that_is_replaced_after_the_backward_pass_is_refused(device: str) -> None:
     model = network(device)
     optimizer = optim.SGD(model.parameters(), step_in_backward=True)

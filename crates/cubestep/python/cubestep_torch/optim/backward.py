@@ -32,6 +32,20 @@ def unwatch(parameters: Iterable[torch.Tensor]) -> None:
             _HOOKS.pop(parameter).remove()
 
 
+class _WatchedGrad(torch.Tensor):  # type: ignore[misc]
+    """A gradient whose version also counts the changes through `data`, which PyTorch's does not."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        self.copy_(values)
+
+
 class _Waiting(NamedTuple):
     """A parameter whose gradient waits, and how the backward pass left that gradient."""
 
@@ -104,6 +118,9 @@ class BackwardSteps:
                 self._bytes = 0
                 _step_piece(owner, piece)
             self.seen.add(id(parameter))
+            # The step refuses a sparse gradient, and another class has operations of its own.
+            if type(grad) is torch.Tensor and grad.layout == torch.strided:
+                grad = parameter.grad = grad.as_subclass(_WatchedGrad)
             stream = torch.cuda.current_stream(grad.device) if grad.is_cuda else None
             self._waiting.append(_Waiting(parameter, grad, grad._version, stream))
             self._bytes += grad.numel() * grad.element_size()
