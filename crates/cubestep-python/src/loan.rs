@@ -5,7 +5,7 @@ use cubestep::{Buffer, DType, Gradients, TensorId};
 use crate::device::Device;
 use crate::error::{Error, Result};
 
-/// The buffer of some memory of the caller's. It is kept while the address stays, since a step checks only new buffers.
+/// The buffer of some memory of the caller's. It is kept while the address stays, since wrapping allocates.
 #[derive(Default)]
 struct Wrapped(Option<(u64, Buffer)>);
 

@@ -8,12 +8,14 @@ use cubestep::{Buffer, Device, Optimizer, Options, Parameter, Sgd};
 use super::failures::spoil;
 use super::has_graphs;
 use crate::compare::{expect, refused, same_bits};
+use crate::foreign::by_pointer;
 use crate::suite::{Case, list};
 
 pub const CASES: &[Case] = list![
     a_gradient_may_be_freed_at_once_and_its_memory_used_again,
     buffers_that_cubecl_moves_are_followed,
     a_gradient_that_fails_after_many_good_steps_is_refused,
+    a_failed_gradient_at_the_last_steps_address_is_refused,
     a_callers_graph_and_plain_steps_keep_their_own_gradients,
 ];
 
@@ -122,6 +124,20 @@ fn a_gradient_that_fails_after_many_good_steps_is_refused(device: &Device) -> Re
         optimizer.step(&grads)?;
     }
     all_are(&weights, |index| index - 4.0 * index)
+}
+
+fn a_failed_gradient_at_the_last_steps_address_is_refused(device: &Device) -> Result<()> {
+    let weights = counting(device, &[SMALL; 2], 0.0)?;
+    let grad = Buffer::filled(device, SMALL, 1.0f32)?;
+    // SAFETY: `grad` outlives each step.
+    let wrap = || unsafe { by_pointer(grad.clone()) };
+    let mut optimizer = subtracting(device, &weights)?;
+    optimizer.step([&wrap()?; 2])?;
+    optimizer.step([&wrap()?, &wrap()?])?;
+    let failed = wrap()?;
+    spoil(&failed);
+    refused(optimizer.step([&wrap()?, &failed]), "step: the device reported")?;
+    all_are(&weights, |index| index - 2.0)
 }
 
 fn a_callers_graph_and_plain_steps_keep_their_own_gradients(device: &Device) -> Result<()> {

@@ -8,7 +8,8 @@ use cubestep_tests::suite::{Case, list};
 
 pub const CASES: &[Case] = list![
     pointers_of_any_alignment_leave_their_neighbours_alone,
-    overlap_with_a_writer_is_refused_by_address
+    overlap_with_a_writer_is_refused_by_address,
+    memory_that_is_wrapped_anew_for_each_step_is_checked_and_followed
 ];
 
 pub fn sgd_on(weights: &Buffer) -> Result<Optimizer> {
@@ -49,4 +50,43 @@ fn overlap_with_a_writer_is_refused_by_address(device: &Device) -> Result<()> {
     refused(optimizer.add([Parameter::adopted("v", &view(50)?)]), "\"v\" overlaps \"w\"")?;
     refused(cubestep::divide(&view(100)?, &view(100)?, &view(1)?), "y overlaps a")?;
     same_bits("the allocation", &whole.read()?, &[1.0; 200])
+}
+
+/// Two lent tensors and their gradients take each combination of some places in one allocation, for two steps.
+fn memory_that_is_wrapped_anew_for_each_step_is_checked_and_followed(
+    device: &Device,
+) -> Result<()> {
+    const LEN: usize = 4;
+    const STARTS: [usize; 5] = [0, 3, 4, 8, 12];
+    let mut optimizer = Optimizer::new(device, Sgd::new().lr(1.0), Options::new())?;
+    optimizer.add(["a", "b"].map(|name| Parameter::lent(name, LEN)))?;
+    let whole = Buffer::zeros(device, 16)?;
+    for choice in 0..STARTS.len().pow(4) {
+        let starts =
+            [0, 1, 2, 3].map(|digit| STARTS[choice / STARTS.len().pow(digit) % STARTS.len()]);
+        let [a, b, grad_of_a, grad_of_b] = starts;
+        let overlaps = [(a, b), (a, grad_of_a), (a, grad_of_b), (b, grad_of_a), (b, grad_of_b)]
+            .iter()
+            .any(|(written, other)| written.abs_diff(*other) < LEN);
+        let mut numbers: Vec<_> = (1..=16).map(|number| number as f32).collect();
+        whole.write(&numbers)?;
+        for _ in 0..2 {
+            // SAFETY: `whole` outlives each view.
+            let views = starts.map(|start| unsafe { by_pointer(whole.slice(start..start + LEN)?) });
+            let views = views.into_iter().collect::<Result<Vec<_>>>()?;
+            let outcome =
+                optimizer.step_lent([0, 1].map(|own| Some((&views[own], &views[own + 2]))));
+            if overlaps {
+                refused(outcome, "overlaps")?;
+                continue;
+            }
+            outcome?;
+            for index in 0..LEN {
+                numbers[a + index] -= numbers[grad_of_a + index];
+                numbers[b + index] -= numbers[grad_of_b + index];
+            }
+        }
+        same_bits("the allocation", &whole.read()?, &numbers)?;
+    }
+    Ok(())
 }

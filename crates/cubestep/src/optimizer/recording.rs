@@ -13,7 +13,7 @@ pub struct Recording {
     /// The first field, so that the graph is dropped while the memory that it points to is still held.
     graph: Option<Recorded>,
     generation: u64,
-    planned: BoundPlan,
+    planned: BoundPlan<'static>,
     checks_inputs: bool,
 }
 
@@ -89,7 +89,8 @@ impl Optimizer {
             };
             self.controls.upload(&self.options, &self.groups)?;
             // A graph does not look at its inputs, and would use a gradient that a failed kernel never wrote.
-            let inputs = planned.allocations.iter().chain(&self.store.parts.allocations);
+            let given = planned.allocations.iter().map(AsRef::as_ref);
+            let inputs = given.chain(&self.store.parts.allocations);
             let inputs = inputs.take_while(|_| *checks_inputs).chain([self.loss_scale()]);
             self.device().exclusive(|client| {
                 client.check(inputs.filter_map(|buffer| buffer.allocation().handle_if_any()))?;

@@ -178,7 +178,8 @@ impl Optimizer {
     /// Writes the four lanes of the gradients' sum of squares to `sum`, which is four f32 of this device.
     fn queue_measure<'a>(&mut self, grads: impl IntoGradients<'a>, sum: &Buffer) -> Checked {
         self.check_no_sums()?;
-        let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
+        let given = Given::new(grads, &self.store.parts)?;
+        let planned = self.plan(&given)?;
         let mut launches = Vec::new();
         self.step_of(&planned).measure(&mut launches);
         launches.push(ops::finish(&planned.plan.partials, sum, Sum::Lanes));
@@ -191,7 +192,8 @@ impl Optimizer {
     /// A step that is decided by `sums`, which are f32 from the start of an allocation of this device.
     fn queue_apply<'a>(&mut self, grads: impl IntoGradients<'a>, sums: &Buffer) -> Checked {
         self.check_no_sums()?;
-        let planned = self.plan(&Given::new(grads, &self.store.parts)?)?;
+        let given = Given::new(grads, &self.store.parts)?;
+        let planned = self.plan(&given)?;
         self.upload_for_step()?;
         let skips = self.options.skips_nonfinite();
         let step = self.step_of(&planned);
@@ -222,7 +224,7 @@ impl Optimizer {
         self.controls.upload(&self.options, &self.groups)
     }
 
-    pub(super) fn plan(&mut self, given: &Given) -> Checked<BoundPlan> {
+    pub(super) fn plan<'a>(&mut self, given: &'a Given) -> Checked<BoundPlan<'a>> {
         self.check_can_step()?;
         self.store.parts.restore_work_memory()?;
         self.plans.plan(given, &self.store.parts)

@@ -47,6 +47,16 @@ enum Memory {
     Host(HostMemory),
 }
 
+/// What a buffer's memory is known by. Of two buffers with equal keys, offsets, lengths and types, either can stand
+/// for the other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum MemoryKey {
+    /// The id of the allocation. No two allocations ever have one id.
+    Id(usize),
+    /// The address of the caller's memory, which an adapter wraps anew for each step.
+    Address(u64),
+}
+
 /// CubeCL counts its ids up from 0, and these go down.
 fn id_without_handle() -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(usize::MAX - 1);
@@ -155,6 +165,22 @@ impl Buffer {
     /// The address of the first element, if the device is foreign.
     pub(crate) fn foreign_address(&self) -> Option<u64> {
         Some(self.allocation.foreign_address()? + self.bytes().start as u64)
+    }
+
+    /// The key of the buffer among those that are offered to `device`.
+    pub(crate) fn memory_key(&self, device: &Device) -> MemoryKey {
+        let by_id = MemoryKey::Id(self.allocation.id);
+        let Memory::Callers { handle, address, bytes } = &self.allocation.memory else {
+            return by_id;
+        };
+        // A plan depends on which slices share an allocation, and a handle can bear the mark of a failure.
+        let is_whole = self.bytes() == (bytes.start as usize..bytes.end as usize);
+        let is_own = device.owns_buffers_of("the buffer", self.device()).is_ok();
+        if is_whole && is_own && handle.get().is_none() {
+            MemoryKey::Address(*address)
+        } else {
+            by_id
+        }
     }
 
     /// The number of elements.

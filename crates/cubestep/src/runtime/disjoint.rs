@@ -81,6 +81,63 @@ impl<Name: Display> DisjointRanges<Name> {
     }
 }
 
+/// Named ranges of memory that are all known at once, of which none overlaps another. They are quicker to collect than
+/// [`DisjointRanges`].
+pub(crate) struct SortedRanges<Name>(Vec<NamedRange<Name>>);
+
+struct NamedRange<Name> {
+    space: usize,
+    bytes: Range<usize>,
+    name: Name,
+    /// Its position among the buffers as they were given.
+    position: usize,
+}
+
+impl<Name> NamedRange<Name> {
+    fn start(&self) -> (usize, usize) {
+        (self.space, self.bytes.start)
+    }
+
+    /// Whether the range ends past `byte` of `space`.
+    fn passes(&self, space: usize, byte: usize) -> bool {
+        self.space == space && self.bytes.end > byte
+    }
+}
+
+impl<Name: Display> SortedRanges<Name> {
+    /// Fails if two of `buffers` overlap.
+    pub fn new<'a>(buffers: impl Iterator<Item = (Name, &'a Buffer)>) -> Checked<Self> {
+        let buffers = buffers.filter(|(_, buffer)| !buffer.is_empty());
+        let ranges = buffers.enumerate().map(|(position, (name, buffer))| {
+            let (space, bytes) = buffer.place();
+            NamedRange { space, bytes, name, position }
+        });
+        let mut ranges: Vec<_> = ranges.collect();
+        ranges.sort_unstable_by_key(NamedRange::start);
+        let mut neighbours = ranges.array_windows::<2>().map(|pair| pair.each_ref());
+        if let Some(mut pair) =
+            neighbours.find(|[low, high]| low.passes(high.space, high.bytes.start))
+        {
+            pair.sort_by_key(|range| range.position);
+            let [earlier, later] = pair.map(|range| range.name.to_string());
+            return Err(ErrorKind::Overlap { name: later, other: earlier });
+        }
+        Ok(Self(ranges))
+    }
+
+    /// Checks that `buffer` overlaps none of the ranges.
+    pub fn avoid(&self, name: impl Display, buffer: &Buffer) -> Checked {
+        let (space, bytes) = buffer.place();
+        let before_end = self.0.partition_point(|range| range.start() < (space, bytes.end));
+        match self.0[..before_end].last() {
+            Some(other) if other.passes(space, bytes.start) && !bytes.is_empty() => {
+                Err(ErrorKind::Overlap { name: name.to_string(), other: other.name.to_string() })
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 /// Checks that none of an operation's few `written` buffers overlaps another written buffer, or a `read` buffer.
 pub(crate) fn check_disjoint(written: &[(&str, &Buffer)], read: &[(&str, &Buffer)]) -> Checked {
     for (index, (name, buffer)) in written.iter().enumerate() {

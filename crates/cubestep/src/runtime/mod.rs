@@ -17,6 +17,7 @@ mod window;
 
 pub(crate) use allocate::Placement;
 pub use buffer::Buffer;
+pub(crate) use buffer::MemoryKey;
 pub use capture::locked;
 #[cfg(target_family = "wasm")]
 pub use client::browser::set_executor;
@@ -25,7 +26,7 @@ pub use client::foreign::ForeignMemory;
 pub use device::Device;
 pub(crate) use device::caught;
 pub use disjoint::DisjointRanges;
-pub(crate) use disjoint::{Quoted, check_disjoint};
+pub(crate) use disjoint::{Quoted, SortedRanges, check_disjoint};
 pub(crate) use host::check_host_room;
 pub use view::View;
 pub(crate) use wait::{PendingRead, blocking};

@@ -13,7 +13,7 @@ fn host_arrays<'a>(slab: &'a StateSlab, parts: &'a Parts) -> Option<HostArrays<'
     Some(HostArrays { specs: &slab.specs, arrays: &slab.arrays, window })
 }
 
-impl BoundPlan {
+impl BoundPlan<'_> {
     /// An optimizer's step. Unless it `ticks`, the averages do not count it, as with the later pieces
     /// of a step.
     pub fn steered<'a>(

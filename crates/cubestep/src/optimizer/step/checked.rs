@@ -10,7 +10,7 @@ use crate::dtype::DType;
 use crate::error::{Checked, ErrorKind};
 use crate::optimizer::store::Parts;
 use crate::plan::segment::Location;
-use crate::runtime::{Buffer, DisjointRanges, Quoted, operand};
+use crate::runtime::{Buffer, MemoryKey, Quoted, SortedRanges, operand};
 use crate::tensor::Holder;
 
 /// Where a step's buffers lie. Allocations are numbered: first those that the optimizer keeps, then those of
@@ -25,49 +25,50 @@ pub(in crate::optimizer) struct Locations {
 }
 
 /// Gradients that fit their parts, and that overlap nothing that the step writes.
-pub(in crate::optimizer) struct CheckedGrads {
+pub(in crate::optimizer) struct CheckedGrads<'a> {
     pub locations: Locations,
     /// A view of each allocation that the optimizer does not keep.
-    pub allocations: Vec<Buffer>,
+    pub allocations: Vec<&'a Buffer>,
 }
 
-struct Numbering<'a> {
-    parts: &'a Parts,
+struct Numbering<'a, 'parts> {
+    parts: &'parts Parts,
     numbers: FxHashMap<usize, usize>,
-    views: Vec<Buffer>,
+    views: Vec<&'a Buffer>,
     /// The position of each view among the [buffers](Given::buffers) that were given.
     positions: Vec<usize>,
 }
 
-impl Numbering<'_> {
+impl<'a> Numbering<'a, '_> {
     fn next(&self) -> usize {
         self.parts.allocations.len() + self.views.len()
     }
 
-    fn locate(&mut self, buffer: &Buffer, position: usize) -> Location {
+    fn locate(&mut self, buffer: &'a Buffer, position: usize) -> Location {
         let next = self.next();
         let allocation = self
             .parts
             .number_of(buffer)
             .unwrap_or_else(|| *self.numbers.entry(buffer.allocation().id()).or_insert(next));
         if allocation == next {
-            self.views.push(buffer.clone());
+            self.views.push(buffer);
             self.positions.push(position);
         }
         Location { allocation, offset: buffer.offset(), dtype: buffer.dtype() }
     }
 }
 
-/// A buffer's allocation, offset, length and type. No two allocations ever have one id.
-type Identity = (usize, usize, usize, DType);
+/// A buffer's memory, offset, length and type.
+type Identity = (MemoryKey, usize, usize, DType);
 
-fn identities<'a>(given: &'a Given) -> impl Iterator<Item = Option<Identity>> + 'a {
-    let identity = |own: &Buffer| (own.allocation().id(), own.offset(), own.len(), own.dtype());
+fn identities<'a>(given: &'a Given, parts: &'a Parts) -> impl Iterator<Item = Option<Identity>> {
+    let identity =
+        |own: &Buffer| (own.memory_key(&parts.device), own.offset(), own.len(), own.dtype());
     given.buffers().map(move |buffer| buffer.map(identity))
 }
 
-/// The last buffers that passed the checks. Most loops give each step the same buffers, and the checks are about half
-/// of the host's work for each of them.
+/// The last buffers that passed the checks. Most loops give each step the same memory, and the checks are about half
+/// of the host's work for each buffer.
 #[derive(Default)]
 pub(super) struct LastChecked(Option<Remembered>);
 
@@ -79,33 +80,33 @@ struct Remembered {
 
 impl LastChecked {
     /// [`CheckedGrads::new`]. The parts must be the same at each call, or more.
-    pub fn check(&mut self, given: &Given, parts: &Parts) -> Checked<CheckedGrads> {
+    pub fn check<'a>(&mut self, given: &'a Given, parts: &Parts) -> Checked<CheckedGrads<'a>> {
         let is_same = |last: &&Remembered| {
             last.locations.grads.len() == given.grads.len()
-                && identities(given).eq(last.identities.iter().copied())
+                && identities(given, parts).eq(last.identities.iter().copied())
         };
         if let Some(Remembered { locations, positions, .. }) = self.0.as_ref().filter(is_same) {
             let buffers: Vec<_> = given.buffers().collect();
-            let allocations = positions.iter().filter_map(|&position| buffers[position].cloned());
+            let allocations = positions.iter().filter_map(|&position| buffers[position]);
             return Ok(CheckedGrads {
                 locations: locations.clone(),
                 allocations: allocations.collect(),
             });
         }
         let (checked, positions) = CheckedGrads::with_positions(given, parts)?;
-        let identities = identities(given).collect();
+        let identities = identities(given, parts).collect();
         self.0 = Some(Remembered { identities, locations: checked.locations.clone(), positions });
         Ok(checked)
     }
 }
 
-impl CheckedGrads {
-    pub fn new(given: &Given, parts: &Parts) -> Checked<Self> {
+impl<'a> CheckedGrads<'a> {
+    pub fn new(given: &'a Given, parts: &Parts) -> Checked<Self> {
         Ok(Self::with_positions(given, parts)?.0)
     }
 
     /// Also returns where each of the allocations' views is among the buffers that were given.
-    fn with_positions(given: &Given, parts: &Parts) -> Checked<(Self, Vec<usize>)> {
+    fn with_positions(given: &'a Given, parts: &Parts) -> Checked<(Self, Vec<usize>)> {
         let first_lent = given.grads.len();
         let room = given.grads.len() + given.lent.len();
         let numbers = FxHashMap::with_capacity_and_hasher(room, FxBuildHasher);
@@ -116,7 +117,7 @@ impl CheckedGrads {
             positions: Vec::with_capacity(room),
         };
 
-        let mut lent_ranges = DisjointRanges::default();
+        let mut updated = Vec::with_capacity(given.lent.len());
         let with_grads = parts.list.iter().zip(&given.lent).zip(&given.grads);
         let lent = with_grads.enumerate().map(|(index, ((part, &weights), grad))| {
             let Some(weights) = weights else { return Ok(None) };
@@ -132,11 +133,12 @@ impl CheckedGrads {
             if grad.is_none() {
                 return Ok(None);
             }
-            lent_ranges.claim(name, weights)?;
+            updated.push((name, weights));
             Ok(Some(numbering.locate(weights, first_lent + index)))
         });
         let mut lent = lent.collect::<Checked<Vec<_>>>()?;
         let of_weights = numbering.next();
+        let lent_ranges = SortedRanges::new(updated.into_iter())?;
 
         let mut grads = Vec::with_capacity(given.grads.len());
         for (index, (part, grad)) in parts.list.iter().zip(&given.grads).enumerate() {

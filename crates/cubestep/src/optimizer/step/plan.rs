@@ -1,6 +1,7 @@
 //! A step's plan: its batches, with their table on the device. The plan is made again when the locations of the
 //! gradients or of lent weights change.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -35,10 +36,10 @@ pub(in crate::optimizer) struct StepPlan {
 }
 
 /// A plan, and the buffers of one step that it fits.
-pub(in crate::optimizer) struct BoundPlan {
+pub(in crate::optimizer) struct BoundPlan<'a> {
     pub plan: Arc<StepPlan>,
-    /// A view of each allocation that the optimizer does not keep.
-    pub allocations: Vec<Buffer>,
+    /// A view of each allocation that the optimizer does not keep. Only a recording owns its views.
+    pub allocations: Vec<Cow<'a, Buffer>>,
 }
 
 /// The last two plans. A new plan takes over the memory of the earlier one, since a report may still need the later one.
@@ -50,7 +51,7 @@ pub(in crate::optimizer) struct PlanCache {
 }
 
 impl PlanCache {
-    pub fn plan(&mut self, given: &Given, parts: &Parts) -> Checked<BoundPlan> {
+    pub fn plan<'a>(&mut self, given: &'a Given, parts: &Parts) -> Checked<BoundPlan<'a>> {
         let grads = self.checked.check(given, parts)?;
         let capture = parts.device.capture();
         for plan in [&mut self.last, &mut self.earlier] {
@@ -69,7 +70,8 @@ impl PlanCache {
         };
         plan.is_captured.fetch_or(capture.is_some(), Ordering::Relaxed);
         self.last = Some(plan.clone());
-        Ok(BoundPlan { plan, allocations: grads.allocations })
+        let allocations = grads.allocations.into_iter().map(Cow::Borrowed).collect();
+        Ok(BoundPlan { plan, allocations })
     }
 
     pub fn memory(&self) -> impl Iterator<Item = &Buffer> {
@@ -77,13 +79,14 @@ impl PlanCache {
     }
 }
 
-impl BoundPlan {
-    /// A step with a plan that is in no cache.
+impl BoundPlan<'static> {
+    /// A step with views of its own, and a plan that is in no cache.
     pub fn held(
         CheckedGrads { locations, allocations }: CheckedGrads,
         parts: &Parts,
     ) -> Checked<Self> {
         let plan = StepPlan::new(locations, parts, Placement::Held, None)?;
+        let allocations = allocations.into_iter().cloned().map(Cow::Owned).collect();
         Ok(Self { plan: Arc::new(plan), allocations })
     }
 }

@@ -1,7 +1,7 @@
 //! Asks CubeCL's own runtimes where an allocation lies.
 
 use cubecl::client::Client;
-use cubecl::server::{BufferBinding, Handle, ServerError};
+use cubecl::server::{BufferBinding, Handle, ServerError, WeakBufferBinding};
 use cubecl::{MemoryPoolKind, MemoryScope};
 
 use crate::error::{Checked, ErrorKind};
@@ -10,21 +10,42 @@ use crate::error::{Checked, ErrorKind};
 ///
 /// To compact its pages, CubeCL moves an allocation to another pool. It gives the number of an emptied pool to a new
 /// pool, but only as its pages grow, and they never shrink.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone)]
 pub(in crate::runtime) struct Whereabouts {
+    /// Upgrading this takes a third of the atomic operations that a new binding takes.
+    binding: WeakBufferBinding,
     id: usize,
+    place: Place,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Place {
     pool: u8,
     page: u16,
     slice: u32,
     page_size: Option<u64>,
 }
 
+impl Place {
+    fn of(binding: &BufferBinding, page_size: Option<u64>) -> Self {
+        let location = binding.memory.descriptor().location();
+        Self { pool: location.pool, page: location.page, slice: location.slice, page_size }
+    }
+}
+
 impl Whereabouts {
     /// `page_size` is the present [`page_size()`].
     pub fn of(binding: &BufferBinding, page_size: Option<u64>) -> Self {
-        let place = binding.memory.descriptor().location();
         let id = binding.memory.id().value;
-        Self { id, pool: place.pool, page: place.page, slice: place.slice, page_size }
+        Self { binding: binding.downgrade(), id, place: Place::of(binding, page_size) }
+    }
+
+    /// A binding of the allocation with `id`, if these are still its whereabouts.
+    pub fn bind_if_unmoved(&self, id: usize, page_size: Option<u64>) -> Option<BufferBinding> {
+        if id != self.id {
+            return None;
+        }
+        self.binding.upgrade().filter(|binding| Place::of(binding, page_size) == self.place)
     }
 }
 

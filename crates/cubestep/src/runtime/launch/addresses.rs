@@ -59,7 +59,8 @@ impl AddressList {
         let page_size = if device.is_foreign() { None } else { address::page_size(client) };
         let state = &mut *locked(&self.state);
         let mut unchecked = Vec::with_capacity(self.allocations.len());
-        let mut held = Vec::new();
+        let mut held =
+            Vec::with_capacity(if device.is_foreign() { 0 } else { self.allocations.len() });
         for (index, allocation) in buffers.map(Buffer::allocation).enumerate() {
             let address = if let Some(address) = allocation.foreign_address() {
                 state.asked_at[index] = None;
@@ -67,15 +68,19 @@ impl AddressList {
                 address
             } else {
                 let handle = allocation.handle();
-                let binding = handle.clone().binding();
-                let now = Some(Whereabouts::of(&binding, page_size));
-                held.push(binding);
-                if now == state.asked_at[index] {
+                let asked_at = state.asked_at[index].as_ref();
+                let unmoved =
+                    asked_at.and_then(|own| own.bind_if_unmoved(allocation.id(), page_size));
+                if let Some(binding) = unmoved {
+                    held.push(binding);
                     unchecked.push(handle);
                     continue;
                 }
+                let binding = handle.clone().binding();
+                let now = Whereabouts::of(&binding, page_size);
+                held.push(binding);
                 let address = address::ask(client, handle)?;
-                state.asked_at[index] = now;
+                state.asked_at[index] = Some(now);
                 address
             };
             state.is_uploaded &= state.addresses[index] == address;

@@ -1,5 +1,7 @@
 //! The arguments of a kernel that are memory.
 
+use std::borrow::Cow;
+
 use cubecl::prelude::BufferArg;
 use cubestep_kernels::tile::words::{Reach, WordsLaunch};
 
@@ -99,7 +101,7 @@ impl<'a> Binding<'a> {
 pub(crate) struct Allocations<'a> {
     /// The allocations of the weights that the optimizer keeps between steps. They come first.
     pub kept: &'a [Buffer],
-    pub given: &'a [Buffer],
+    pub given: &'a [Cow<'a, Buffer>],
     pub addresses: &'a AddressList,
 }
 
