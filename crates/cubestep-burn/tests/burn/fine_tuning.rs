@@ -39,9 +39,11 @@ fn loss_of(model: &Network, batch: &Batch) -> Tensor<1> {
 impl Run {
     fn new(stored: FineTuning, model: Network) -> Result<Self> {
         let schedule = Schedule::cosine(0.02, 3, 12)?;
+        // The stored run does not iterate in f16, as a card with matrix instructions would.
+        let muon = Muon::new().adjust_lr_fn(AdjustLr::MatchRmsAdamw).matrix_instructions(false);
         let optim = OptimizerConfig::new(AdamW::new().weight_decay(0.1))
             .options(Options::new().max_grad_norm(1.0))
-            .muon(Muon::new().adjust_lr_fn(AdjustLr::MatchRmsAdamw), "head.*")
+            .muon(muon, "head.*")
             .no_decay(Selector::RankBelow(2))
             .scale_lr("embed.*", 0.25)
             .scale_lr("layers.0.*", 0.5)

@@ -34,9 +34,11 @@ impl Run {
         let stored = FineTuning::load()?;
         let vars = variables_of(&stored.start, device)?;
         let schedule = Schedule::cosine(0.02, 3, 12)?;
+        // The stored run does not iterate in f16, as a card with matrix instructions would.
+        let muon = Muon::new().adjust_lr_fn(AdjustLr::MatchRmsAdamw).matrix_instructions(false);
         let optimizer = OptimizerConfig::new(AdamW::new().weight_decay(0.1))
             .options(Options::new().max_grad_norm(1.0))
-            .muon(Muon::new().adjust_lr_fn(AdjustLr::MatchRmsAdamw), "head.*")
+            .muon(muon, "head.*")
             .no_decay(Selector::RankBelow(2))
             .scale_lr("embed.*", 0.25)
             .scale_lr("layers.0.*", 0.5)
